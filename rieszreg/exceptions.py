@@ -1,0 +1,41 @@
+"""Errors that name a cause, the value at fault and a remedy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from itertools import islice
+
+
+class RieszError(ValueError):
+    """The input cannot give an answer. Every error that rieszreg raises on purpose is one."""
+
+
+class FormulaError(RieszError):
+    """The formula cannot be read, or names something that does not exist."""
+
+
+class DataError(RieszError):
+    """A column holds values that the formula cannot use."""
+
+
+class OverlapError(RieszError):
+    """The data do not identify the functional."""
+
+
+class SizeError(RieszError):
+    """The problem is past a stated limit of size."""
+
+
+def suggest(name: str, known: Iterable[object]) -> str:
+    """A sentence that offers the nearest known name, or lists a few."""
+    names = {str(item).casefold().strip(): str(item) for item in known}
+    if close := get_close_matches(name.casefold().strip(), names, n=1):
+        return f"Did you mean {names[close[0]]!r}?"
+    return f"The choices are {listing(names.values())}."
+
+
+def listing(values: Iterable[object], most: int = 8) -> str:
+    """The first few values, quoted."""
+    shown = [repr(str(value)) for value in islice(values, most + 1)]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
