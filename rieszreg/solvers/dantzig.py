@@ -1,0 +1,148 @@
+"""The Dantzig selector on a Gram matrix, by linear programs on a growing working set.
+
+Few constraints bind and few coefficients are nonzero, so HiGHS sees only the rows that have been
+violated and the columns that have promised a saving. A column enters with a sign, as a
+non-negative variable.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rieszreg.exceptions import RieszError
+from rieszreg.solvers.gram import NOISE, Floats, Gram, Indices
+from rieszreg.solvers.lasso import LassoProgram
+
+_BATCH = 12
+# HiGHS's tolerances are absolute, so the solution and its costs are scaled to this size.
+_MAGNITUDE = 100.0
+_TOLERANCE = 1e-9
+_OPTIONS = {
+    "output_flag": False,
+    "presolve": "off",
+    "solver": "simplex",
+    "simplex_scale_strategy": 0,
+    "primal_feasibility_tolerance": _TOLERANCE,
+    "dual_feasibility_tolerance": _TOLERANCE,
+    "small_matrix_value": NOISE,
+    "simplex_iteration_limit": 1_000_000,
+}
+
+
+class DantzigProgram:
+    """Minimize Σ costs_j |t_j| subject to |Gt − M|_j ≤ bounds_j, starting from the last basis.
+
+    A bound of 0 is an equality. An infinite one excludes the column and drops its constraint.
+    """
+
+    def __init__(self, G: Floats, M: Floats, costs: Floats) -> None:
+        import highspy
+
+        self._gram = Gram(G, M)
+        self._lasso = LassoProgram(G, M)
+        self._costs = costs * self._gram.inverse_scale
+        self._rows = np.empty(0, dtype=np.intp)
+        self._columns = np.empty(0, dtype=np.intp)
+        self._signs = np.empty(0)
+        self._optimal = highspy.HighsModelStatus.kOptimal
+        self._highs = highspy.Highs()
+        for option, value in _OPTIONS.items():
+            self._highs.setOptionValue(option, value)
+
+    def solve(self, bounds: Floats) -> Floats:
+        """The minimizer. Raises `Unbounded` if no t meets the constraints."""
+        gram = self._gram
+        # The lasso's optimality conditions are these constraints. So it either proves that they
+        # cannot be met, or gives columns that keep every working program feasible.
+        feasible = self._lasso.solve(bounds) / gram.inverse_scale
+        bounds = gram.unit_bounds(bounds)
+        included, support = bounds < np.inf, feasible.nonzero()[0]
+        cost_unit = self._costs[support].max(initial=0.0) / _MAGNITUDE
+        if cost_unit == 0:
+            return feasible * gram.inverse_scale
+        unit = np.linalg.norm(feasible) / _MAGNITUDE
+        # Allow whatever rounding the lasso allowed.
+        fitted = self._times_G(support, feasible[support])
+        centre = np.where(bounds == 0, fitted, gram.unit_M)
+        lower = np.minimum(centre - bounds, fitted) / unit
+        upper = np.maximum(centre + bounds, fitted) / unit
+        self._add_rows(np.setdiff1d(support, self._rows))
+        self._add_columns(support, np.sign(feasible[support]))
+
+        # Every pass but the last enlarges the working set or shrinks the unit of cost.
+        while True:
+            costs = self._costs / cost_unit
+            values, duals = self._run(lower, upper, costs, included)
+            t = np.bincount(self._columns, self._signs * values, minlength=len(bounds))
+            support = t.nonzero()[0]
+            fitted = self._times_G(support, t[support])
+            violation = np.maximum(lower - fitted, fitted - upper)
+            violation[self._rows] = 0
+            prices = self._times_G(self._rows, duals)
+            saving = np.where(included, np.abs(prices) - costs, 0.0)
+            saving[self._columns[self._signs == np.sign(prices[self._columns])]] = 0
+            rows, columns = self._largest(violation), self._largest(saving)
+            if rows.size or columns.size:
+                self._add_rows(rows)
+                self._add_columns(columns, np.sign(prices[columns]))
+            elif 0 < (dearest := costs[support].max(initial=0.0)) < _MAGNITUDE / 100:
+                # The columns in use are so cheap that the tolerance could hide a saving.
+                cost_unit *= dearest / _MAGNITUDE
+            else:
+                return t * unit * gram.inverse_scale
+
+    def _times_G(self, columns: Indices, values: Floats) -> Floats:
+        gram = self._gram
+        return (values * gram.inverse_scale[columns]) @ gram.G[columns] * gram.inverse_scale
+
+    def _largest(self, excess: Floats) -> Indices:
+        found = (excess > _TOLERANCE).nonzero()[0]
+        return found[np.argsort(-excess[found])[: _BATCH + len(self._rows) // 4]]
+
+    def _add_rows(self, rows: Indices) -> None:
+        if count := len(rows):
+            entries = self._gram.unit_entries(rows, self._columns) * self._signs
+            self._highs.addRows(count, np.zeros(count), np.zeros(count), *_compressed(entries))
+            self._rows = np.concatenate((self._rows, rows))
+
+    def _add_columns(self, columns: Indices, signs: Floats) -> None:
+        new = ~np.isin((columns + 1) * signs, (self._columns + 1) * self._signs)
+        columns, signs = columns[new], signs[new]
+        if count := len(columns):
+            entries = self._gram.unit_entries(columns, self._rows) * signs[:, None]
+            zeros = np.zeros(count)
+            self._highs.addCols(count, zeros, zeros, zeros, *_compressed(entries))
+            self._columns = np.concatenate((self._columns, columns))
+            self._signs = np.concatenate((self._signs, signs))
+
+    def _run(
+        self, lower: Floats, upper: Floats, costs: Floats, included: np.ndarray
+    ) -> tuple[Floats, Floats]:
+        """The working program's solution and its rows' dual values."""
+        highs, columns = self._highs, self._columns
+        count, positions = len(columns), np.arange(len(columns), dtype=np.int32)
+        highs.changeColsCost(count, positions, costs[columns])
+        ceilings = np.where(included[columns], np.inf, 0.0)
+        highs.changeColsBounds(count, positions, np.zeros(count), ceilings)
+        for position, row in enumerate(self._rows.tolist()):
+            highs.changeRowBounds(position, lower[row], upper[row])
+        highs.run()
+        if highs.getModelStatus() != self._optimal:
+            highs.clearSolver()  # an inherited basis can be close to singular
+            highs.run()
+        if (status := highs.getModelStatus()) != self._optimal:
+            raise RieszError(
+                f"The Dantzig program did not converge ({highs.modelStatusToString(status)}). "
+                "Remove nearly collinear terms, raise the penalty, or use the lasso."
+            )
+        solution = highs.getSolution()
+        values = np.array(solution.col_value)
+        values[(values < _TOLERANCE) | ~included[columns]] = 0
+        return values, np.array(solution.row_dual)
+
+
+def _compressed(entries: Floats) -> tuple[int, np.ndarray, np.ndarray, Floats]:
+    """A matrix in the compressed-row form that HiGHS reads."""
+    rows, columns = (np.abs(entries) > NOISE).nonzero()
+    starts = np.searchsorted(rows, np.arange(len(entries)))
+    return len(rows), starts.astype(np.int32), columns.astype(np.int32), entries[rows, columns]

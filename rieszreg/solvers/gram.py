@@ -1,0 +1,180 @@
+"""Linear algebra on blocks of a Gram matrix that may be singular.
+
+Blocks are scaled to a unit diagonal, so no tolerance depends on the units of a column.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg.lapack import dposv, dpotrf, dpotrs, dpstrf, dtrtrs
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+# The relative error allowed for in G and M, which are differences of sums.
+NOISE = 1e-12
+# A relative slope below this along a null direction is blamed on columns that are collinear to
+# within NOISE but not exactly: it enters G squared, and M only once.
+HARMLESS_SLOPE = 1e-7
+# Without pivoting, a null direction can hide behind a pivot that is far above NOISE.
+_SAFE_PIVOT = 1e-5
+
+
+class Unbounded(Exception):
+    """The lasso has no minimum, and so the Dantzig program has no feasible point.
+
+    The proof is `direction`: a vector v with Gv ≈ 0 and M·v > Σ bounds_j |v_j|. Its nonzero
+    entries mark one collinear set of columns.
+    """
+
+    def __init__(self, direction: Floats) -> None:
+        super().__init__(direction)
+        self.direction = direction
+
+    def __str__(self) -> str:
+        columns = np.flatnonzero(self.direction).tolist()
+        return f"M is not collinear in the way that columns {columns} of G are."
+
+
+class Gram:
+    """G and M in the caller's units, and what it takes to put them on a unit diagonal."""
+
+    def __init__(self, G: Floats, M: Floats) -> None:
+        G = np.asarray(G, dtype=float)
+        # G is symmetric, so read it along whichever axis is contiguous.
+        self.G = G.T if G.flags.f_contiguous else G
+        self.M = np.asarray(M, dtype=float)
+        diagonal = G.diagonal()
+        is_zero = diagonal <= 0
+        self.zero_columns = is_zero.nonzero()[0]
+        self.inverse_scale = np.where(is_zero, 1.0, diagonal) ** -0.5
+        self.unit_M = self.M * self.inverse_scale
+
+    def unit_bounds(self, bounds: Floats) -> Floats:
+        """The bounds on the unit scale, with zero columns excluded."""
+        scaled = bounds * self.inverse_scale
+        if self.zero_columns.size:
+            for j in self.zero_columns[(np.abs(self.unit_M) > scaled)[self.zero_columns]]:
+                direction = np.zeros_like(self.M)
+                direction[j] = np.sign(self.M[j])
+                raise Unbounded(direction)
+            scaled[self.zero_columns] = np.inf
+        return scaled
+
+    def unit_entries(self, rows: Indices, columns: Indices) -> Floats:
+        entries = self.G[rows[:, None], columns]
+        entries *= self.inverse_scale[columns]
+        entries *= self.inverse_scale[rows, None]
+        return entries
+
+    def size(self, bounds: Floats) -> float:
+        """The largest entry of M in play, against which slopes are judged."""
+        return np.abs(self.unit_M[bounds < np.inf]).max(initial=0.0)
+
+    def check_bounded(self, columns: Indices, null: Floats, bounds: Floats) -> None:
+        """Raise `Unbounded` if the objective falls for ever along a column of `null`."""
+        vector = self._steepest_ray(columns, null, bounds)
+        if vector is None:
+            return
+        # Rounding smears a null vector over every column. Find the fewest that still prove it.
+        for cutoff in (1e-3, 1e-5, 1e-7, 1e-9):
+            few = columns[np.abs(vector) > cutoff * np.abs(vector).max()]
+            sparse = self._steepest_ray(few, Block(self, few).null, bounds)
+            if sparse is not None:
+                columns, vector = few, sparse
+                break
+        direction = np.zeros_like(self.M)
+        direction[columns] = vector * self.inverse_scale[columns]
+        raise Unbounded(direction)
+
+    def _steepest_ray(self, columns: Indices, null: Floats, bounds: Floats) -> Floats | None:
+        if not null.size:
+            return None
+        pull, lengths = self.unit_M[columns] @ null, np.abs(null)
+        slopes = (np.abs(pull) - bounds[columns] @ lengths) / lengths.max(axis=0)
+        best = slopes.argmax()
+        if slopes[best] <= HARMLESS_SLOPE * self.size(bounds):
+            return None
+        return null[:, best] * np.sign(pull[best])
+
+
+class Block:
+    """A factorization of G on some columns, on the unit scale.
+
+    `null` spans its null space: each vector writes one redundant column in terms of the rest.
+    """
+
+    def __init__(self, gram: Gram, columns: Indices) -> None:
+        self.columns = columns
+        self.rows = gram.G.take(columns, axis=0)
+        self.inverse_scale = gram.inverse_scale[columns]
+        self.null = np.empty((len(columns), 0))
+        if not len(columns):
+            return
+        self._factor, failed = dpotrf(self._matrix(), lower=1, clean=0, overwrite_a=1)
+        if failed or self._factor.diagonal().min() ** 2 < _SAFE_PIVOT:
+            self._factor_with_pivoting()
+        else:
+            self._independent: Indices | None = None
+
+    def _matrix(self) -> Floats:
+        matrix = self.rows.take(self.columns, axis=1)
+        matrix *= self.inverse_scale
+        matrix *= self.inverse_scale[:, None]
+        return matrix.T  # LAPACK's order, which saves a copy
+
+    def _factor_with_pivoting(self) -> None:
+        count = len(self.columns)
+        # A pivot gathers the noise of every column in its null vector.
+        tolerance = NOISE * (count + 10)
+        factor, order, rank, _ = dpstrf(self._matrix(), tol=tolerance, lower=1, overwrite_a=1)
+        self._independent, redundant = order[:rank] - 1, order[rank:] - 1
+        self._factor = np.asfortranarray(factor[:rank, :rank])
+        if rank < count:
+            weights, _ = dtrtrs(self._factor, factor[rank:, :rank].T, lower=1, trans=1)
+            self.null = np.zeros((count, count - rank), order="F")
+            self.null[self._independent] = -weights
+            self.null[redundant, np.arange(count - rank)] = 1.0
+            # Project by way of the null space or the range, whichever is smaller.
+            self._spans_null = count - rank <= rank
+            if self._spans_null:
+                self._span = self.null
+            else:
+                self._span = np.zeros((count, rank))
+                self._span[redundant] = weights.T
+                self._span[self._independent, np.arange(rank)] = 1.0
+            self._span_inverse = dposv(self._span.T @ self._span, self._span.T)[1]
+
+    def onto_range(self, vector: Floats) -> Floats:
+        if not self.null.size:
+            return vector
+        projection = self._span @ (self._span_inverse @ vector)
+        return vector - projection if self._spans_null else projection
+
+    def solve(self, right: Floats) -> Floats:
+        """The least-squares solution of smallest norm."""
+        if not right.size:
+            return right
+        if self._independent is None:
+            return dpotrs(self._factor, right, lower=1)[0]
+        solution = np.zeros_like(right)
+        reachable = self.onto_range(right)[self._independent]
+        solution[self._independent] = dpotrs(self._factor, reachable, lower=1)[0]
+        return self.onto_range(solution)
+
+
+def least_squares(G: Floats, M: Floats, support: NDArray[np.bool_]) -> Floats:
+    """Solve Gt = M on the columns in `support`, leaving the others at zero.
+
+    Among several solutions, this is the shortest once G is scaled to a unit diagonal.
+    Raises `Unbounded` if there is none.
+    """
+    gram = Gram(G, M)
+    bounds = gram.unit_bounds(np.where(support, 0.0, np.inf))
+    columns = (bounds == 0).nonzero()[0]
+    block = Block(gram, columns)
+    gram.check_bounded(columns, block.null, bounds)
+    t = np.zeros(len(bounds))
+    t[columns] = block.solve(gram.unit_M[columns]) * block.inverse_scale
+    return t

@@ -1,0 +1,181 @@
+"""The lasso on a Gram matrix, by an active-set method.
+
+A *face* is a set of active columns with a sign for each penalized one. The objective is quadratic
+on a face, so one factorization minimizes it. Each round adds the columns whose gradient is past
+its bound, then drops columns until the minimum has the signs that were assumed.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rieszreg.exceptions import RieszError
+from rieszreg.solvers.gram import HARMLESS_SLOPE, NOISE, Block, Floats, Gram, Indices
+
+# A round adds this many columns more than are active, so the active set can double.
+_BATCH = 12
+
+
+class LassoProgram:
+    """Minimize t′Gt − 2M′t + 2 Σ bounds_j |t_j|, each time starting from the last solution.
+
+    A bound of 0 leaves a column unpenalized, and an infinite one excludes it. Among several
+    minima, the result is the shortest once G is scaled to a unit diagonal.
+    """
+
+    def __init__(self, G: Floats, M: Floats) -> None:
+        self._gram = Gram(G, M)
+        self._last = np.zeros(len(M))
+        self._block: Block | None = None
+
+    def solve(self, bounds: Floats) -> Floats:
+        """The minimizer. Raises `Unbounded` if there is none."""
+        gram = self._gram
+        bounds = gram.unit_bounds(bounds)
+        active = (np.logical_or(self._last, bounds == 0) & (bounds < np.inf)).nonzero()[0]
+        signs = np.sign(self._last * (bounds > 0))
+        t, objective = self._last, np.inf
+        visited = set()
+        for _ in range(100 + 10 * len(t)):
+            block, values, objective = self._descend(active, signs, t, bounds, objective)
+            active = block.columns
+            t = np.zeros(len(t))
+            t[active] = values
+            gradient = gram.unit_M - (values * block.inverse_scale).dot(block.rows) * (
+                gram.inverse_scale
+            )
+            excess = np.abs(gradient) - bounds
+            excess[active] = -np.inf
+            worst, noise = excess[excess.argmax()], NOISE * values.dot(values) ** 0.5
+            if worst <= noise:
+                break
+            face = active.tobytes(), signs[active].tobytes()
+            if face in visited:
+                # The objective falls in every round, so only rounding can lead back to a face.
+                if worst <= HARMLESS_SLOPE * gram.size(bounds) + 1e3 * noise:
+                    break
+                raise RieszError(_NOT_CONVERGED)
+            visited.add(face)
+            entering = (excess > noise).nonzero()[0]
+            if len(entering) > (most := _BATCH + len(active)):
+                entering = entering[excess[entering].argpartition(-most)[-most:]]
+            signs[entering] = np.sign(gradient[entering])
+            active = np.concatenate((active, entering))
+            active.sort()
+        else:
+            raise RieszError(_NOT_CONVERGED)
+        if block.null.size or worst >= -noise:
+            tied = (excess >= -noise).nonzero()[0]
+            signs[tied] = np.sign(gradient[tied])
+            t = self._shortest_minimum(np.union1d(active, tied), signs, t, bounds)
+        self._last = t
+        return t * gram.inverse_scale
+
+    def _factor(self, columns: Indices) -> Block:
+        if self._block is None or self._block.columns.tobytes() != columns.tobytes():
+            self._block = Block(self._gram, columns)
+        return self._block
+
+    def _descend(
+        self, active: Indices, signs: Floats, t: Floats, bounds: Floats, objective: float
+    ) -> tuple[Block, Floats, float]:
+        """A minimum, on part of the face, that has the right signs and improves on t.
+
+        Dropping every wrong sign at once nearly always works. Where it does not, walking from t
+        and dropping only the first column to reach zero cannot fail.
+        """
+        for cautious in (False, True):
+            columns, point = active, t[active]
+            while True:
+                block, sign = self._factor(columns), signs[columns]
+                right = self._gram.unit_M[columns] - bounds[columns] * sign
+                if block.null.size:
+                    keep, point = self._slide(block, sign, point, right, bounds)
+                    if not keep.all():
+                        columns, point = columns[keep], point[keep]
+                        continue
+                target = block.solve(right)
+                wrong = target * sign < 0
+                if not np.count_nonzero(wrong):
+                    break
+                if cautious:
+                    reach = np.full(len(point), np.inf)
+                    reach[wrong] = np.maximum(point[wrong] / (point - target)[wrong], 0)
+                    point = point + reach.min() * (target - point)
+                    wrong = reach == reach.min()
+                keep = ~wrong
+                columns, point = columns[keep], point[keep]
+            reached = -target.dot(right)
+            if columns is active or reached < objective * (1 + NOISE):
+                break
+        return block, target, reached
+
+    def _slide(
+        self, block: Block, sign: Floats, point: Floats, right: Floats, bounds: Floats
+    ) -> tuple[np.ndarray, Floats]:
+        """Go downhill along null directions, each until a column reaches zero and is dropped.
+
+        Returns which columns remain, and the new point. These are simplex pivots on the null
+        basis, so they need no further factorization.
+        """
+        gram, columns = self._gram, block.columns
+        gram.check_bounded(columns, block.null, bounds)
+        keep, point, null = np.ones(len(point), dtype=bool), point.copy(), block.null.copy("F")
+        noise = NOISE * (np.linalg.norm(point) + np.linalg.norm(right))
+        penalties, slopes = bounds[columns], right @ null
+        while abs(slope := slopes[k := np.abs(slopes).argmax()]) > noise:
+            vector = null[:, k] * np.sign(slope)
+            slopes[k] = 0
+            length = np.abs(vector).max()
+            shrinking = (vector * sign < -1e-9 * length).nonzero()[0]
+            if 4 * penalties[shrinking] @ np.abs(vector[shrinking]) < abs(slope):
+                # Crossing zero would not stop the fall, so it is endless or it is rounding.
+                gram.check_bounded(columns, vector[:, None], bounds)
+                continue
+            if abs(slope) <= noise * length:
+                continue
+            reach = np.maximum(-point[shrinking] / vector[shrinking], 0)
+            # Of the columns that reach zero first, the largest entry is the stablest pivot.
+            first = shrinking[reach == reach.min()]
+            leaving = first[np.abs(vector[first]).argmax()]
+            point += reach.min() * vector
+            keep[leaving] = False
+            null[:, k] = 0
+            affected = (np.abs(null[leaving]) > NOISE).nonzero()[0]
+            multiples = null[leaving, affected] / vector[leaving]
+            null[:, affected] -= np.outer(multiples, vector).T
+            null[leaving] = 0
+            slopes[affected] = right @ null[:, affected]
+        return keep, point
+
+    def _shortest_minimum(
+        self, columns: Indices, signs: Floats, t: Floats, bounds: Floats
+    ) -> Floats:
+        """Break ties between minima, so that neither column order nor the start matters."""
+        block, sign = self._factor(columns), signs[columns]
+        values = t[columns]
+        dust = 10 * NOISE * np.linalg.norm(values)
+        if block.null.size and dust:
+            values = block.onto_range(values)
+            if (values * sign).min() < -dust:
+                from scipy.optimize import nnls
+
+                # The shortest null step that restores the signs, by Lawson and Hanson's
+                # reduction of a least-distance program to non-negative least squares.
+                basis, length = np.linalg.qr(block.null)[0], np.linalg.norm(t)
+                system = np.vstack((basis.T * sign, -(values * sign + dust / 2) / length))
+                goal = np.zeros(len(system))
+                goal[-1] = 1
+                residual = system @ nnls(system, goal, maxiter=30 * len(sign))[0] - goal
+                values = values - length * basis @ residual[:-1] / min(residual[-1], -NOISE)
+                if (values * sign).min() < -2 * dust:
+                    return t
+        shortest = np.zeros(len(t))
+        shortest[columns] = np.where((sign != 0) & (values * sign <= dust), 0.0, values)
+        return shortest
+
+
+_NOT_CONVERGED = (
+    "The lasso did not converge. Check the dictionary for values that are not finite and for "
+    "nearly collinear terms, such as high raw powers, or raise the penalty."
+)
