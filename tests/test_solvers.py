@@ -201,6 +201,28 @@ def test_least_squares_proves_that_there_is_no_solution():
     assert_certificate(G, M, np.zeros(8), pickle.loads(pickle.dumps(caught.value)).direction)
 
 
+@pytest.mark.parametrize("gap", [1e-4, 1e-5, 1e-6, 1e-7, 1e-9])
+def test_nearly_equal_columns_do_not_make_a_regression_unbounded(gap):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(50, 4))
+    X[:, 3] = X[:, 2] + gap * X[:, 3]
+    G, M = X.T @ X / 50, X.T @ rng.normal(size=50) / 50
+    for t in (
+        least_squares(G, M, np.ones(4, dtype=bool)),
+        LassoProgram(G, M).solve(np.zeros(4)),
+        DantzigProgram(G, M, np.ones(4)).solve(np.zeros(4)),
+    ):
+        assert np.abs(G @ t - M).max() < gap
+
+
+def test_a_null_direction_that_barely_involves_the_last_column_is_found():
+    X = np.random.default_rng(0).normal(size=(50, 3))
+    X[:, 1] = X[:, 0] + 1e-5 * X[:, 2]
+    G = X.T @ X / 50 + 1e-13 * np.eye(3)
+    with pytest.raises(Unbounded):
+        least_squares(G, np.array([1.0, 0, 0]), np.ones(3, dtype=bool))
+
+
 @both_programs
 def test_zero_columns_and_empty_supports(program):
     solver = program(np.diag([1.0, 0.0]), np.array([2.0, -1.0]))

@@ -7,6 +7,9 @@ non-negative variable.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from rieszreg.exceptions import RieszError
@@ -21,12 +24,23 @@ _OPTIONS = {
     "output_flag": False,
     "presolve": "off",
     "solver": "simplex",
+    "simplex_strategy": 1,  # dual
     "simplex_scale_strategy": 0,
     "primal_feasibility_tolerance": _TOLERANCE,
     "dual_feasibility_tolerance": _TOLERANCE,
     "small_matrix_value": NOISE,
     "simplex_iteration_limit": 1_000_000,
 }
+# The program is feasible and bounded, so a failure is numerical: start afresh, then ask for less.
+_RETRIES = [
+    {
+        "simplex_strategy": strategy,
+        "primal_feasibility_tolerance": tolerance,
+        "dual_feasibility_tolerance": tolerance,
+    }
+    for tolerance in (_TOLERANCE, 1e-7, 1e-5)
+    for strategy in (1, 4)  # dual, primal
+]
 
 
 class DantzigProgram:
@@ -45,9 +59,9 @@ class DantzigProgram:
         self._columns = np.empty(0, dtype=np.intp)
         self._signs = np.empty(0)
         self._optimal = highspy.HighsModelStatus.kOptimal
+        self._basic = highspy.HighsBasisStatus.kBasic
         self._highs = highspy.Highs()
-        for option, value in _OPTIONS.items():
-            self._highs.setOptionValue(option, value)
+        self._configure(_OPTIONS)
 
     def solve(self, bounds: Floats) -> Floats:
         """The minimizer. Raises `Unbounded` if no t meets the constraints."""
@@ -62,7 +76,7 @@ class DantzigProgram:
             return feasible * gram.inverse_scale
         unit = np.linalg.norm(feasible) / _MAGNITUDE
         # Allow whatever rounding the lasso allowed.
-        fitted = self._times_G(support, feasible[support])
+        fitted = gram.times(support, feasible[support])
         centre = np.where(bounds == 0, fitted, gram.unit_M)
         lower = np.minimum(centre - bounds, fitted) / unit
         upper = np.maximum(centre + bounds, fitted) / unit
@@ -73,12 +87,14 @@ class DantzigProgram:
         while True:
             costs = self._costs / cost_unit
             values, duals = self._run(lower, upper, costs, included)
-            t = np.bincount(self._columns, self._signs * values, minlength=len(bounds))
+            t = np.bincount(self._columns, self._signs * values, minlength=len(bounds)).astype(
+                float
+            )
             support = t.nonzero()[0]
-            fitted = self._times_G(support, t[support])
+            fitted = gram.times(support, t[support])
             violation = np.maximum(lower - fitted, fitted - upper)
             violation[self._rows] = 0
-            prices = self._times_G(self._rows, duals)
+            prices = gram.times(self._rows, duals)
             saving = np.where(included, np.abs(prices) - costs, 0.0)
             saving[self._columns[self._signs == np.sign(prices[self._columns])]] = 0
             rows, columns = self._largest(violation), self._largest(saving)
@@ -89,11 +105,26 @@ class DantzigProgram:
                 # The columns in use are so cheap that the tolerance could hide a saving.
                 cost_unit *= dearest / _MAGNITUDE
             else:
-                return t * unit * gram.inverse_scale
+                return self._polish(t, lower, upper) * unit * gram.inverse_scale
 
-    def _times_G(self, columns: Indices, values: Floats) -> Floats:
-        gram = self._gram
-        return (values * gram.inverse_scale[columns]) @ gram.G[columns] * gram.inverse_scale
+    def _configure(self, options: Mapping[str, Any]) -> None:
+        for option, value in options.items():
+            self._highs.setOptionValue(option, value)
+
+    def _polish(self, t: Floats, lower: Floats, upper: Floats) -> Floats:
+        """Put t exactly on its vertex, which HiGHS's updated factors only come close to."""
+        gram, support = self._gram, t.nonzero()[0]
+        rows = self._rows[[status != self._basic for status in self._highs.getBasis().row_status]]
+        if not support.size or not rows.size:
+            return t
+        fitted = gram.times(support, t[support])
+        gaps = np.where(upper - fitted < fitted - lower, upper, lower)[rows] - fitted[rows]
+        step = np.linalg.lstsq(gram.unit_entries(rows, support), gaps, rcond=NOISE)[0]
+        polished = t.copy()
+        polished[support] += step
+        moved = gram.times(support, polished[support])
+        before, after = (np.maximum(lower - x, x - upper).max() for x in (fitted, moved))
+        return polished if after <= max(before, _TOLERANCE) else t
 
     def _largest(self, excess: Floats) -> Indices:
         found = (excess > _TOLERANCE).nonzero()[0]
@@ -127,9 +158,13 @@ class DantzigProgram:
         for position, row in enumerate(self._rows.tolist()):
             highs.changeRowBounds(position, lower[row], upper[row])
         highs.run()
-        if highs.getModelStatus() != self._optimal:
-            highs.clearSolver()  # an inherited basis can be close to singular
+        for options in _RETRIES:
+            if highs.getModelStatus() == self._optimal:
+                break
+            highs.clearSolver()
+            self._configure(options)
             highs.run()
+            self._configure(_OPTIONS)
         if (status := highs.getModelStatus()) != self._optimal:
             raise RieszError(
                 f"The Dantzig program did not converge ({highs.modelStatusToString(status)}). "

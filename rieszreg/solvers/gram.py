@@ -14,11 +14,10 @@ Indices = NDArray[np.intp]
 
 # The relative error allowed for in G and M, which are differences of sums.
 NOISE = 1e-12
-# A relative slope below this along a null direction is blamed on columns that are collinear to
-# within NOISE but not exactly: it enters G squared, and M only once.
-HARMLESS_SLOPE = 1e-7
-# Without pivoting, a null direction can hide behind a pivot that is far above NOISE.
-_SAFE_PIVOT = 1e-5
+# A relative slope below this along a null direction is put down to rounding.
+_HARMLESS_SLOPE = 1e-7
+# A block with no eigenvalue below this is safe to factor without pivoting.
+_SAFE_EIGENVALUE = 1e-6
 
 
 class Unbounded(Exception):
@@ -68,35 +67,49 @@ class Gram:
         entries *= self.inverse_scale[rows, None]
         return entries
 
+    def times(self, columns: Indices, values: Floats) -> Floats:
+        """Gt on the unit scale, for the t that holds `values` on `columns`."""
+        return (values * self.inverse_scale[columns]) @ self.G[columns] * self.inverse_scale
+
     def size(self, bounds: Floats) -> float:
         """The largest entry of M in play, against which slopes are judged."""
         return np.abs(self.unit_M[bounds < np.inf]).max(initial=0.0)
 
     def check_bounded(self, columns: Indices, null: Floats, bounds: Floats) -> None:
         """Raise `Unbounded` if the objective falls for ever along a column of `null`."""
-        vector = self._steepest_ray(columns, null, bounds)
-        if vector is None:
+        if (ray := self._ray(columns, null, bounds)) is None:
             return
         # Rounding smears a null vector over every column. Find the fewest that still prove it.
+        vector, residual = ray
         for cutoff in (1e-3, 1e-5, 1e-7, 1e-9):
-            few = columns[np.abs(vector) > cutoff * np.abs(vector).max()]
-            sparse = self._steepest_ray(few, Block(self, few).null, bounds)
-            if sparse is not None:
-                columns, vector = few, sparse
+            few = columns[np.abs(vector) > cutoff]
+            ray = self._ray(few, Block(self, few).null, bounds)
+            if ray is not None and ray[1] <= 100 * max(residual, NOISE):
+                columns, vector = few, ray[0]
                 break
         direction = np.zeros_like(self.M)
         direction[columns] = vector * self.inverse_scale[columns]
         raise Unbounded(direction)
 
-    def _steepest_ray(self, columns: Indices, null: Floats, bounds: Floats) -> Floats | None:
+    def _ray(self, columns: Indices, null: Floats, bounds: Floats) -> tuple[Floats, float] | None:
+        """A null vector v of endless descent, with largest entry 1, and the size of Gv."""
         if not null.size:
             return None
-        pull, lengths = self.unit_M[columns] @ null, np.abs(null)
-        slopes = (np.abs(pull) - bounds[columns] @ lengths) / lengths.max(axis=0)
-        best = slopes.argmax()
-        if slopes[best] <= HARMLESS_SLOPE * self.size(bounds):
+        pull, lengths, size = self.unit_M[columns] @ null, np.abs(null), self.size(bounds)
+        slopes, largest = np.abs(pull) - bounds[columns] @ lengths, lengths.max(axis=0)
+        falling = (slopes > _HARMLESS_SLOPE * size * largest).nonzero()[0]
+        if not falling.size:
             return None
-        return null[:, best] * np.sign(pull[best])
+        # Columns that differ by ε leave ε² in G but ε in M, which is no sign of trouble.
+        vectors = null[:, falling]
+        curvatures = (vectors * (self.unit_entries(columns, columns) @ vectors)).sum(axis=0)
+        falling = falling[slopes[falling] > 10 * size * np.abs(curvatures) ** 0.5]
+        if not falling.size:
+            return None
+        # Dividing by the whole length favours a short list of columns to blame.
+        best = falling[(slopes[falling] / lengths[:, falling].sum(axis=0)).argmax()]
+        vector = null[:, best] * np.sign(pull[best]) / largest[best]
+        return vector, np.abs(self.times(columns, vector)).max()
 
 
 class Block:
@@ -110,13 +123,16 @@ class Block:
         self.rows = gram.G.take(columns, axis=0)
         self.inverse_scale = gram.inverse_scale[columns]
         self.null = np.empty((len(columns), 0))
-        if not len(columns):
-            return
-        self._factor, failed = dpotrf(self._matrix(), lower=1, clean=0, overwrite_a=1)
-        if failed or self._factor.diagonal().min() ** 2 < _SAFE_PIVOT:
-            self._factor_with_pivoting()
-        else:
-            self._independent: Indices | None = None
+        self._independent: Indices | None = None
+        if len(columns):
+            self._factor, failed = dpotrf(self._matrix(), lower=1, clean=0, overwrite_a=1)
+            if failed or self._is_nearly_singular():
+                self._factor_with_pivoting()
+
+    def _is_nearly_singular(self) -> bool:
+        # Unpivoted pivots can all look sound, but a null direction blows up a generic solve.
+        probe = dpotrs(self._factor, np.cos(self.columns), lower=1)[0]
+        return probe.dot(probe) > _SAFE_EIGENVALUE**-2
 
     def _matrix(self) -> Floats:
         matrix = self.rows.take(self.columns, axis=1)

@@ -10,10 +10,12 @@ from __future__ import annotations
 import numpy as np
 
 from rieszreg.exceptions import RieszError
-from rieszreg.solvers.gram import HARMLESS_SLOPE, NOISE, Block, Floats, Gram, Indices
+from rieszreg.solvers.gram import NOISE, Block, Floats, Gram, Indices
 
 # A round adds this many columns more than are active, so the active set can double.
 _BATCH = 12
+# The relative gradient that can be left over when nearly collinear columns count as collinear.
+_STALL = 1e-4
 
 
 class LassoProgram:
@@ -41,9 +43,8 @@ class LassoProgram:
             active = block.columns
             t = np.zeros(len(t))
             t[active] = values
-            gradient = gram.unit_M - (values * block.inverse_scale).dot(block.rows) * (
-                gram.inverse_scale
-            )
+            fitted = (values * block.inverse_scale).dot(block.rows)
+            gradient = (gram.M - fitted) * gram.inverse_scale
             excess = np.abs(gradient) - bounds
             excess[active] = -np.inf
             worst, noise = excess[excess.argmax()], NOISE * values.dot(values) ** 0.5
@@ -52,7 +53,7 @@ class LassoProgram:
             face = active.tobytes(), signs[active].tobytes()
             if face in visited:
                 # The objective falls in every round, so only rounding can lead back to a face.
-                if worst <= HARMLESS_SLOPE * gram.size(bounds) + 1e3 * noise:
+                if worst <= _STALL * gram.size(bounds):
                     break
                 raise RieszError(_NOT_CONVERGED)
             visited.add(face)
