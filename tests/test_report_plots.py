@@ -1,0 +1,95 @@
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+
+from rieszreg.exceptions import RieszError
+from rieszreg.report.plots import plot_curves, plot_forest
+
+NOT_MATH = r"_a $\nosuchcommand$ $5"
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def band(estimates=(1.0, 2.0, 4.0), **more):
+    estimate = np.array(estimates)
+    limits = {"lower": -1.5, "upper": 1.5, "pointwise_lower": -1, "pointwise_upper": 1}
+    columns = {name: estimate + shift for name, shift in limits.items()}
+    return pd.DataFrame({"point": [0, 1, 2], "estimate": estimate, "se": 0.5, **columns, **more})
+
+
+def heights(collection):
+    return collection.get_paths()[0].vertices[:, 1]
+
+
+def has_zero_line(ax):
+    return any(line.get_gid() == "zero" for line in ax.lines)
+
+
+def test_a_curve_has_both_bands_above_its_density(ax):
+    density = pd.DataFrame({"point": [0, 1, 2], "density": [1.0, 5.0, 2.0]})
+    assert plot_curves(band(), density=density, alpha=0.1, ax=ax) is ax
+    outer, inner, below = map(heights, ax.collections)
+    assert (outer.min(), inner.min(), inner.max(), outer.max()) == (-0.5, 0, 5, 5.5)
+    low, high = ax.get_ylim()
+    assert low + below.max() * (high - low) < -0.5
+    assert list(ax.lines[0].get_ydata()) == [1, 2, 4]
+    assert [text.get_text() for text in ax.get_legend().texts] == [
+        "90% pointwise",
+        "90% simultaneous",
+    ]
+    assert has_zero_line(ax)
+
+
+def test_a_distant_zero_is_left_out(ax):
+    plot_curves(band((101.0, 102.0, 104.0)), ax=ax)
+    assert not has_zero_line(ax)
+    assert ax.get_ylim()[0] > 95
+
+
+def test_an_infinite_band_runs_off_the_axes(ax):
+    plot_curves(band(upper=[2.5, 3.5, np.inf]), ax=ax)
+    assert heights(ax.collections[0]).max() > ax.get_ylim()[1]
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_several_curves_have_literal_names(ax, discrete):
+    both = pd.concat([band(curve=NOT_MATH), band(curve="b", lower=-np.inf)])
+    plot_curves(both, xlabel=NOT_MATH, ylabel=NOT_MATH, discrete=discrete, ax=ax)
+    ax.figure.draw_without_rendering()
+    legend = ax.get_legend()
+    assert [text.get_text() for text in legend.texts[:2]] == [NOT_MATH, "b"]
+    assert len({handle.get_color() for handle in legend.legend_handles[:2]}) == 2
+
+
+def test_discrete_points_have_two_bars(ax):
+    plot_curves(band(), discrete=True, ax=ax)
+    thin, thick = (bars.get_segments()[2].tolist() for bars in ax.collections)
+    assert (thin, thick) == ([[2, 2.5], [2, 5.5]], [[2, 3], [2, 5]])
+    assert list(ax.get_xticks()) == [0, 1, 2]
+
+
+def test_a_forest_starts_at_the_top(ax):
+    rows = band(upper=[2.5, np.inf, 5.5]).set_axis([NOT_MATH, "b", "c"])
+    plot_forest(rows, xlabel=NOT_MATH, ax=ax).figure.draw_without_rendering()
+    assert [label.get_text() for label in ax.get_yticklabels()] == [NOT_MATH, "b", "c"]
+    assert ax.yaxis_inverted()
+    assert ax.collections[0].get_segments()[1].tolist() == [[0.5, 1], [ax.get_xlim()[1], 1]]
+
+
+def test_new_axes_leave_the_global_style_alone():
+    from matplotlib import pyplot
+
+    pyplot.switch_backend("agg")
+    before = dict(matplotlib.rcParams)
+    pyplot.close(plot_forest(band()).figure)
+    assert dict(matplotlib.rcParams) == before
+
+
+def test_a_missing_column_is_named():
+    with pytest.raises(RieszError, match="lacks the columns 'upper'"):
+        plot_curves(band().drop(columns="upper"))
