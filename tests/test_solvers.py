@@ -215,6 +215,19 @@ def test_nearly_equal_columns_do_not_make_a_regression_unbounded(gap):
         assert np.abs(G @ t - M).max() < gap
 
 
+@both_programs
+@pytest.mark.parametrize("seed", [17, 18, 40, 46, 308, 314])
+def test_columns_on_the_edge_of_collinearity_converge(program, seed):
+    rng = np.random.default_rng(seed)
+    X, _, _, bounds = awkward_problem(rng)
+    X += 10 ** rng.uniform(-9, -3) * rng.normal(size=X.shape) * X.any(axis=0)
+    G, M = X.T @ X / len(X), X.T @ (X[:, 1] + rng.normal(size=len(X))) / len(X)
+    solver = program(G, M)
+    for current in (10 * bounds, bounds, bounds / 100):
+        # Columns up to 1e-5 apart count as collinear, which leaves about that much gradient.
+        assert np.all(np.abs(G @ solver.solve(current) - M) <= current + 1e-4 * np.abs(M).max())
+
+
 def test_a_null_direction_that_barely_involves_the_last_column_is_found():
     X = np.random.default_rng(0).normal(size=(50, 3))
     X[:, 1] = X[:, 0] + 1e-5 * X[:, 2]

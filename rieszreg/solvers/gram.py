@@ -36,6 +36,11 @@ class Unbounded(Exception):
         return f"M is not collinear in the way that columns {columns} of G are."
 
 
+def rank_tolerance(count: int) -> float:
+    """The largest pivot that counts as zero. It gathers noise from each of `count` columns."""
+    return NOISE * (count + 10)
+
+
 class Gram:
     """G and M in the caller's units, and what it takes to put them on a unit diagonal."""
 
@@ -118,8 +123,8 @@ class Block:
     `null` spans its null space: each vector writes one redundant column in terms of the rest.
     """
 
-    def __init__(self, gram: Gram, columns: Indices) -> None:
-        self.columns = columns
+    def __init__(self, gram: Gram, columns: Indices, ridge: float = 0.0) -> None:
+        self.columns, self.ridge = columns, ridge
         self.rows = gram.G.take(columns, axis=0)
         self.inverse_scale = gram.inverse_scale[columns]
         self.null = np.empty((len(columns), 0))
@@ -138,12 +143,13 @@ class Block:
         matrix = self.rows.take(self.columns, axis=1)
         matrix *= self.inverse_scale
         matrix *= self.inverse_scale[:, None]
+        if self.ridge:
+            matrix[np.diag_indices_from(matrix)] += self.ridge
         return matrix.T  # LAPACK's order, which saves a copy
 
     def _factor_with_pivoting(self) -> None:
         count = len(self.columns)
-        # A pivot gathers the noise of every column in its null vector.
-        tolerance = NOISE * (count + 10)
+        tolerance = rank_tolerance(count)
         factor, order, rank, _ = dpstrf(self._matrix(), tol=tolerance, lower=1, overwrite_a=1)
         self._independent, redundant = order[:rank] - 1, order[rank:] - 1
         self._factor = np.asfortranarray(factor[:rank, :rank])

@@ -10,12 +10,12 @@ from __future__ import annotations
 import numpy as np
 
 from rieszreg.exceptions import RieszError
-from rieszreg.solvers.gram import NOISE, Block, Floats, Gram, Indices
+from rieszreg.solvers.gram import NOISE, Block, Floats, Gram, Indices, rank_tolerance
 
 # A round adds this many columns more than are active, so the active set can double.
 _BATCH = 12
-# The relative gradient that can be left over when nearly collinear columns count as collinear.
-_STALL = 1e-4
+# The relative gradient that a ridge may leave over on nearly collinear columns.
+_RIDGE_SLACK = 1e-3
 
 
 class LassoProgram:
@@ -29,11 +29,19 @@ class LassoProgram:
         self._gram = Gram(G, M)
         self._last = np.zeros(len(M))
         self._block: Block | None = None
+        self._ridge = 0.0
 
     def solve(self, bounds: Floats) -> Floats:
         """The minimizer. Raises `Unbounded` if there is none."""
         gram = self._gram
         bounds = gram.unit_bounds(bounds)
+        t = self._search(bounds)
+        self._last = self._search_with_ridge(bounds) if t is None else t
+        return self._last * gram.inverse_scale
+
+    def _search(self, bounds: Floats) -> Floats | None:
+        """The minimizer on the unit scale, or None if the search stalls."""
+        gram = self._gram
         active = (np.logical_or(self._last, bounds == 0) & (bounds < np.inf)).nonzero()[0]
         signs = np.sign(self._last * (bounds > 0))
         t, objective = self._last, np.inf
@@ -50,12 +58,9 @@ class LassoProgram:
             worst, noise = excess[excess.argmax()], NOISE * values.dot(values) ** 0.5
             if worst <= noise:
                 break
-            face = active.tobytes(), signs[active].tobytes()
-            if face in visited:
-                # The objective falls in every round, so only rounding can lead back to a face.
-                if worst <= _STALL * gram.size(bounds):
-                    break
-                raise RieszError(_NOT_CONVERGED)
+            # The objective falls in every round, so only rounding can lead back to a face.
+            if (face := (active.tobytes(), signs[active].tobytes())) in visited:
+                return None
             visited.add(face)
             entering = (excess > noise).nonzero()[0]
             if len(entering) > (most := _BATCH + len(active)):
@@ -64,17 +69,40 @@ class LassoProgram:
             active = np.concatenate((active, entering))
             active.sort()
         else:
-            raise RieszError(_NOT_CONVERGED)
+            return None
         if block.null.size or worst >= -noise:
             tied = (excess >= -noise).nonzero()[0]
             signs[tied] = np.sign(gradient[tied])
             t = self._shortest_minimum(np.union1d(active, tied), signs, t, bounds)
-        self._last = t
-        return t * gram.inverse_scale
+        return t
+
+    def _search_with_ridge(self, bounds: Floats) -> Floats:
+        """Search again where columns that are almost collinear have caused a stall.
+
+        Such columns count as collinear on some faces and not on others. A ridge as small as the
+        noise in G makes every face strictly convex, so they all agree.
+        """
+        gram = self._gram
+        self._ridge = ridge = 2 * rank_tolerance(len(bounds))
+        try:
+            t = self._search(bounds)
+        finally:
+            self._ridge = 0.0
+        if t is not None:
+            if ridge * np.abs(t).max() <= _RIDGE_SLACK * gram.size(bounds):
+                return t
+            support = t.nonzero()[0]
+            gram.check_bounded(support, t[support, None], bounds)
+        raise RieszError(
+            "The lasso did not converge. Check the dictionary for values that are not finite and "
+            "for nearly collinear terms, such as high raw powers, or raise the penalty."
+        )
 
     def _factor(self, columns: Indices) -> Block:
-        if self._block is None or self._block.columns.tobytes() != columns.tobytes():
-            self._block = Block(self._gram, columns)
+        last = self._block
+        if last and last.ridge == self._ridge and last.columns.tobytes() == columns.tobytes():
+            return last
+        self._block = Block(self._gram, columns, self._ridge)
         return self._block
 
     def _descend(
@@ -174,9 +202,3 @@ class LassoProgram:
         shortest = np.zeros(len(t))
         shortest[columns] = np.where((sign != 0) & (values * sign <= dust), 0.0, values)
         return shortest
-
-
-_NOT_CONVERGED = (
-    "The lasso did not converge. Check the dictionary for values that are not finite and for "
-    "nearly collinear terms, such as high raw powers, or raise the penalty."
-)
