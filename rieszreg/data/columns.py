@@ -1,0 +1,231 @@
+"""A column of any dtype, as one of three kinds: numbers, dates or labels."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from rieszreg.exceptions import DataError, listing
+
+# A NumPy array of numbers, booleans or dates, or a pandas Categorical.
+Values: TypeAlias = Any
+Rows: TypeAlias = dict[str, Values]
+
+_CODE_WITH_LEADING_ZERO = re.compile(r"0\d+")
+_WRITTEN_NUMBER = re.compile(r"[^\w<>]*\d[\d\s.,'’/:-]*(e[+-]?\d+)?[^\w+]*", re.IGNORECASE)
+_SEPARATED_DIGITS = re.compile(
+    r"[^\w<>]*\d+([,'’\s]\d+)+(\.\d+)?\W*|[$€£]\s*[\d.]+|[\d.]+\s*[$€£%]"
+)
+_MISSING_MARK = re.compile(
+    r"#?n/?a|n\.a\.?|nan|null|none|missing|\.[a-z]?|\W+|#.+[!?]", re.IGNORECASE
+)
+_FEW_LABELS = 20
+
+
+def clean(values: Any, name: str) -> Values:
+    """Convert one column. Plain NumPy numbers pass through without a copy."""
+    dtype = values.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufMm":
+        return np.asarray(values)
+    if isinstance(values, pd.Categorical):
+        return values
+    series = pd.Series(values, copy=False)
+    if isinstance(dtype, pd.CategoricalDtype):
+        return _without_blanks(series.array)
+    if isinstance(dtype, pd.PeriodDtype):
+        return series.dt.to_timestamp().to_numpy()
+    if types.is_bool_dtype(dtype) and not series.hasnans:
+        return series.to_numpy(bool)
+    if dtype.kind in "iu" and not series.hasnans:
+        return series.to_numpy(np.int64)  # floats would merge long identifiers
+    if dtype.kind in "biuf":
+        return series.to_numpy(np.float64, na_value=np.nan)
+    return _from_objects(series, name)
+
+
+def _from_objects(series: pd.Series, name: str) -> Values:
+    try:
+        codes, distinct = pd.factorize(series)
+    except (TypeError, NotImplementedError):
+        raise _unusable(name, series.iloc[0]) from None
+    distinct = pd.Index(distinct, dtype=object, tupleize_cols=False)
+    kind = types.infer_dtype(distinct)
+    if kind == "complex":
+        raise _unusable(name, distinct[0])
+    if kind in ("date", "datetime", "datetime64"):
+        dates = pd.to_datetime(distinct, utc=True).tz_localize(None)
+        return _take(dates, codes)
+    if kind in ("timedelta", "timedelta64"):
+        return _take(pd.to_timedelta(distinct), codes)
+    labels = _without_blanks(pd.Categorical.from_codes(codes, distinct))
+    numbers = _parsed_numbers(labels.categories)
+    if numbers is not None:
+        return _take(numbers, labels.codes)
+    return labels.reorder_categories(natural_order(labels.categories))
+
+
+def _unusable(name: str, example: object) -> DataError:
+    return DataError(
+        f"Column {name!r} holds values such as {example!r}, which are neither real numbers, "
+        "dates nor labels. Convert it, or leave it out of the formula."
+    )
+
+
+def _take(distinct: pd.Index, codes: np.ndarray) -> np.ndarray:
+    return pd.api.extensions.take(distinct.to_numpy(), codes, allow_fill=True)
+
+
+def _without_blanks(labels: pd.Categorical) -> pd.Categorical:
+    """Stata and spreadsheets store a missing label as empty text."""
+    blanks = [label for label in labels.categories if isinstance(label, str) and not label.strip()]
+    return labels.remove_categories(blanks) if blanks else labels
+
+
+def _parsed_numbers(labels: pd.Index) -> pd.Index | None:
+    text = [str(label).strip() for label in labels]
+    if any(_CODE_WITH_LEADING_ZERO.fullmatch(item) for item in text):
+        return None  # "01" and "02134" are codes
+    truth = {"true": "1", "false": "0"}
+    try:
+        return pd.Index(pd.to_numeric([truth.get(item.casefold(), item) for item in text]))
+    except ValueError:
+        return None
+
+
+def natural_order(labels: Sequence[Any]) -> list[Any]:
+    """Sort labels so that "group 2" comes before "group 10"."""
+
+    def key(label: Any) -> tuple[list[Any], str]:
+        parts = re.split(r"(\d{1,18})", folded(label))
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)], str(label)
+
+    return sorted(labels, key=key)
+
+
+def folded(label: object) -> str:
+    """A label without the differences of case and spacing that typing brings."""
+    return " ".join(str(label).split()).casefold()
+
+
+def is_labels(values: Values) -> bool:
+    return isinstance(values, pd.Categorical)
+
+
+def is_missing(values: Values) -> np.ndarray | None:
+    """A mask of the missing values, or None where there are none."""
+    if not is_labels(values) and values.dtype.kind in "biu":
+        return None
+    missing = pd.isna(values)
+    return missing if missing.any() else None
+
+
+def numbers(values: Any, name: str = "the argument") -> np.ndarray:
+    """Values as float64, with dates as day counts."""
+    if isinstance(values, pd.Series | pd.Categorical) and values.dtype == "category":
+        labels = pd.Categorical(values)
+        if not types.is_numeric_dtype(labels.categories):
+            check_not_numbers_as_text(levels(labels), name)
+            raise DataError(
+                f"{name} must be numeric, but holds labels such as {listing(labels.categories, 3)}."
+                " Recode it as numbers, or compare it with one label, as in I(x == 'yes')."
+            )
+    array = np.asarray(values)
+    if array.dtype.kind == "M":
+        array = array - np.datetime64(0, "s")
+    if array.dtype.kind == "m":
+        return array / np.timedelta64(1, "D")
+    return array.astype(np.float64, copy=False)
+
+
+def levels(values: Values) -> pd.Index:
+    """The values that occur, in their natural order."""
+    if is_labels(values):
+        counts = np.bincount(values.codes[values.codes >= 0], minlength=len(values.categories))
+        return values.categories[counts > 0]
+    distinct = np.sort(pd.unique(values))
+    return pd.Index(distinct.astype(np.int64) if distinct.dtype == bool else distinct)
+
+
+def codes(values: Values, among: pd.Index) -> np.ndarray:
+    """Each value's position among the levels, or -1."""
+    if is_labels(values):
+        return np.append(among.get_indexer(values.categories), -1)[values.codes]
+    if values.dtype.kind in "biuf" and len(among) == 2 and among.dtype.kind in "iuf":
+        return 2 * (values == among[1]).astype(np.intp) + (values == among[0]) - 1
+    return among.get_indexer(values.astype(np.int64) if values.dtype == bool else values)
+
+
+def level_codes(value: Any, among: pd.Index) -> np.ndarray:
+    """The distinct codes of one value, or of a value a row."""
+    return np.unique(codes(clean(pd.Series(value if np.ndim(value) else [value]), ""), among))
+
+
+def show(level: object) -> str:
+    """A level as it should read in a label."""
+    if isinstance(level, float | np.floating):
+        return f"{level:.10g}"
+    return str(level).strip().removesuffix(" 00:00:00")
+
+
+def check_distinct_labels(labels: pd.Index, name: str) -> None:
+    """Refuse labels that differ only by case or spaces: they are nearly always one level."""
+    if labels.dtype.kind != "O":
+        return
+    seen: dict[str, object] = {}
+    for label in labels:
+        if (first := seen.setdefault(folded(label), label)) is not label:
+            raise DataError(
+                f"{name} has the levels {first!r} and {label!r}, which differ only by case or "
+                "spaces. Merge them with .str.strip().str.lower(), or rename them if they differ."
+            )
+
+
+def check_not_numbers_as_text(labels: pd.Index, name: str) -> None:
+    """Refuse text that is a numeric or date column which pandas could not read."""
+    if labels.dtype.kind != "O":
+        return
+    text = [str(label).strip() for label in labels]
+    others = [item for item in text if not _WRITTEN_NUMBER.fullmatch(item)]
+    if len(others) >= len(text) - len(others) + (len(text) <= 2):
+        return
+    if not others and all(item.isdigit() for item in text):
+        return
+    separated = [item for item in text if _SEPARATED_DIGITS.fullmatch(item)]
+    marks = [item for item in others if _MISSING_MARK.fullmatch(item)]
+    if separated or marks or len(text) > _FEW_LABELS:
+        raise DataError(
+            f"{name} looks like numbers or dates stored as text: it has {len(text)} distinct "
+            f"values, such as {listing(marks + separated or others or text, 3)}. Read the file "
+            "with pandas' decimal=, thousands= or na_values=, or convert the column with "
+            "pd.to_numeric or pd.to_datetime. If these are categories, wrap the name in C()."
+        )
+
+
+def concatenate(parts: Sequence[Values], name: str) -> Values:
+    """Join one column's partitions."""
+    if len(parts) == 1:
+        return parts[0]
+    if not any(map(is_labels, parts)):
+        return np.concatenate(parts)
+    if not all(map(is_labels, parts)):
+        raise DataError(
+            f"Column {name!r} holds numbers in some partitions and other text in the rest. "
+            "Convert it with to_numeric, or make it a category."
+        )
+    if all(part.dtype == parts[0].dtype for part in parts):
+        return types.union_categoricals(parts)
+    joined = types.union_categoricals(parts, ignore_order=True)
+    return joined.reorder_categories(natural_order(joined.categories))
+
+
+def take(rows: Rows, which: Any) -> Rows:
+    return {name: values[which] for name, values in rows.items()}
+
+
+def length(rows: Rows) -> int:
+    return len(next(iter(rows.values())))

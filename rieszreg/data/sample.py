@@ -1,0 +1,149 @@
+"""The rows that a fit uses, wherever they live."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows, Values
+from rieszreg.data.sources import Source
+from rieszreg.exceptions import DataError
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some of a source's rows, with columns derived from them.
+
+    Wide work goes to the partitions through `map`. Only single columns are gathered.
+    """
+
+    source: Source
+    bounds: np.ndarray  # where each partition starts among the source's rows, and the end
+    kept: np.ndarray | None = None  # sorted positions among the source's rows; None for all
+    held: Rows = field(default_factory=dict)  # whole columns, derived or already gathered
+    derived: frozenset[str] = frozenset()
+
+    @property
+    def n(self) -> int:
+        return int(self.bounds[-1]) if self.kept is None else len(self.kept)
+
+    @property
+    def total(self) -> int:
+        return int(self.bounds[-1])
+
+    @property
+    def in_memory(self) -> bool:
+        return self.source.index is not None
+
+    @property
+    def index(self) -> pd.Index:
+        index = pd.RangeIndex(self.total) if self.source.index is None else self.source.index
+        return index if self.kept is None else index[self.kept]
+
+    def assign(self, new: Mapping[str, Values]) -> Sample:
+        return replace(self, held={**self.held, **new}, derived=self.derived | set(new))
+
+    def subset(self, positions: np.ndarray) -> Sample:
+        if len(positions) == self.n:
+            return self
+        kept = positions if self.kept is None else self.kept[positions]
+        return replace(self, kept=kept, held=columns.take(self.held, positions))
+
+    def map(self, function: Callable[[Rows], Any], names: Iterable[str]) -> Iterator[Any]:
+        """Yield function(rows) for each partition that has any."""
+        names = list(dict.fromkeys(names))
+        starts = self.bounds if self.kept is None else np.searchsorted(self.kept, self.bounds)
+        extra = {name: self.held[name] for name in names if name in self.derived}
+        arguments = {}
+        for i in np.flatnonzero(np.diff(starts)):
+            span = slice(starts[i], starts[i + 1])
+            whole = span.stop - span.start == self.bounds[i + 1] - self.bounds[i]
+            local = None if whole or self.kept is None else self.kept[span] - self.bounds[i]
+            arguments[int(i)] = (local, columns.take(extra, span))
+        stored = [name for name in names if name not in extra]
+        return self.source.map(partial(_on_kept, function), stored, arguments)
+
+    def gather(self, names: Iterable[str]) -> Rows:
+        """Whole columns, in memory."""
+        names = list(dict.fromkeys(names))
+        if wanted := [name for name in names if name not in self.held]:
+            parts = list(self.map(dict, wanted))
+            for name in wanted:
+                self.held[name] = columns.concatenate([part[name] for part in parts], name)
+        return {name: self.held[name] for name in names}
+
+    def column(self, name: str) -> Values:
+        return self.gather([name])[name]
+
+
+def _on_kept(function: Callable[[Rows], Any], rows: Rows, argument: tuple[Any, Rows]) -> Any:
+    local, extra = argument
+    return function((rows if local is None else columns.take(rows, local)) | extra)
+
+
+@dataclass(frozen=True)
+class _Survey:
+    rows: int
+    incomplete: np.ndarray | None
+    missing: dict[str, int]
+    infinite: list[str]
+
+
+def _survey(rows: Rows, _: object = None) -> _Survey:
+    incomplete, missing, infinite = None, {}, []
+    for name, values in rows.items():
+        floats = not columns.is_labels(values) and values.dtype.kind == "f"
+        if floats and np.isfinite(values).all():
+            continue
+        if floats and np.isinf(values).any():
+            infinite.append(name)
+        if (mask := columns.is_missing(values)) is not None:
+            missing[name] = int(mask.sum())
+            incomplete = mask if incomplete is None else incomplete | mask
+    return _Survey(columns.length(rows), incomplete, missing, infinite)
+
+
+def complete_rows(source: Source, names: Sequence[str], outside: Rows, missing: str) -> Sample:
+    """Drop, once and for all, the rows that lack a value in any used column."""
+    surveys = list(source.map(_survey, names, dict.fromkeys(range(source.partitions))))
+    bounds = np.cumsum([0] + [survey.rows for survey in surveys])
+    starts = list(bounds[:-1])
+    total = int(bounds[-1])
+    for name, values in outside.items():
+        if len(values) != total:
+            raise DataError(
+                f"{name} has {len(values):,} values, but the data have {total:,} rows. "
+                "Give one value a row, or the name of a column."
+            )
+    if outside:
+        surveys.append(_survey(outside))
+        starts.append(0)
+    incomplete = np.zeros(total, bool)
+    counts: dict[str, int] = {}
+    for start, survey in zip(starts, surveys, strict=True):
+        if survey.infinite:
+            raise DataError(
+                f"Column {survey.infinite[0]!r} holds infinite values. Drop those rows, or mark "
+                "them as missing with .replace([np.inf, -np.inf], np.nan)."
+            )
+        if survey.incomplete is not None:
+            incomplete[start : start + survey.rows] |= survey.incomplete
+        for name, count in survey.missing.items():
+            counts[name] = counts.get(name, 0) + count
+    worst = sorted(counts, key=lambda name: -counts[name])[:5]
+    tally = ", ".join(f"{name!r} lacks {counts[name]:,}" for name in worst)
+    if counts and missing == "raise":
+        raise DataError(f"Values are missing: {tally}. Fill them in, or pass missing='drop'.")
+    if incomplete.all():
+        cause = f"of {total:,} values, {tally}" if total else "the data are empty"
+        raise DataError(
+            f"No rows are left: {cause}. Leave such columns out, or check how the data were read."
+        )
+    sample = Sample(source, bounds).assign(outside)
+    return sample.subset(np.flatnonzero(~incomplete)) if counts else sample

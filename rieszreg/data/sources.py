@@ -1,0 +1,113 @@
+"""Frames as sequences of partitions. In memory or on Dask, a source does one thing: map."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.data.columns import Rows, Values, clean
+from rieszreg.exceptions import DataError
+
+PARTITION_ROWS = 1 << 17
+
+
+class Source(Protocol):
+    names: list[str]
+    index: pd.Index | None  # None where the rows are not in memory
+    partitions: int
+
+    def map(
+        self, function: Callable[..., Any], names: Sequence[str], arguments: Mapping[int, Any]
+    ) -> Iterator[Any]:
+        """Yield function(clean columns, argument) for each listed partition, in order."""
+
+    def restricted(self, names: Sequence[str], spare: Sequence[str] = ()) -> Source:
+        """The source with these columns alone, and those spare ones that can be read."""
+
+
+def check_unique(names: Sequence[str], used: Sequence[str]) -> None:
+    counts = Counter(names)
+    for name in used:
+        if counts[name] > 1:
+            raise DataError(
+                f"The data have {counts[name]} columns named {name!r}. Rename or drop the "
+                "duplicates, as in data.loc[:, ~data.columns.duplicated()]."
+            )
+
+
+class MemorySource:
+    """Columns in memory, cut into partitions so that no step copies all of them."""
+
+    def __init__(self, columns: Sequence[tuple[str, Values]], index: pd.Index) -> None:
+        self._columns = dict(columns)
+        self.names = [name for name, _ in columns]
+        self.index: pd.Index | None = index
+        self.partitions = max(1, -(-len(index) // PARTITION_ROWS))
+
+    @classmethod
+    def from_frame(cls, frame: pd.DataFrame) -> MemorySource:
+        return cls([(str(name), values) for name, values in frame.items()], frame.index)
+
+    def restricted(self, names: Sequence[str], spare: Sequence[str] = ()) -> MemorySource:
+        check_unique(self.names, names)
+        columns = {name: _prepared(self._columns[name], name) for name in names}
+        for name in spare:
+            with suppress(DataError):
+                if name not in columns:
+                    columns[name] = _prepared(self._columns[name], name)
+        return MemorySource(list(columns.items()), self.index)
+
+    def map(
+        self, function: Callable[..., Any], names: Sequence[str], arguments: Mapping[int, Any]
+    ) -> Iterator[Any]:
+        for partition, argument in arguments.items():
+            span = slice(partition * PARTITION_ROWS, (partition + 1) * PARTITION_ROWS)
+            rows: Rows = {name: clean(self._columns[name][span], name) for name in names}
+            yield function(rows, argument)
+
+
+def _prepared(values: Values, name: str) -> Values:
+    """Nullable numbers wait for their partition, as converting them all would copy the data."""
+    if isinstance(values, pd.Series):
+        nullable = not isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
+        return values.array if nullable else clean(values, name)
+    return values
+
+
+def open_source(data: object) -> Source:
+    """Wrap whatever the user passed as `data`."""
+    if isinstance(data, pd.DataFrame):
+        return MemorySource.from_frame(data)
+    if type(data).__module__.startswith("dask") and hasattr(data, "columns"):
+        from rieszreg.data.dask_source import DaskSource
+
+        return DaskSource(data)
+    return MemorySource.from_frame(as_pandas(data))
+
+
+def as_pandas(data: Any) -> pd.DataFrame:
+    if isinstance(data, pd.DataFrame):
+        return data
+    if isinstance(data, Mapping):
+        try:
+            return pd.DataFrame(dict(data))
+        except ValueError as error:
+            raise DataError(
+                f"The dict of columns is not a table ({error}). Give each column one value a row."
+            ) from None
+    import narwhals
+
+    frame = narwhals.from_native(data, pass_through=True)
+    if isinstance(frame, narwhals.LazyFrame):
+        frame = frame.collect()
+    if not isinstance(frame, narwhals.DataFrame):
+        raise DataError(
+            f"The data must be a pandas, polars, pyarrow or Dask frame, or a dict of columns, "
+            f"not {type(data).__name__}. Read a file with pandas first."
+        )
+    return frame.to_pandas()

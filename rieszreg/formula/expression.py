@@ -1,0 +1,202 @@
+"""A piece of Python in a formula, evaluated on any rows."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows, Values
+from rieszreg.exceptions import DataError, FormulaError, RieszError, suggest
+from rieszreg.formula import text as formula_text
+from rieszreg.formula.text import excerpt, readable
+from rieszreg.formula.transforms import TRANSFORMS, Categories, find_transform
+
+_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the names in a formula can mean."""
+
+    columns: Collection[str]
+    context: Mapping[str, Any] = field(default_factory=dict)
+    caller: Mapping[str, Any] = field(default_factory=dict)
+
+    def lookup(self, name: str, called: bool) -> Any:
+        """`context=` comes first. A caller's variable never hides a transform that is called."""
+        if name in self.context and (callable(self.context[name]) or not called):
+            return self.context[name]
+        transform = find_transform(name)
+        if name in self.caller and (transform is None or not called):
+            return self.caller[name]
+        if transform is not None:
+            return transform
+        if hasattr(builtins, name):
+            return getattr(builtins, name)
+        if called:
+            known = [*TRANSFORMS, "flex", "keep"]
+            raise FormulaError(
+                f"The formula calls {name}(), which is not defined. {suggest(name, known)} "
+                "Pass a function of your own through context=."
+            )
+        raise self.unknown_column(readable(name))
+
+    def unknown_column(self, name: str) -> FormulaError:
+        hint = suggest(name, self.columns)
+        if len(self.columns) == 1 or any(str(c).startswith("Unnamed: ") for c in self.columns):
+            hint += " The file may have been read with the wrong sep= or header=."
+        return FormulaError(f"There is no column {name!r} in the data. {hint}")
+
+
+def parse_python(text: str) -> ast.expr:
+    try:
+        return ast.parse(formula_text.caret_as_power(text), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise FormulaError(
+            f"Cannot read {excerpt(text)}. Join terms with +, and put a name that holds spaces or "
+            'symbols in backticks or Q("...").'
+        ) from None
+
+
+def _as_arithmetic(value: Any) -> Any:
+    """NumPy adds booleans as `or`; formulas add them as numbers."""
+    return value * 1.0 if getattr(value, "dtype", None) == np.bool_ else value
+
+
+class _Binder(ast.NodeTransformer):
+    """Points each name at a column or an object, and gives each stateful call its own state."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.variables: dict[str, str] = {}
+        self.objects: dict[str, Any] = {}
+        self.local: set[str] = set()
+
+    def bind(self, value: Any) -> ast.Name:
+        name = f"_object_{len(self.objects)}"
+        self.objects[name] = value
+        return ast.Name(name, ast.Load())
+
+    def visit_Name(self, node: ast.Name) -> ast.Name:
+        if node.id in self.local:
+            return node
+        if (name := readable(node.id)) in self.scope.columns:
+            self.variables[node.id] = name
+            return node
+        return self.bind(self.scope.lookup(node.id, called=False))
+
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        if isinstance(node.func, ast.Name) and node.func.id not in self.local:
+            function = self.scope.lookup(node.func.id, called=True)
+            if getattr(function, "__is_stateful_transform__", False):
+                function = partial(function, _state={})
+            node.func = self.bind(function)
+        else:
+            node.func = self.visit(node.func)
+        node.args = [self.visit(argument) for argument in node.args]
+        node.keywords = [self.visit(keyword) for keyword in node.keywords]
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.BinOp:
+        self.generic_visit(node)
+        if isinstance(node.op, _ARITHMETIC):
+            node.left = ast.Call(self.bind(_as_arithmetic), [node.left], [])
+        return node
+
+
+class Expression:
+    """Formula text bound to a scope. `variables` lists the columns that it reads."""
+
+    def __init__(self, text: str, scope: Scope) -> None:
+        self.text = text
+        self.label = readable(text)
+        self.plain = text.isidentifier() and self.label in scope.columns
+        self._code: Any = None
+        self._variables = {text: self.label}
+        self._objects: dict[str, Any] = {}
+        if not self.plain:
+            self._compile(scope)
+        self.variables = tuple(self._variables.values())
+
+    def _compile(self, scope: Scope) -> None:
+        tree = parse_python(self.text)
+        binder = _Binder(scope)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.arg):
+                binder.local.add(node.arg)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                binder.local.add(node.id)
+        try:
+            bound = ast.fix_missing_locations(ast.Expression(binder.visit(tree)))
+            self._code = compile(bound, "<formula>", "eval")
+        except (RecursionError, SyntaxError):
+            raise FormulaError(
+                f"{excerpt(self.text)} is too long or too unusual. Compute it as a column first."
+            ) from None
+        self._variables, self._objects = binder.variables, binder.objects
+
+    @classmethod
+    def column(cls, name: str) -> Expression:
+        return cls(formula_text.identifier(name), Scope([name]))
+
+    def __call__(self, rows: Rows) -> Any:
+        if self.plain:
+            return rows[self.label]
+        names = {key: as_series(rows[name]) for key, name in self._variables.items()}
+        try:
+            with np.errstate(all="ignore"):
+                return eval(self._code, self._objects | names)
+        except RieszError as error:
+            raise type(error)(f"In {self.label}: {error}") from None
+        except Exception as error:
+            for name in self.variables:
+                if columns.is_labels(rows[name]):
+                    columns.check_not_numbers_as_text(columns.levels(rows[name]), repr(name))
+            raise FormulaError(
+                f"Cannot evaluate {excerpt(self.text)} ({type(error).__name__}: {error}). "
+                "Check its arguments, and that the columns in any arithmetic are numeric."
+            ) from error
+
+    def values(self, rows: Rows, n: int) -> Values:
+        """One clean value a row."""
+        value = self(rows)
+        if self.plain:
+            return value
+        if isinstance(value, Categories):
+            value = value.values
+        if np.ndim(value) != 1 or len(value) != n:
+            raise FormulaError(f"{excerpt(self.text)} must give one value for each row.")
+        values = columns.clean(pd.Series(value), self.label)
+        if columns.is_labels(values):
+            self.check_defined(values.codes >= 0, rows)
+        else:
+            self.check_defined(np.isfinite(values), rows)
+        return values
+
+    def numbers(self, rows: Rows, n: int) -> np.ndarray:
+        return columns.numbers(self.values(rows, n), repr(self.label))
+
+    def check_defined(self, defined: np.ndarray, rows: Rows) -> None:
+        if defined.all():
+            return
+        row = int(np.argmin(defined))
+        where = ", ".join(f"{name} = {columns.show(rows[name][row])}" for name in self.variables)
+        raise DataError(
+            f"{self.label} is undefined or infinite{f' where {where}' if where else ''}. A log "
+            "needs positive values: drop such rows, or use a transform such as log1p or asinh."
+        )
+
+
+def as_series(values: Values) -> pd.Series:
+    """Integers become floats, since int8 and even int64 overflow in powers without a word."""
+    if not columns.is_labels(values) and values.dtype.kind in "iuf":
+        values = values.astype(np.float64)
+    return pd.Series(values, copy=False)

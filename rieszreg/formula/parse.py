@@ -1,0 +1,74 @@
+"""`outcome ~ functionals | controls`, cut into its parts."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from rieszreg.exceptions import FormulaError
+from rieszreg.formula.expression import parse_python
+from rieszreg.formula.text import excerpt, readable, split
+
+_SHAPE = "Write it as 'y ~ ate(d) | x1 + x2'"
+
+
+@dataclass(frozen=True)
+class Call:
+    """A functional as written, with the text of each argument."""
+
+    name: str
+    arguments: tuple[str, ...]
+    keywords: dict[str, str]
+
+    def label(self, without: tuple[str, ...] = ()) -> str:
+        keywords = [f"{key}={text}" for key, text in self.keywords.items() if key not in without]
+        return readable(f"{self.name}({', '.join([*self.arguments, *keywords])})")
+
+
+@dataclass(frozen=True)
+class Formula:
+    outcome: str
+    calls: tuple[Call, ...]
+    controls: str
+
+
+def parse_formula(text: str) -> Formula:
+    """Split normalized text."""
+    sides = [piece for _, piece in split(text, "~")]
+    if len(sides) != 2 or not sides[0]:
+        raise FormulaError(f"{excerpt(text)} needs an outcome and one '~'. {_SHAPE}.")
+    parts = [piece for _, piece in split(sides[1], "|")]
+    if len(parts) > 2:
+        raise FormulaError(
+            f"{excerpt(text)} has more than one '|'. {_SHAPE}, with fixed effects as C(state) "
+            "among the controls and an instrument as late(d, z)."
+        )
+    if len(parts) == 1 or not parts[1]:
+        raise FormulaError(
+            f"{excerpt(text)} lacks the '|' and the controls after the functional. {_SHAPE}, "
+            "or end it with '| 1' for no controls."
+        )
+    if len(split(sides[0], "+", ",")) > 1:
+        raise FormulaError(
+            f"{excerpt(sides[0])} names several outcomes. Fit one at a time, or put a sum in I()."
+        )
+    calls = tuple(_parse_call(piece) for _, piece in split(parts[0], "+"))
+    return Formula(sides[0], calls, parts[1])
+
+
+def _parse_call(text: str) -> Call:
+    node = parse_python(text) if text else None
+    if not (
+        isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Name)
+        and all(keyword.arg for keyword in node.keywords)
+        and not any(isinstance(argument, ast.Starred) for argument in node.args)
+    ):
+        raise FormulaError(
+            f"{excerpt(text)} is not a functional. {_SHAPE}: only calls such as ate(d) or "
+            "deriv(price), joined by +, stand before the '|'."
+        )
+    keywords = {str(keyword.arg): ast.unparse(keyword.value) for keyword in node.keywords}
+    if len(keywords) < len(node.keywords):
+        raise FormulaError(f"{excerpt(text)} gives an option twice. Remove one.")
+    return Call(node.func.id, tuple(map(ast.unparse, node.args)), keywords)

@@ -1,0 +1,56 @@
+"""Spline bases that continue as straight lines beyond their boundary knots."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def spread_knots(x: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` knots at quantiles, which ties and heaps cannot merge."""
+    probabilities = np.linspace(0.05, 0.95, count)
+    ordered = np.sort(x)
+    knots = _quantiles(ordered, probabilities)
+    if np.diff(knots).min() > 1e-6 * (knots[-1] - knots[0]):
+        return knots
+    distinct = ordered[np.append(True, np.diff(ordered) > 1e-9 * (ordered[-1] - ordered[0]))]
+    return distinct if len(distinct) <= count else _quantiles(distinct, probabilities)
+
+
+def _quantiles(ordered: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    return np.interp(probabilities * (len(ordered) - 1), np.arange(len(ordered)), ordered)
+
+
+class NaturalSpline:
+    """Natural cubic splines through given values at the knots, a function for each column."""
+
+    def __init__(self, knots: np.ndarray, values: np.ndarray) -> None:
+        self.start, self.width = knots[0], knots[-1] - knots[0]
+        self.knots = (knots - self.start) / self.width
+        self.weights = np.linalg.solve(self._truncated_powers(self.knots).T, values).T
+
+    def _truncated_powers(self, u: np.ndarray) -> np.ndarray:
+        knots = self.knots[:-1, None]
+        within = np.minimum(u, 1.0)
+        rise = np.maximum(within - knots, 0.0)
+        cubes = rise * rise * (rise + 3 * (u - within)) / (1 - knots)
+        powers = np.empty((len(self.knots), len(u)))
+        powers[0], powers[1] = 1.0, u
+        np.subtract(cubes[:-1], cubes[-1], out=powers[2:])
+        return powers
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """An array of functions by points."""
+        return self.weights @ self._truncated_powers((x - self.start) / self.width)
+
+
+def b_splines(x: np.ndarray, knots: np.ndarray, degree: int) -> np.ndarray:
+    """B-splines on `knots`, which hold each boundary once: an array of points by functions."""
+    from scipy.interpolate import BSpline
+
+    padded = np.pad(knots, degree, mode="edge")
+    spline = BSpline(padded, np.eye(len(padded) - degree - 1), degree)
+    within = np.clip(x, knots[0], knots[-1])
+    basis = spline(within)
+    if degree and (beyond := x != within).any():
+        basis[beyond] += (x - within)[beyond, None] * spline(within[beyond], nu=1)
+    return basis

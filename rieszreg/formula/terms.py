@@ -1,0 +1,163 @@
+"""The algebra of control terms: `+ - * / : **`, `.`, `flex(...)` and `keep(...)`.
+
+formulaic's parser is not used here: it reads `x^2` and `x1-x10` as just the first variable, and
+one call costs as much as a small fit.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from rieszreg.exceptions import FormulaError, SizeError
+from rieszreg.formula.text import excerpt, inside, readable, split
+
+BEND = "~"  # before a factor's text, it stands for the factor's non-linear spline columns
+
+# Each term is a sorted tuple of factors, mapped to whether it is kept unpenalized.
+Terms = dict[tuple[str, ...], bool]
+
+
+@dataclass(frozen=True)
+class Controls:
+    terms: Terms
+    intercept: bool
+    named: frozenset[str]  # the factors written out, even to be removed, as against taken in by `.`
+
+
+def parse_controls(text: str, dot: Sequence[str], limit: int) -> Controls:
+    """Expand the right-hand side. `dot` lists the identifiers that `.` stands for."""
+    algebra = _Algebra(dot, limit)
+    terms = algebra.sum(f"1 + {text}" if not text.startswith(("+", "-")) else f"1 {text}")
+    intercept = terms.pop((), None) is not None
+    return Controls(terms, intercept, frozenset(algebra.named))
+
+
+def too_many_columns(count: int, limit: int, cause: str) -> SizeError:
+    return SizeError(
+        f"The dictionary would have at least {count:,} columns, past the limit of {limit:,}: "
+        f"{cause}. Use fewer terms or coarser levels, or raise max_columns= "
+        "(a fit needs about 100 bytes times the square of the number of columns)."
+    )
+
+
+def _merge(terms: Terms, more: Terms) -> None:
+    for term, kept in more.items():
+        terms[term] = terms.get(term, False) or kept
+
+
+class _Algebra:
+    def __init__(self, dot: Sequence[str], limit: int) -> None:
+        self.dot, self.limit = dot, limit
+        self.named: set[str] = set()
+
+    def check_size(self, count: int, text: str) -> None:
+        if count > self.limit + 1:
+            raise too_many_columns(count, self.limit, f"{excerpt(text)} has that many terms")
+
+    def sum(self, text: str) -> Terms:
+        terms: Terms = {}
+        previous = ""
+        pieces = split(text, "+", "-")
+        has_dot = any(piece == "." for _, piece in pieces)
+        for sign, piece in pieces:
+            if not piece and not sign and text:
+                continue
+            if piece == "0":
+                sign, piece = "+" if sign == "-" else "-", "1"
+            more = self.product(piece, text)
+            if sign != "-":
+                _merge(terms, more)
+            elif piece == "1" or has_dot or any(term in terms for term in more):
+                for term in more:
+                    terms.pop(term, None)
+            else:
+                raise FormulaError(
+                    f"{excerpt(f'{previous}-{piece}')} removes {readable(piece)}, which is not "
+                    "among the terms before it. A minus sign is not a range of columns: list them "
+                    "with +, or use `.`. For a difference, write I(a - b)."
+                )
+            self.check_size(len(terms), text)
+            previous = piece
+        return terms
+
+    def product(self, text: str, context: str) -> Terms:
+        if text.isidentifier():
+            return self.atom(text)
+        terms: Terms = {}
+        for operator, piece in split(text, "*", "/", "%in%"):
+            if not piece:
+                raise FormulaError(f"A term is missing in {excerpt(context)}. Check its operators.")
+            more = self.interaction(piece)
+            if operator == "/":
+                more = self.cross({tuple(sorted({f for t in terms for f in t})): False}, more, text)
+            elif operator == "%in%":
+                terms, more = {}, self.cross(terms, more, text)
+            elif operator == "*":
+                _merge(more, self.cross(terms, more, text))
+            _merge(terms, more)
+        return terms
+
+    def interaction(self, text: str) -> Terms:
+        terms: Terms = {(): False}
+        for _, piece in split(text, ":"):
+            terms = self.cross(terms, self.power(piece), text)
+        return terms
+
+    def cross(self, left: Terms, right: Terms, text: str) -> Terms:
+        terms: Terms = {}
+        for a, keep_a in left.items():
+            for b, keep_b in right.items():
+                _merge(terms, {tuple(sorted({*a, *b})): keep_a or keep_b})
+            self.check_size(len(terms), text)
+        return terms
+
+    def power(self, text: str) -> Terms:
+        (_, base), *exponents = split(text, "**", "^")
+        terms = self.atom(base)
+        if not exponents:
+            return terms
+        exponent = exponents[0][1]
+        if len(terms) < 2 or len(exponents) > 1 or not re.fullmatch(r"[1-9]\d{0,5}", exponent):
+            raise FormulaError(
+                f"In a formula, {excerpt(text)} is not a power: outside I(), ** and ^ cross the "
+                f"terms of a sum, as in (a + b)**2. Write I({readable(text)}) for a power."
+            )
+        crossed = terms
+        for _ in range(min(int(exponent), len(terms)) - 1):
+            crossed = self.cross(crossed, terms, text)
+        return crossed
+
+    def atom(self, text: str) -> Terms:
+        if not text.isidentifier():
+            if text == "1":
+                return {(): False}
+            if text == ".":
+                return {(name,): False for name in self.dot}
+            if not text or re.fullmatch(r"[\d.]+", text):
+                raise FormulaError(
+                    f"{excerpt(text)} is not a term. Put arithmetic inside I(), as in I(x / 100)."
+                )
+            if (inner := inside(text, "")) is not None:
+                return self.sum(inner)
+            if (inner := inside(text, "keep")) is not None:
+                return dict.fromkeys(self.arguments(inner), True)
+            if (inner := inside(text, "flex")) is not None:
+                return self.flex(self.arguments(inner), text)
+            if text.startswith("{") and text.endswith("}"):
+                text = f"I({text[1:-1]})"
+        self.named.add(text)
+        return {(text,): False}
+
+    def arguments(self, text: str) -> Terms:
+        return self.sum(" + ".join(piece for _, piece in split(text, ",")))
+
+    def flex(self, arguments: Terms, text: str) -> Terms:
+        if any(len(term) != 1 for term in arguments):
+            raise FormulaError(f"{excerpt(text)} takes single variables, as in flex(age, inc).")
+        factors = sorted(factor for (factor,) in arguments)
+        self.check_size(len(factors) * (len(factors) + 3) // 2, text)
+        bends = [(BEND + factor.removeprefix(BEND),) for factor in factors]
+        return arguments | dict.fromkeys([*bends, *combinations(factors, 2)], False)

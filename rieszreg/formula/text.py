@@ -1,0 +1,117 @@
+"""Formula text: quoting awkward column names, and splitting outside brackets."""
+
+from __future__ import annotations
+
+import ast
+import keyword
+import re
+import unicodedata
+from collections.abc import Container
+
+from rieszreg.exceptions import FormulaError, SizeError
+
+MAX_NESTING = 40
+MAX_LENGTH = 2_000_000
+
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_NAME = r"(?<![\w.])[^\W\d][\w.\u0300-\u036f]*"
+_TOKEN = re.compile(
+    rf"(?<![\w.])Q\(\s*(?P<q>{_STRING})\s*\)|`(?P<tick>[^`]*)`|{_STRING}|(?P<name>{_NAME})"
+    r"|(?P<space>(?:\s|\#[^\n]*|\\\n)+)"
+)
+_QUOTED = re.compile(r"_q_([0-9a-f]*)_")
+_MARK = re.compile(rf"{_STRING}|(?<![\w.])[\d.]+[eE][+-]\d+|\*\*|%in%|[][(){{}}~|+*/:^,-]")
+_CLOSING = {"(": ")", "[": "]", "{": "}"}
+
+
+def identifier(name: str) -> str:
+    """A Python identifier that stands for any column name."""
+    plain = name.isidentifier() and unicodedata.normalize("NFKC", name) == name
+    if plain and not keyword.iskeyword(name) and not _QUOTED.search(name):
+        return name
+    return f"_q_{name.encode().hex()}_"
+
+
+def readable(text: str) -> str:
+    """Text with its column names as the user knows them."""
+    return _QUOTED.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
+
+
+def normalize(formula: str, columns: Container[str]) -> str:
+    """One line of text in which every column is a Python identifier."""
+    if not isinstance(formula, str):
+        raise FormulaError(
+            f"The formula must be text such as 'y ~ ate(d) | x1 + x2', not "
+            f"{type(formula).__name__}. It comes first, and the data second."
+        )
+    if len(formula) > MAX_LENGTH:
+        raise SizeError(f"The formula is longer than {MAX_LENGTH:,} characters. Use `.` instead.")
+
+    def rewrite(match: re.Match[str]) -> str:
+        if match["space"]:
+            return " "
+        if match["q"]:
+            return identifier(ast.literal_eval(match["q"]))
+        if match["tick"] is not None:
+            return identifier(match["tick"])
+        if not match["name"]:
+            return match[0]
+        parts = match["name"].split(".")
+        for end in range(min(len(parts), MAX_NESTING), 0, -1):
+            if (name := ".".join(parts[:end])) in columns:
+                return ".".join([identifier(name), *parts[end:]])
+        return match[0]
+
+    return _TOKEN.sub(rewrite, formula).strip()
+
+
+def names_in(text: str) -> list[str]:
+    """Every name that the text could look up."""
+    found = (match["name"] for match in _TOKEN.finditer(text))
+    return list(dict.fromkeys(name.split(".")[0] for name in found if name))
+
+
+def caret_as_power(text: str) -> str:
+    """R's `^`. It is replaced in the text because Python's binds more loosely than `+`."""
+    return re.sub(rf"{_STRING}|\^", lambda match: "**" if match[0] == "^" else match[0], text)
+
+
+def split(text: str, *operators: str) -> list[tuple[str, str]]:
+    """Cut at the operators outside brackets, into pairs of (operator before, piece)."""
+    pieces, before, start = [], "", 0
+    awaited: list[str] = []
+    for match in _MARK.finditer(text):
+        mark = match[0]
+        if mark in _CLOSING:
+            awaited.append(_CLOSING[mark])
+            if len(awaited) > MAX_NESTING:
+                raise SizeError(
+                    f"The formula nests brackets more than {MAX_NESTING} deep. "
+                    "Compute that part as a column first."
+                )
+        elif mark in _CLOSING.values():
+            if not awaited or awaited.pop() != mark:
+                raise FormulaError(f"{excerpt(text)} has a stray {mark!r}. Match the brackets.")
+        elif not awaited and mark in operators:
+            pieces.append((before, text[start : match.start()].strip()))
+            before, start = mark, match.end()
+    if awaited:
+        raise FormulaError(f"{excerpt(text)} lacks a closing {awaited[-1]!r}. Add it.")
+    return [*pieces, (before, text[start:].strip())]
+
+
+def inside(text: str, head: str) -> str | None:
+    """What `head(...)` encloses, if that call is the whole of the text."""
+    match = re.fullmatch(rf"{head}\s*\((.*)\)", text)
+    if match is None:
+        return None
+    try:
+        split(match[1])
+    except FormulaError:
+        return None  # as in "(a)(b)"
+    return match[1]
+
+
+def excerpt(text: str) -> str:
+    text = readable(text)
+    return repr(text if len(text) <= 80 else text[:77] + "...")

@@ -1,0 +1,184 @@
+"""The functions that every formula knows.
+
+A transform with a `_state` argument learns its knots or centre on the first rows that it sees and
+reuses them afterwards. That is formulaic's convention, so its transforms work here too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.data.columns import numbers, show
+from rieszreg.formula.splines import NaturalSpline, b_splines
+
+State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Categories:
+    """What C(x) gives: values to be coded by level."""
+
+    values: Any
+    contrast: Any = None
+    levels: Sequence[Any] | None = None
+
+
+def stateful(function: Callable[..., Any]) -> Callable[..., Any]:
+    function.__is_stateful_transform__ = True  # type: ignore[attr-defined]
+    return function
+
+
+def identity(x: Any) -> Any:
+    return x
+
+
+def categories(x: Any, contrast: Any = None, levels: Sequence[Any] | None = None) -> Categories:
+    return Categories(x, contrast, levels)
+
+
+def log(x: Any, base: float | None = None) -> Any:
+    return np.log(x) if base is None else np.log(x) / np.log(base)
+
+
+@stateful
+def standardize(
+    x: Any, center: bool = True, rescale: bool = True, ddof: int = 0, *, _state: State
+) -> np.ndarray:
+    x = numbers(x)
+    if not _state:
+        spread = x.std(axis=0, ddof=ddof) if rescale else 1.0
+        _state.update(mean=x.mean(axis=0) * center, spread=np.where(spread > 0, spread, 1.0))
+    return (x - _state["mean"]) / _state["spread"]
+
+
+@stateful
+def center(x: Any, *, _state: State) -> np.ndarray:
+    return standardize(x, rescale=False, _state=_state)
+
+
+@stateful
+def scale(x: Any, center: bool = True, scale: bool = True, *, _state: State) -> np.ndarray:
+    return standardize(x, center, scale, ddof=1, _state=_state)
+
+
+def _knots(x: np.ndarray, inner: Any, count: int, low: Any = None, high: Any = None) -> np.ndarray:
+    if count < 0:
+        raise ValueError("df is too small for this degree")
+    if inner is None:
+        inner = np.quantile(x, np.linspace(0, 1, count + 2)[1:-1])
+    ends = [x.min() if low is None else low, x.max() if high is None else high]
+    knots = np.unique(np.append(np.clip(inner, *ends), ends))
+    return knots if len(knots) > 1 else np.append(knots, knots + 1)
+
+
+@stateful
+def bs(
+    x: Any,
+    df: int | None = None,
+    knots: Sequence[float] | None = None,
+    degree: int = 3,
+    include_intercept: bool = False,
+    lower_bound: float | None = None,
+    upper_bound: float | None = None,
+    *,
+    _state: State,
+) -> np.ndarray:
+    """patsy's B-splines, with three inner knots by default and straight tails."""
+    x = numbers(x)
+    if not _state:
+        count = 3 if df is None else df - degree - include_intercept
+        _state["knots"] = _knots(x, knots, count, lower_bound, upper_bound)
+    return b_splines(x, _state["knots"], degree)[:, 0 if include_intercept else 1 :]
+
+
+@stateful
+def ns(x: Any, df: int = 4, knots: Sequence[float] | None = None, *, _state: State) -> np.ndarray:
+    """Natural splines with R's knots, and so R's span."""
+    x = numbers(x)
+    if not _state:
+        placed = _knots(x, knots, df - 1)
+        _state["spline"] = NaturalSpline(placed, np.eye(len(placed))[:, 1:])
+    return _state["spline"](x).T
+
+
+def _from_formulaic(name: str, df: int | None = None) -> Callable[..., np.ndarray]:
+    @stateful
+    def transform(x: Any, *args: Any, _state: State, **options: Any) -> np.ndarray:
+        from formulaic.transforms import TRANSFORMS
+
+        if df and not args and not {"df", "knots"} & set(options):
+            options["df"] = df
+        made = TRANSFORMS[name](numbers(x), *args, _state=_state, **options)
+        return np.column_stack(list(made.values())) if isinstance(made, dict) else np.array(made)
+
+    return transform
+
+
+def te(*bases: Any) -> np.ndarray:
+    """Every product of one column from each basis."""
+    columns = [numbers(basis).reshape(len(basis), -1) for basis in bases]
+    return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), columns)
+
+
+@stateful
+def qcut(x: Any, q: Any, labels: Sequence[Any] | None = None, *, _state: State) -> pd.Categorical:
+    """Quantile groups. Tied cut points merge their groups."""
+    x = numbers(x)
+    if not _state:
+        shares = np.linspace(0, 1, q + 1) if np.ndim(q) == 0 else q
+        _state["edges"] = np.unique(np.quantile(x, shares))
+    edges = _state["edges"]
+    codes = np.searchsorted(edges[1:-1], x)
+    return pd.Categorical.from_codes(codes, labels or _intervals(edges), ordered=True)
+
+
+def _intervals(edges: np.ndarray) -> list[str]:
+    for digits in range(3, 11):
+        ends = [show(float(f"{edge:.{digits}g}")) for edge in edges]
+        if len(set(ends)) == len(ends) and np.allclose(
+            np.diff(np.array(ends, float)), np.diff(edges), rtol=0.05, atol=0
+        ):
+            break
+    return [f"{low} to {high}" for low, high in zip(ends, ends[1:] or ends, strict=False)]
+
+
+TRANSFORMS: dict[str, Any] = {
+    "np": np,
+    "pd": pd,
+    "I": identity,
+    "C": categories,
+    "factor": categories,
+    "c": lambda *values: list(values),
+    "TRUE": True,
+    "FALSE": False,
+    "log": log,
+    "exp10": lambda x: 10.0**x,
+    "asinh": np.arcsinh,
+    "ifelse": np.where,
+    "pmin": np.minimum,
+    "pmax": np.maximum,
+    "cut": pd.cut,
+    "poly": _from_formulaic("poly"),
+    "cr": _from_formulaic("cr", df=5),
+    "cc": _from_formulaic("cc", df=5),
+    **{function.__name__: function for function in (standardize, center, scale, bs, ns, te, qcut)},
+    **{
+        name: getattr(np, name)
+        for name in ("log2", "log10", "log1p", "exp", "exp2", "sqrt", "sin", "cos", "floor")
+    },
+}
+CONTRASTS = ("Treatment", "Sum", "Helmert", "Diff", "Poly", "contr")
+
+
+def find_transform(name: str) -> Any:
+    if name in CONTRASTS:
+        from formulaic.transforms import TRANSFORMS as FORMULAIC
+
+        return FORMULAIC[name]
+    return TRANSFORMS.get(name)
