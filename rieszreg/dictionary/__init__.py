@@ -1,0 +1,1 @@
+"""Rows of data to the dictionary b(X), the same for observed and counterfactual rows."""

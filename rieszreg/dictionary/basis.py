@@ -1,0 +1,238 @@
+"""A list of terms as a matrix: a constant first, then each term's columns."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows
+from rieszreg.dictionary.factors import Factor
+from rieszreg.dictionary.matrices import Matrix, stack, times
+
+SPARSE_WIDTH = 64
+_EXPLAINED = 1e-9  # what is left of a column below this share of its size is rounding error
+
+
+@dataclass(frozen=True)
+class Term:
+    """A product of factors. With none, it is the constant."""
+
+    factors: tuple[Factor, ...] = ()
+
+    @cached_property
+    def label(self) -> str:
+        return ":".join(factor.label for factor in self.factors)
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return frozenset().union(*(factor.variables for factor in self.factors))
+
+    @cached_property
+    def width(self) -> int:
+        return prod(factor.width for factor in self.factors)
+
+    @property
+    def has_levels(self) -> bool:
+        return any(factor.levels is not None for factor in self.factors)
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(f.levels is not None and f.width > SPARSE_WIDTH for f in self.factors)
+
+    def order(self) -> tuple[object, ...]:
+        """Lower-order terms sort first, whatever the order in which they were written."""
+        written = sum(factor.label not in factor.variables for factor in self.factors)
+        bends = sum(factor.is_bend for factor in self.factors)
+        return len(self.variables), len(self.factors), bends, written, len(self.label), self.label
+
+    def names(self) -> list[str]:
+        return [":".join(parts) for parts in product(*(f.names() for f in self.factors))]
+
+    def matrix(self, rows: Rows) -> np.ndarray:
+        return _row_products([factor.matrix(rows) for factor in self.factors])
+
+    def sparse_matrix(self, rows: Rows) -> Matrix:
+        widest = max((f for f in self.factors if f.levels is not None), key=lambda f: f.width)
+        dummies = widest.matrix(rows, sparse=True)
+        others = [factor.matrix(rows) for factor in self.factors if factor is not widest]
+        if not others:
+            return dummies
+        matrix = stack([times(dummies, other) for other in _row_products(others)])
+        widths = [f.width for f in self.factors if f is not widest] + [widest.width]
+        order = np.arange(self.width).reshape(widths)
+        return matrix[np.moveaxis(order, -1, self.factors.index(widest)).ravel()]
+
+
+def _row_products(matrices: list[np.ndarray]) -> np.ndarray:
+    return reduce(lambda a, b: (a[:, None] * b).reshape(-1, a.shape[1]), matrices)
+
+
+@dataclass
+class _Placed:
+    """Where a term's columns are, and how they are centred and cleared of lower-order terms."""
+
+    term: Term
+    span: slice
+    parents: list[Term] = field(default_factory=list)
+    centre: np.ndarray | float = 0.0
+    against: np.ndarray | None = None
+    slopes: np.ndarray | None = None
+    rotation: np.ndarray | None = None
+
+
+class Basis:
+    """With `tidy`, columns are centred, lose their lower-order parts, and are not repeated.
+
+    A lasso depends on how columns are coded: standardized year and year² are nearly one column.
+    """
+
+    def __init__(self, terms: Iterable[Term], pilot: Rows, tidy: bool, whole: bool) -> None:
+        self._pilot, self.tidy, self._whole = pilot, tidy, whole
+        self._placed: dict[Term, _Placed] = {}
+        self._by_variable: dict[str, list[Term]] = defaultdict(list)
+        self._values = np.ones((1, columns.length(pilot)))
+        self._useful = np.ones(1, bool)
+        ordered = sorted(dict.fromkeys(term for term in terms if term.factors), key=Term.order)
+        self._sparse = [term for term in ordered if term.is_sparse]
+        self.extend([term for term in ordered if not term.is_sparse])
+
+    def extend(self, terms: list[Term]) -> None:
+        start = len(self._values)
+        more = sum(term.width for term in terms)
+        self._values = np.concatenate([self._values, np.empty((more, self._values.shape[1]))])
+        self._useful = np.append(self._useful, np.ones(more, bool))
+        for term in terms:
+            placed = self._placed[term] = _Placed(term, slice(start, start + term.width))
+            start += term.width
+            self._values[placed.span] = term.matrix(self._pilot)
+            if self.tidy:
+                self._learn(placed)
+        self._live = self._useful & ~self._repeats() if self.tidy else self._useful
+        self._position = np.cumsum(self._live) - 1
+        self._width = int(self._live.sum())
+
+    def _learn(self, placed: _Placed) -> None:
+        term, block = placed.term, self._values[placed.span]
+        placed.centre = centre = block.mean(axis=1, keepdims=True)
+        block -= centre
+        size = np.sqrt(np.einsum("ij,ij->i", block, block))
+        flat = size <= 1e-13 * np.sqrt(block.shape[1]) * np.abs(centre[:, 0])
+        earlier = dict.fromkeys(
+            t for name in sorted(term.variables) for t in self._by_variable[name]
+        )
+        placed.parents = [t for t in earlier if t.variables <= term.variables]
+        for name in term.variables:
+            self._by_variable[name].append(term)
+        # A column that is zero on the pilot may be a rare level, which the other rows have.
+        self._useful[placed.span] = ~flat | ((centre[:, 0] == 0) & (not self._whole))
+        if placed.parents:
+            spans = [self._placed[parent].span for parent in placed.parents]
+            against = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+            placed.against = against = against[self._useful[against]]
+            placed.slopes = _slopes(self._values[against], block)
+            block -= placed.slopes @ self._values[against]
+        if term.width > 1 and not term.has_levels:
+            placed.rotation = _gram_schmidt(block, size)
+        if placed.parents or placed.rotation is not None:
+            left = np.sqrt(np.einsum("ij,ij->i", block, block))
+            self._useful[placed.span] &= flat | (left > _EXPLAINED * size)
+
+    def _repeats(self) -> np.ndarray:
+        """Columns that are a multiple of an earlier one, found by their random projections."""
+        values = self._values
+        size = np.sqrt(np.einsum("ij,ij->i", values, values))
+        candidates = np.flatnonzero(self._useful & (size > 0))
+        probe = np.random.default_rng(0).standard_normal(values.shape[1])
+        key = np.abs(values @ probe)[candidates] / size[candidates]
+        order = np.argsort(key)
+        self._original = np.arange(len(values))
+        for i in np.flatnonzero(np.diff(key[order]) < 1e-7):
+            a, b = self._original[candidates[order[i : i + 2]]]
+            if abs(values[a] @ values[b]) > (1 - 1e-12) * size[a] * size[b]:
+                self._original[self._original == max(a, b)] = min(a, b)
+        return self._original != np.arange(len(values))
+
+    def forget_pilot(self) -> None:
+        del self._pilot, self._values
+
+    def pilot_values(self, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Dense columns on the pilot rows."""
+        return self._values[np.flatnonzero(self._live)[positions]]
+
+    @property
+    def width(self) -> int:
+        return self._width + sum(term.width for term in self._sparse)
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self._sparse)
+
+    @property
+    def terms(self) -> list[Term]:
+        return [*self._placed, *self._sparse]
+
+    def parents(self, term: Term) -> list[Term]:
+        return self._placed[term].parents if term in self._placed else []
+
+    def positions(self, term: Term) -> np.ndarray:
+        """The columns that stand for a term. For a repeated column, that is its original."""
+        if not term.factors:
+            return np.zeros(1, int)
+        if term.is_sparse:
+            before = self._sparse[: self._sparse.index(term)]
+            return self._width + sum(t.width for t in before) + np.arange(term.width)
+        span = self._placed[term].span
+        own = self._original[span] if self.tidy else np.arange(span.start, span.stop)
+        return self._position[own[self._live[own]]]
+
+    def owns(self, term: Term) -> bool:
+        """Whether any of a dense term's own columns survived."""
+        return bool(self._live[self._placed[term].span].any())
+
+    def names(self) -> list[str]:
+        dense = ["1", *(name for term in self._placed for name in term.names())]
+        live = [name for name, kept in zip(dense, self._live, strict=True) if kept]
+        return live + [name for term in self._sparse for name in term.names()]
+
+    def matrix(self, rows: Rows, n: int) -> Matrix:
+        """Columns by rows."""
+        values = np.empty((len(self._live), n))
+        values[0] = 1.0
+        for placed in self._placed.values():
+            block = values[placed.span]
+            np.subtract(placed.term.matrix(rows), placed.centre, out=block)
+            if placed.slopes is not None:
+                block -= placed.slopes @ values[placed.against]
+            if placed.rotation is not None:
+                block[:] = placed.rotation @ block
+        if self._width < len(values):
+            values = values[self._live]
+        if self._sparse:
+            return stack([values, *(term.sparse_matrix(rows) for term in self._sparse)])
+        return values
+
+
+def _slopes(columns: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    gram = columns @ columns.T
+    size = np.sqrt(np.diag(gram))
+    size = np.where(size > 0, size, 1.0)
+    inverse = np.linalg.pinv(gram / size / size[:, None], rcond=1e-12, hermitian=True)
+    return (targets @ columns.T / size) @ inverse / size
+
+
+def _gram_schmidt(block: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Make the rows of `block` orthogonal in place, and return the matrix that does so."""
+    rotation = np.eye(len(block))
+    for i, row in enumerate(block[:-1]):
+        if (square := row @ row) > (_EXPLAINED * size[i]) ** 2:
+            slopes = (block[i + 1 :] @ row / square)[:, None]
+            block[i + 1 :] -= slopes * row
+            rotation[i + 1 :] -= slopes * rotation[i]
+    return rotation

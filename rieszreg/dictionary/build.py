@@ -1,0 +1,238 @@
+"""From the terms that a formula lists to the dictionary that is fitted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
+
+import numpy as np
+
+from rieszreg.data import columns
+from rieszreg.dictionary.basis import Basis, Term
+from rieszreg.dictionary.bends import choose_bends
+from rieszreg.dictionary.coding import contrast_coded, full_rank_terms
+from rieszreg.dictionary.dictionary import Dictionary
+from rieszreg.dictionary.factors import Factor, FactorMaker, bend
+from rieszreg.exceptions import FormulaError
+from rieszreg.formula.expression import Expression
+from rieszreg.formula.terms import BEND, Terms, too_many_columns
+
+STYLES = ("auto", "linear", "as_written")
+CONTROL_KNOTS = 5
+TREATMENT_KNOTS = 7
+ONE = Term()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a dictionary must hold."""
+
+    terms: Terms
+    intercept: bool
+    expressions: Mapping[str, Expression]  # for each factor's text
+    style: str
+    limit: int
+    arms: tuple[str, ...] = ()  # discrete treatments
+    scales: Mapping[str, Expression] = field(default_factory=dict)  # continuous treatments
+    groups: tuple[str, ...] = ()  # columns whose dummies join, unpenalized
+    smooth: tuple[str, ...] = ()  # columns that join with a spline
+
+    @property
+    def treatments(self) -> frozenset[str]:
+        return frozenset([*self.arms, *self.scales])
+
+
+class _Builder:
+    def __init__(self, layout: Layout, maker: FactorMaker) -> None:
+        self.layout, self.maker, self.pilot = layout, maker, maker.pilot
+        self.tidy = layout.style != "as_written"
+        self._factors: dict[str, Factor | None] = {}
+        self.arms = tuple(maker.make(Expression.column(name), True) for name in layout.arms)
+        if self.tidy:
+            self._factors |= {Expression.column(arm.label).text: arm for arm in self.arms}
+        self._halved: dict[Factor, Factor] = {}
+
+    def factor(self, text: str, expression: Expression | None = None) -> Factor | None:
+        """The factor for a text, made once. None for the bend of one that cannot bend."""
+        if text not in self._factors:
+            if text.startswith(BEND):
+                straight = self.factor(text.removeprefix(BEND), expression)
+                assert straight is not None
+                moves = straight.variables & self.layout.treatments
+                made = bend(straight, self.pilot, TREATMENT_KNOTS if moves else CONTROL_KNOTS)
+            else:
+                made = self.maker.make(expression or self.layout.expressions[text])
+                self._check(made)
+            self._factors[text] = made
+        return self._factors[text]
+
+    def _check(self, factor: Factor) -> None:
+        if factor.contrast is not None:
+            contrast_coded(factor)
+        if factor.pinned and (moved := sorted(factor.variables & self.layout.treatments)):
+            raise FormulaError(
+                f"The term {factor.label} looks at other rows, so it would be wrong once "
+                f"{moved[0]} is changed. Use center(), standardize() or qcut(), which remember "
+                "the data's values, or write the constant as a number."
+            )
+
+    def term(self, *factors: Factor) -> Term:
+        """Alone, a factor with two levels needs one column."""
+        if self.tidy and len(factors) == 1 and factors[0].width == 2:
+            (factor,) = factors
+            if factor.levels is not None:
+                if factor not in self._halved:
+                    self._halved[factor] = factor.coded(np.eye(2)[1:], tuple(factor.levels[1:]))
+                return Term((self._halved[factor],))
+        return Term(factors)
+
+    def with_spline(self, expression: Expression) -> list[Term]:
+        made = (self.factor(text, expression) for text in (expression.text, BEND + expression.text))
+        return [self.term(factor) for factor in made if factor is not None]
+
+    def written(self) -> dict[Term, bool]:
+        terms = {}
+        for texts, kept in self.layout.terms.items():
+            factors = [factor for text in texts if (factor := self.factor(text)) is not None]
+            if len(factors) == len(texts):
+                terms[Term(tuple(factors))] = kept
+        return terms
+
+    def parts(self, term: Term) -> tuple[Term, Term]:
+        """A term's moving and static factors."""
+        moving = [f for f in term.factors if f.variables & self.layout.treatments]
+        return self.term(*moving), self.term(*(f for f in term.factors if f not in moving))
+
+    def check_size(self, count: int, terms: list[Term]) -> None:
+        if count > self.layout.limit:
+            widest = max(terms, key=lambda term: term.width)
+            cause = f"there are {len(terms):,} terms, and the widest is {widest.label}"
+            raise too_many_columns(count, self.layout.limit, f"{cause}, with {widest.width:,}")
+
+    def bases(self, moving: list[Term], static: list[Term]) -> tuple[Basis, Basis]:
+        whole = self.maker.sample.n == columns.length(self.pilot)
+        return tuple(Basis(terms, self.pilot, self.tidy, whole) for terms in (moving, static))  # type: ignore[return-value]
+
+    def as_written(self) -> Dictionary:
+        written = self.written()
+        self.check_size(max((term.width - 1 for term in written), default=0), list(written))
+        coded = list(full_rank_terms(list(written), self.layout.intercept))
+        terms = [term for _, term in coded]
+        self.check_size(sum(term.width for term in terms), terms)
+        products = {(ONE, ONE): True} if self.layout.intercept else {}
+        for source, term in coded:
+            main = len(term.factors) == 1 and term.label in self.layout.treatments
+            products[self.parts(term)] = written[source] or main
+        if not products:
+            raise FormulaError("The dictionary is empty. List its terms after the '|'.")
+        moving, static = self.bases([a for a, _ in products], [b for _, b in products])
+        grid = _Grid(moving, static)
+        for (a, b), free in products.items():
+            grid.add(a, b, free)
+        return grid.dictionary(self.arms, terms, "as written")
+
+    def expanded(self, outcome: np.ndarray) -> Dictionary:
+        layout = self.layout
+        splines = [self.with_spline(scale) for scale in layout.scales.values()]
+        mains = [self.term(arm) for arm in self.arms] + [spline[0] for spline in splines]
+        groups = [self.term(self.maker.make(Expression.column(n), True)) for n in layout.groups]
+        joined = [term for n in layout.smooth for term in self.with_spline(Expression.column(n))]
+        written = self.written()
+        products = {self.parts(term): kept for term, kept in written.items()}
+        products |= {(a, b): True for a in (ONE, *mains) for b in (ONE, *groups)}
+        extras = [term for spline in splines for term in spline[1:]]
+        extras += [Term(a.factors + b.factors) for a, b in combinations(mains, 2)]
+        products = dict.fromkeys([(term, ONE) for term in extras], False) | products
+        controls = list(dict.fromkeys([b for _, b in products] + joined))
+        self.check_size(
+            sum(term.width for term in controls) * (1 + sum(main.width for main in mains))
+            + sum(a.width * b.width for a, b in products if a.factors and a not in mains),
+            [*controls, *(a for a, _ in products)],
+        )
+        moving, static = self.bases([a for a, _ in products], controls)
+        bent = self.add_bends(static, moving, mains, outcome) if layout.style == "auto" else 0
+        grid = _Grid(moving, static)
+        for main in (ONE, *mains):
+            grid.held[moving.positions(main)] = True
+        for (a, b), free in products.items():
+            grid.add(a, b, free)
+        features = [*mains, *(self.term(*term.factors) for term in written), *groups]
+        features += [term for term in joined if not term.factors[0].is_bend]
+        return grid.dictionary(self.arms, features, _describe(layout, static.width - 1, bent))
+
+    def add_bends(self, static: Basis, moving: Basis, mains: list[Term], y: np.ndarray) -> int:
+        """Let plain continuous controls bend, and count those that do."""
+        bent = {term.variables for term in static.terms if term.factors[0].is_bend}
+        candidates = [
+            term
+            for term in static.terms
+            if term.width == len(term.factors) == 1
+            and not (term.has_levels or term.variables in bent or static.parents(term))
+            and static.owns(term)
+            and _takes_many_values(term.matrix(self.pilot)[0])
+        ]
+        if not candidates:
+            return 0
+        positions = np.concatenate([static.positions(term) for term in candidates]) - 1
+        treatments = [moving.pilot_values(moving.positions(main)) for main in mains]
+        chosen = choose_bends(
+            static.pilot_values(slice(1, None)),
+            positions,
+            np.concatenate([np.empty((0, len(y))), *treatments]),
+            y,
+        )
+        bends = [bend(candidates[i].factors[0], self.pilot, CONTROL_KNOTS) for i in chosen]
+        terms = [Term((factor,)) for factor in bends if factor is not None]
+        static.extend(terms)
+        return len(terms)
+
+
+def _takes_many_values(x: np.ndarray) -> bool:
+    return len(set(x[:8])) > 2 or bool(((x != x.min()) & (x != x.max())).any())
+
+
+class _Grid:
+    """Which products of a moving and a static column the dictionary holds, and leaves free."""
+
+    def __init__(self, moving: Basis, static: Basis) -> None:
+        self.moving, self.static = moving, static
+        self.held = np.zeros((moving.width, static.width), bool)
+        self.free = np.zeros_like(self.held)
+
+    def add(self, a: Term, b: Term, free: bool) -> None:
+        """Columns have lost their lower-order parts, so a product needs those parts beside it."""
+        if not free and self.held[self.moving.positions(a)].all() and not self.moving.parents(a):
+            return
+        rows, cols = (
+            np.concatenate([basis.positions(t) for t in (term, *basis.parents(term))])
+            for basis, term in ((self.moving, a), (self.static, b))
+        )
+        self.held[np.ix_(rows, cols)] = True
+        self.free[np.ix_(rows, cols)] |= free
+        if self.moving.tidy:
+            self.held[rows, 0] = True
+            self.free[rows, 0] |= free
+            self.free[0, cols] |= free
+
+    def dictionary(self, arms: tuple[Factor, ...], features: list[Term], text: str) -> Dictionary:
+        self.moving.forget_pilot()
+        self.static.forget_pilot()
+        pairs, free = np.argwhere(self.held), self.free[self.held]
+        unique = tuple(dict.fromkeys(features))
+        return Dictionary(self.moving, self.static, pairs, free, arms, unique, text)
+
+
+def _describe(layout: Layout, controls: int, bent: int) -> str:
+    names = [*layout.arms, *(scale.label for scale in layout.scales.values())]
+    parts = ["1", *layout.arms, *(f"spline({scale.label})" for scale in layout.scales.values())]
+    if not controls:
+        return ", ".join(parts)
+    text = ", ".join([*parts, "Z", *(f"{name} × Z" for name in names)])
+    added = f", with splines added for {bent} control{'s' * (bent > 1)}" if bent else ""
+    return f"{text}, where Z has {controls:,} column{'s' * (controls > 1)}{added}"
+
+
+def build_dictionary(layout: Layout, maker: FactorMaker, pilot_outcome: np.ndarray) -> Dictionary:
+    builder = _Builder(layout, maker)
+    return builder.expanded(pilot_outcome) if builder.tidy else builder.as_written()

@@ -1,0 +1,160 @@
+"""b(X) as products of two small bases: one that functionals move, and one that they leave alone.
+
+Since m(W, t·s) = m(W, t)·s for a static column s, counterfactual rows never touch the wide part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows, Values
+from rieszreg.dictionary.basis import Basis, Term
+from rieszreg.dictionary.factors import Factor
+from rieszreg.dictionary.matrices import Matrix, dense, stack, times
+from rieszreg.exceptions import DataError
+
+MAX_PATTERNS = 32
+
+
+class Segment(NamedTuple):
+    """One moving column times some static ones."""
+
+    moving: int
+    static: slice | np.ndarray
+    span: slice  # its place in the dictionary
+
+
+@dataclass(frozen=True)
+class Dictionary:
+    moving: Basis
+    static: Basis
+    pairs: np.ndarray  # each column's (moving, static) positions, sorted
+    free: np.ndarray  # the unpenalized columns
+    arms: tuple[Factor, ...]  # the discrete treatments
+    features: tuple[Term, ...]  # the terms that another learner is given
+    description: str
+
+    @property
+    def size(self) -> int:
+        return len(self.pairs)
+
+    @property
+    def intercept(self) -> np.ndarray:
+        return ~self.pairs.any(axis=1)
+
+    @cached_property
+    def factors(self) -> list[Factor]:
+        terms = [*self.moving.terms, *self.static.terms]
+        return list(dict.fromkeys(factor for term in terms for factor in term.factors))
+
+    @cached_property
+    def reads(self) -> list[str]:
+        return list(dict.fromkeys(name for factor in self.factors for name in factor.reads))
+
+    @cached_property
+    def moving_reads(self) -> list[str]:
+        return sorted({n for term in self.moving.terms for f in term.factors for n in f.reads})
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        segments = []
+        for moving in np.unique(self.pairs[:, 0]):
+            start, stop = np.searchsorted(self.pairs[:, 0], [moving, moving + 1])
+            static = self.pairs[start:stop, 1]
+            leading = static[-1] == len(static) - 1
+            chosen = slice(len(static)) if leading else static
+            segments.append(Segment(moving, chosen, slice(start, stop)))
+        return segments
+
+    @cached_property
+    def patterns(self) -> np.ndarray | None:
+        """The moving columns in each combination of arms, where the arms alone decide them."""
+        levels = {factor.label: factor.levels for factor in self.arms}
+        count = np.prod([len(level) for level in levels.values()])
+        if not self.arms or count > MAX_PATTERNS or not set(self.moving_reads) <= set(levels):
+            return None
+        grid = pd.MultiIndex.from_product(list(levels.values()))
+        rows = {n: columns.clean(grid.get_level_values(i), n) for i, n in enumerate(levels)}
+        return dense(self.moving.matrix(rows, len(grid)))
+
+    def arm_codes(self, rows: Rows) -> np.ndarray:
+        """Each row's combination of arms, in the order of `patterns`."""
+        code = np.zeros(columns.length(rows), np.intp)
+        for factor in self.arms:
+            assert factor.levels is not None
+            code = code * len(factor.levels) + factor.codes(rows)
+        return code
+
+    def freeing(self, terms: list[Term]) -> Dictionary:
+        """The dictionary with these static terms unpenalized."""
+        if not terms:
+            return self
+        chosen = np.isin(
+            self.pairs[:, 1], np.concatenate([self.static.positions(t) for t in terms])
+        )
+        return replace(self, free=self.free | (chosen & (self.pairs[:, 0] == 0)))
+
+    def names(self) -> list[str]:
+        moving, static = self.moving.names(), self.static.names()
+        return [
+            ":".join(name for name in (moving[a], static[j]) if name != "1") or "Intercept"
+            for a, j in self.pairs
+        ]
+
+    def moved(self, rows: Rows, changes: Mapping[str, Any]) -> np.ndarray:
+        """The moving columns on counterfactual rows: a single row, if that is the same for all."""
+        names = self.moving_reads
+        n = 1 if all(np.isscalar(changes.get(name)) for name in names) else columns.length(rows)
+        try:
+            return dense(self.moving.matrix(counterfactual(rows, changes, names, n), n))
+        except DataError as error:
+            raise DataError(f"On counterfactual rows: {error}") if changes else error from None
+
+    def product(self, moving: np.ndarray, static: Matrix) -> Matrix:
+        """b(X) itself, as columns by rows."""
+        return stack([times(static[part.static], moving[part.moving]) for part in self.segments])
+
+    def select(self, grid: np.ndarray) -> np.ndarray:
+        """From an array over (..., moving, static) to one over (..., dictionary)."""
+        return grid[..., self.pairs[:, 0], self.pairs[:, 1]]
+
+    def slopes(self, coefficients: np.ndarray, static: Matrix) -> np.ndarray:
+        """Each row's coefficients on the moving columns, over (..., moving, rows)."""
+        lead = coefficients.shape[:-1]
+        grid = np.zeros((*lead, self.moving.width, self.static.width))
+        grid[..., self.pairs[:, 0], self.pairs[:, 1]] = coefficients
+        return (grid.reshape(-1, self.static.width) @ static).reshape(*grid.shape[:-1], -1)
+
+
+def counterfactual(rows: Rows, changes: Mapping[str, Any], names: list[str], n: int) -> Rows:
+    return {
+        name: _like(rows[name], changes[name], n) if name in changes else rows[name]
+        for name in names
+    }
+
+
+def _like(observed: Values, value: Any, n: int) -> Values:
+    """A changed column, in the kind of the observed one, so that it is coded the same way."""
+    if np.ndim(value) == 0:
+        if columns.is_labels(observed):
+            known = value in observed.categories
+            one = pd.Categorical([value], dtype=observed.dtype if known else None)
+        else:
+            one = (
+                columns.clean(pd.Series([value]), "")
+                if isinstance(value, str)
+                else np.array([value])
+            )
+        value = one.repeat(n)
+    if columns.is_labels(observed) and not columns.is_labels(value):
+        return pd.Categorical(value)
+    if observed.dtype == np.bool_ and np.isin(value, (0, 1)).all():
+        return value.astype(bool)
+    return value

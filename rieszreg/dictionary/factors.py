@@ -1,0 +1,212 @@
+"""One factor of a term: an expression, with the levels or knots learned from the data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows, Values, show
+from rieszreg.data.sample import Sample
+from rieszreg.dictionary.matrices import Matrix, dense, one_hot
+from rieszreg.exceptions import DataError, FormulaError, RieszError, listing
+from rieszreg.formula.expression import Expression
+from rieszreg.formula.splines import NaturalSpline, spread_knots
+from rieszreg.formula.transforms import Categories
+
+_YES_OR_NO = pd.Index([0, 1])
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    label: str
+    variables: frozenset[str]
+    reads: tuple[str, ...]
+    # Gives an array of columns by rows, or a value a row where there are levels.
+    evaluate: Callable[[Rows], Any]
+    width: int
+    column: str | None = None  # set where the factor is that column as it stands
+    levels: pd.Index | None = None
+    contrast: Any = None
+    coding: Matrix | None = None  # columns by levels; None keeps every level
+    coded_names: tuple[str, ...] = ()
+    is_bend: bool = False
+    pinned: bool = False  # computed once on all rows, since it looks at other rows
+
+    def codes(self, rows: Rows) -> np.ndarray:
+        assert self.levels is not None
+        values = self.evaluate(rows)
+        codes = columns.codes(values, self.levels)
+        if codes.min() < 0:
+            raise DataError(
+                f"{self.label} is asked for the level {show(values[codes.argmin()])!r}, which the "
+                f"data do not have. Use one of {listing(map(show, self.levels))}."
+            )
+        return codes
+
+    def matrix(self, rows: Rows, sparse: bool = False) -> Matrix:
+        if self.levels is None:
+            return self.evaluate(rows)
+        codes = self.codes(rows)
+        if sparse:
+            dummies = one_hot(codes, len(self.levels))
+            return dummies if self.coding is None else self.coding @ dummies
+        coding = np.eye(self.width) if self.coding is None else dense(self.coding)
+        return coding.take(codes, axis=1)
+
+    def names(self) -> list[str]:
+        if self.levels is not None:
+            return [f"{self.label}[{show(x)}]" for x in self.coded_names or self.levels]
+        if self.width == 1:
+            return [self.label]
+        return [f"{self.label}[{i}]" for i in range(self.width)]
+
+    def coded(self, coding: Matrix, names: tuple[str, ...]) -> Factor:
+        return replace(self, coding=coding, coded_names=names, width=coding.shape[0])
+
+
+def _is_discrete(value: Any) -> bool:
+    return isinstance(value, Categories) or (
+        np.ndim(value) == 1 and np.asarray(value[:0]).dtype.kind in "OUSb"
+    )
+
+
+def _discrete(expression: Expression, rows: Rows) -> Values:
+    return expression.values(rows, columns.length(rows))
+
+
+def _numeric(expression: Expression, rows: Rows) -> np.ndarray:
+    if expression.plain:
+        return columns.numbers(rows[expression.label], repr(expression.label))[None]
+    return _as_matrix(expression, expression(rows), rows, columns.length(rows))
+
+
+def _as_matrix(expression: Expression, value: Any, rows: Rows, n: int) -> np.ndarray:
+    try:
+        matrix = columns.numbers(value, expression.label)
+    except (TypeError, ValueError):
+        matrix = np.empty(())
+    if matrix.ndim not in (1, 2) or len(matrix) != n or not matrix.size:
+        raise FormulaError(
+            f"The term {expression.label} is not a column of the data, and does not give a value "
+            "for each row. Check its name, or add it to the data."
+        )
+    matrix = matrix.reshape(n, -1).T
+    expression.check_defined(np.isfinite(matrix).all(axis=0), rows)
+    return matrix
+
+
+def treats_rows_alone(evaluate: Callable[[Rows], Any], rows: Rows) -> bool:
+    """Whether parts of the rows give the same values as they do within the whole."""
+    n = columns.length(rows)
+    whole = evaluate(rows)
+    for part in (np.arange(n - 1, -1, -2)[:200], np.arange(0, n, max(n // 3, 1))[:3]):
+        try:
+            found = np.asarray(evaluate(columns.take(rows, part)))
+        except RieszError:
+            return False
+        expected = np.asarray(whole[..., part] if isinstance(whole, np.ndarray) else whole[part])
+        if found.shape != expected.shape:
+            return False
+        if found.dtype.kind == expected.dtype.kind == "f":
+            if not np.allclose(found, expected, rtol=1e-9, atol=1e-9 * np.std(whole)):
+                return False
+        elif not (found == expected).all():
+            return False
+    return True
+
+
+def _distinct(evaluate: Callable[[Rows], Values], rows: Rows) -> Values:
+    return pd.unique(evaluate(rows))
+
+
+def _stacked(names: tuple[str, ...], rows: Rows) -> np.ndarray:
+    return np.array([rows[name] for name in names])
+
+
+class FactorMaker:
+    """Learns factors from the pilot rows, and their levels from all rows."""
+
+    def __init__(self, sample: Sample, pilot: Rows, positions: np.ndarray) -> None:
+        self.sample, self.pilot, self._positions = sample, pilot, positions
+
+    def make(self, expression: Expression, discrete: bool = False) -> Factor:
+        label, reads = expression.label, expression.variables
+        if not reads:
+            return self._pin(expression)
+        value = expression(self.pilot)
+        if expression.plain and not discrete and not columns.is_labels(value):
+            return Factor(label, frozenset(reads), reads, partial(_numeric, expression), 1, label)
+        discrete = discrete or _is_discrete(value)
+        evaluate = partial(_discrete if discrete else _numeric, expression)
+        if not expression.plain and not treats_rows_alone(evaluate, self.pilot):
+            return self._pin(expression)
+        if discrete:
+            return self._with_levels(Factor(label, frozenset(reads), reads, evaluate, 0), value)
+        return Factor(label, frozenset(reads), reads, evaluate, len(evaluate(self.pilot)))
+
+    def _pin(self, expression: Expression) -> Factor:
+        """Compute a factor once on whole columns, and carry it along as derived columns."""
+        sample, label = self.sample, expression.label
+        rows = sample.gather(expression.variables)
+        value = expression(rows)
+        if not rows and sample.kept is not None and np.shape(value)[:1] == (sample.total,):
+            value = np.asarray(value)[sample.kept]
+        discrete = _is_discrete(value) and bool(rows)
+        made = [expression.values(rows, sample.n)] if discrete else []
+        made = made or list(_as_matrix(expression, value, rows, sample.n))
+        derived = {f"\0{label} {i}": values for i, values in enumerate(made)}
+        self.sample = sample.assign(derived)
+        self.pilot |= columns.take(derived, self._positions)
+        reads = tuple(derived)
+        evaluate = (lambda rows: rows[reads[0]]) if discrete else partial(_stacked, reads)
+        variables = frozenset(expression.variables or [label])
+        factor = Factor(label, variables, reads, evaluate, len(made), pinned=True)
+        return self._with_levels(factor, value) if discrete else factor
+
+    def _with_levels(self, factor: Factor, value: Any) -> Factor:
+        if getattr(value, "dtype", None) == np.bool_:
+            return replace(factor, levels=_YES_OR_NO, width=2)
+        if all(name in self.sample.held for name in factor.reads):
+            parts = [factor.evaluate(self.sample.gather(factor.reads))]
+        else:
+            parts = list(self.sample.map(partial(_distinct, factor.evaluate), factor.reads))
+        levels = columns.levels(columns.concatenate(parts, factor.label))
+        columns.check_distinct_labels(levels, repr(factor.label))
+        if not isinstance(value, Categories):
+            if not getattr(value, "ordered", False):
+                columns.check_not_numbers_as_text(levels, repr(factor.label))
+            return replace(factor, levels=levels, width=len(levels))
+        if value.levels is not None:
+            if len(unlisted := levels.difference(pd.Index(value.levels))):
+                raise DataError(f"{factor.label} omits {listing(map(show, unlisted))}. Add them.")
+            levels = pd.Index(value.levels).intersection(levels, sort=False)
+        return replace(factor, levels=levels, width=len(levels), contrast=value.contrast)
+
+
+def bend(factor: Factor, pilot: Rows, knot_count: int) -> Factor | None:
+    """The non-linear part of a natural spline in the factor, if it has more than two values.
+
+    The columns run from smooth to wiggly and only change sign when the factor does, so that the
+    lasso's choice does not depend on the direction of a scale.
+    """
+    if factor.levels is not None or factor.width != 1:
+        return None
+    knots = spread_knots(factor.evaluate(pilot)[0], knot_count)
+    if len(knots) < 3:
+        return None
+    values = np.linspace(-1, 1, len(knots))[:, None] ** np.arange(2, len(knots))
+    spline = NaturalSpline(knots, values)
+    return replace(
+        factor,
+        label=f"spline({factor.label})",
+        evaluate=lambda rows: spline(factor.evaluate(rows)[0]),
+        width=len(knots) - 2,
+        column=None,
+        is_bend=True,
+    )

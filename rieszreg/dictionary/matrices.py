@@ -1,0 +1,50 @@
+"""The few operations that differ between dense and sparse matrices of columns by rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+Matrix: TypeAlias = Any  # an ndarray, or a sparse CSC array where a factor has many levels
+
+
+def dense(matrix: Matrix) -> np.ndarray:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+def times(matrix: Matrix, per_row: np.ndarray) -> Matrix:
+    """Multiply each observation by its own number."""
+    if isinstance(matrix, np.ndarray):
+        return matrix * per_row
+    matrix = matrix.tocsc()
+    data = matrix.data * np.repeat(per_row, np.diff(matrix.indptr))
+    return sparse.csc_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
+def stack(parts: Sequence[Matrix]) -> Matrix:
+    if all(isinstance(part, np.ndarray) for part in parts):
+        return np.concatenate(parts)
+    return sparse.vstack([sparse.csr_array(part) for part in parts], format="csr").tocsc()
+
+
+def observations(matrix: Matrix, positions: np.ndarray) -> Matrix:
+    return (
+        matrix.take(positions, axis=1) if isinstance(matrix, np.ndarray) else matrix[:, positions]
+    )
+
+
+def one_hot(codes: np.ndarray, size: int) -> sparse.csc_array:
+    n = len(codes)
+    return sparse.csc_array((np.ones(n), codes, np.arange(n + 1)), shape=(size, n))
+
+
+def add_gram(total: np.ndarray, matrix: Matrix) -> None:
+    gram = matrix @ matrix.T
+    if isinstance(gram, np.ndarray):
+        total += gram
+    else:
+        entries = gram.tocoo()
+        total[entries.row, entries.col] += entries.data

@@ -1,0 +1,147 @@
+"""Users' own functionals: plain functions of a frame and f, traced into pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows
+from rieszreg.exceptions import DataError, FormulaError, RieszError
+from rieszreg.formula.expression import Expression, as_series
+from rieszreg.functionals.effect import Effect, Piece
+from rieszreg.functionals.inputs import Inputs
+from rieszreg.functionals.registry import REGISTRY, SHORT_FORMS, Entry
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+MAX_CALLS = 100
+_PROBE_ROWS = 5_000
+
+
+def register(function: Function) -> Function:
+    """Make a function available in formulas, under its own name.
+
+    The function takes a data frame, then `f`, which maps a frame to one value a row, then the
+    arguments written in the formula. Bare column names arrive as strings and count as treatments.
+    It returns one value a row, must be linear in `f`, and must treat each row alone.
+
+    Examples:
+        >>> @register
+        ... def cap(data, f, column, limit):
+        ...     return f(data.assign(**{column: data[column].clip(upper=limit)})) - f(data)
+    """
+    name = getattr(function, "__name__", "")
+    if not name.isidentifier():
+        raise FormulaError(f"Cannot register {function!r}: write it as a function with `def`.")
+    if name in SHORT_FORMS or (name in REGISTRY and REGISTRY[name].written is None):
+        raise FormulaError(f"{name!r} is a built-in functional. Give yours another name.")
+
+    def build(data: Inputs, /, *arguments: Any, **keywords: Any) -> list[Effect]:
+        return [_Traced(function, arguments, keywords, data.call).effect(data)]
+
+    REGISTRY[name] = Entry(build, written=function)
+    return function
+
+
+def _same(a: pd.Series, b: pd.Series) -> bool:
+    return a.equals(b) or bool(((a.to_numpy() == b.to_numpy()) | (a.isna() & b.isna())).all())
+
+
+@dataclass(frozen=True)
+class _Traced:
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    call: str
+
+    def refusal(self, reason: str) -> FormulaError:
+        return FormulaError(f"The method does not cover {self.call}: {reason}.")
+
+    def run(self, rows: Rows, answer: Callable[[int], Any]) -> tuple[np.ndarray, list[Any]]:
+        """Run the function with an f whose k-th call returns answer(k). Also give f's frames."""
+        frame = pd.DataFrame({name: as_series(values) for name, values in rows.items()})
+        seen: list[Any] = []
+
+        def f(other: Any) -> np.ndarray:
+            if not isinstance(other, pd.DataFrame) or not other.index.equals(frame.index):
+                raise self.refusal(
+                    "it mixes rows, as f gets other rows than the data's. Change columns with "
+                    "data.assign(...); for another sample, use dist_shift"
+                )
+            if len(seen) == MAX_CALLS:
+                raise self.refusal(f"it calls f more than {MAX_CALLS} times. Use fewer points")
+            seen.append(other.copy())  # the function may go on to change it in place
+            return np.zeros(len(frame)) + answer(len(seen) - 1)
+
+        def passed(argument: Any) -> Any:
+            if not isinstance(argument, Expression):
+                return argument
+            return argument.label if argument.plain else argument(rows)
+
+        keywords = {key: passed(value) for key, value in self.keywords.items()}
+        try:
+            with np.errstate(all="ignore"):
+                value = self.function(frame.copy(), f, *map(passed, self.arguments), **keywords)
+                value = np.asarray(value, dtype=float)
+        except RieszError:
+            raise
+        except Exception as error:
+            raise FormulaError(
+                f"{self.call} failed ({type(error).__name__}: {error}). It should take (data, f, "
+                "...) and return one number a row."
+            ) from error
+        if value.shape != (len(frame),):
+            raise self.refusal("it must return one value a row, and leave the averaging to dml")
+        return value, [self.changes(frame, other) for other in seen]
+
+    def changes(self, frame: pd.DataFrame, other: pd.DataFrame) -> Rows:
+        return {
+            name: columns.clean(other[name], name)
+            for name in frame.columns.intersection(other.columns)
+            if not _same(frame[name], other[name])
+        }
+
+    def form(self, rows: Rows) -> list[Piece]:
+        offset, changes = self.run(rows, lambda call: 0.0)
+        pieces = []
+        for k, changed in enumerate(changes):
+            coefficient = self.run(rows, k.__eq__)[0]
+            if not np.isfinite(coefficient).all():
+                raise DataError(
+                    f"{self.call} gives missing or infinite values: it is not linear in f, or it "
+                    "reads a column with missing values. Name that column as an argument."
+                )
+            pieces.append(Piece(coefficient, changed))
+        if offset.any():
+            raise self.refusal("it is not linear in f, as it is not zero where f is zero")
+        return pieces
+
+    def expressions(self) -> list[Expression]:
+        given = [*self.arguments, *self.keywords.values()]
+        return [item for item in given if isinstance(item, Expression)]
+
+    def effect(self, data: Inputs) -> Effect:
+        named = [name for item in self.expressions() for name in item.variables]
+        reads = tuple(dict.fromkeys([*data.sample.source.names, *named]))
+        rng = np.random.default_rng(0)
+        n = min(data.sample.n, _PROBE_ROWS)
+        probe = np.sort(rng.choice(data.sample.n, n, replace=False))
+        rows = data.sample.subset(probe).gather(reads)
+        pieces = self.form(rows)
+        if not pieces:
+            raise self.refusal("it never calls f")
+        answers = 10 * rng.standard_normal((len(pieces), n))
+        terms = np.array([p.coefficient * a for p, a in zip(pieces, answers, strict=True)])
+        value, _ = self.run(rows, lambda call: answers[call % len(answers)])
+        if not np.allclose(value, terms.sum(axis=0), rtol=0, atol=1e-8 * np.abs(terms).max()):
+            raise self.refusal(
+                "it is not linear in f, or it mixes rows. Each row's value must be a sum of "
+                "multiples of f at that row; for a ratio, use .transform() on the results"
+            )
+        bare = [item.label for item in self.expressions() if item.plain]
+        moves = tuple(dict.fromkeys([*bare, *(name for p in pieces for name in p.changes)]))
+        return Effect(self.form, moves, reads)

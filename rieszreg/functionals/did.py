@@ -1,0 +1,193 @@
+"""Difference-in-differences, after Callaway and Sant'Anna (2021).
+
+Each cohort and period is an effect on the treated, learned on its own rows. The overall effect
+and the event study pool those cells, which weights each by its number of treated rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.data import columns
+from rieszreg.data.columns import show
+from rieszreg.exceptions import DataError, FormulaError, SizeError, listing
+from rieszreg.functionals.discrete import contrast
+from rieszreg.functionals.effect import Effect, Piece, Row, Subsample, fixed, indicator
+from rieszreg.functionals.inputs import Inputs
+from rieszreg.functionals.registry import builtin
+
+GROUP_TIME = "Group-time effects"
+MAX_CELLS = 2_000
+_NEVER = np.iinfo(np.int64).max
+_UNKNOWN = -1  # treated from the first period seen, so no period before adoption is on record
+
+
+@dataclass(frozen=True)
+class _Timing:
+    """Each row's period and cohort, as positions among the periods."""
+
+    periods: pd.Index
+    period: np.ndarray
+    cohort: np.ndarray
+    unit: np.ndarray | None
+
+    def cells(self, not_yet: bool) -> Iterator[tuple[int, int, int, np.ndarray]]:
+        """(cohort, period, base period, comparison rows). Before adoption the base is the period
+        before; afterwards it is the last untreated one."""
+        cohorts = np.setdiff1d(self.cohort, [_UNKNOWN, _NEVER])
+        if len(cohorts) * (len(self.periods) - 1) > MAX_CELLS:
+            raise SizeError(
+                f"{len(cohorts):,} cohorts in {len(self.periods):,} periods are more than "
+                f"{MAX_CELLS:,} group-time effects. Use longer periods or a shorter window."
+            )
+        for g in cohorts:
+            for t in range(1, len(self.periods)):
+                later = (self.cohort > t) & (self.cohort != g) if not_yet else self.cohort == _NEVER
+                yield g, t, min(g, t) - 1, later
+
+
+def _periods(data: Inputs, name: str) -> tuple[pd.Index, np.ndarray]:
+    values = data.sample.column(name)
+    periods = columns.levels(values)
+    if columns.is_labels(values) and not values.ordered:
+        if periods.dtype.kind == "O":
+            raise DataError(
+                f"The periods of {name!r} ({listing(periods, 4)}) have no order. Use numbers, "
+                "dates or an ordered categorical."
+            )
+        periods = periods.sort_values()
+    if len(periods) < 2:
+        raise DataError(f"{name!r} has one period. {data.call} needs one before treatment too.")
+    return periods, columns.codes(values, periods)
+
+
+def _cohorts(data: Inputs, name: str, owner: str, on: np.ndarray, period: np.ndarray) -> np.ndarray:
+    """The period in which each row's unit or group is first treated."""
+    ids, names = pd.factorize(data.sample.column(owner))
+    first, last_untreated = np.full(len(names), _NEVER), np.full(len(names), -1)
+    np.minimum.at(first, ids[on], period[on])
+    np.maximum.at(last_untreated, ids[~on], period[~on])
+    if (reversed_ := last_untreated >= first).any():
+        raise DataError(
+            f"{name!r} is both on and off, or switches off again, for {owner} "
+            f"{show(names[reversed_.argmax()])}. It must be 0 until adoption and 1 from then on."
+        )
+    first[(first != _NEVER) & ((first == 0) | (last_untreated != first - 1))] = _UNKNOWN
+    return first[ids]
+
+
+def _panel_cell(
+    timing: _Timing, arm: str, g: int, t: int, base: int, comparison: np.ndarray
+) -> Effect | None:
+    """The change in the outcome, on the base period's rows of the units seen in both periods."""
+    assert timing.unit is not None
+    row_at_t = np.full(timing.unit.max() + 1, -1)
+    at_t = np.flatnonzero(timing.period == t)
+    row_at_t[timing.unit[at_t]] = at_t
+    before = np.flatnonzero((timing.period == base) & (comparison | (timing.cohort == g)))
+    after = row_at_t[timing.unit[before]]
+    before, after = before[after >= 0], after[after >= 0]
+    treated = timing.cohort[before] == g
+    if treated.all() or not treated.any():
+        return None
+    arms = pd.Categorical.from_codes(treated.astype(int), ["comparison", "treated"])
+    subsample = Subsample(before, lambda y: y[after] - y[before], {arm: arms})
+    return replace(contrast(arm, "treated", "comparison", "", among="treated"), subsample=subsample)
+
+
+def _cross_section_cell(
+    timing: _Timing, arm: str, g: int, t: int, base: int, comparison: np.ndarray
+) -> Effect | None:
+    """The double difference of f across group and period, averaged over treated rows after."""
+    rows = np.flatnonzero(np.isin(timing.period, [base, t]) & (comparison | (timing.cohort == g)))
+    code = 2 * (timing.cohort[rows] == g) + (timing.period[rows] == t)
+    if len(np.unique(code)) < 4:
+        return None
+    names = ["comparison before", "comparison after", "treated before", "treated after"]
+    signs = zip([1.0, -1.0, -1.0, 1.0], names, strict=True)
+    return Effect(
+        fixed(*[Piece(sign, {arm: name}) for sign, name in signs]),
+        moves=(arm,),
+        weight=indicator(arm, names[-1]),
+        subsample=Subsample(rows, lambda y: y[rows], {arm: pd.Categorical.from_codes(code, names)}),
+    )
+
+
+def _timing(data: Inputs, d: Any, time: str, owner: str | None, panel: bool, ref: Any) -> _Timing:
+    arms = data.arms(d)
+    level, _, _ = arms.pair(ref, data.call)
+    on = indicator(arms.name, level)(data.sample.gather([arms.name])) > 0
+    periods, period = _periods(data, time)
+    if owner is None:
+        if len(periods) > 2 or not on[period == 0].any():
+            raise FormulaError(
+                f"{data.call} needs unit= for a panel, or group= for repeated cross-sections. "
+                f"With neither, {time!r} must have two periods and {arms.name!r} must mark the "
+                "treated group in both."
+            )
+        return _Timing(periods, period, np.where(on, 1, _NEVER), None)
+    unit = pd.factorize(data.sample.column(owner))[0] if panel else None
+    if unit is not None and (twice := pd.Index(unit * len(periods) + period).duplicated()).any():
+        row = twice.argmax()
+        raise DataError(
+            f"{owner} {show(data.sample.column(owner)[row])} appears twice in {time} "
+            f"{show(periods[period[row]])}. A panel has one row for each unit and period; for "
+            "repeated cross-sections, pass group= in place of unit=."
+        )
+    return _Timing(periods, period, _cohorts(data, arms.name, owner, on, period), unit)
+
+
+@builtin
+def did(
+    data: Inputs,
+    d: Any,
+    time: Any,
+    unit: Any = None,
+    group: Any = None,
+    control: Any = None,
+    ref: Any = None,
+) -> list[Effect]:
+    if unit is not None and group is not None:
+        raise FormulaError(f"{data.call} takes unit= for a panel or group= for cross-sections.")
+    if control not in (None, "never", "not_yet"):
+        raise FormulaError(f"control={control!r} must be 'never' or 'not_yet'.")
+    name, time = data.name(d), data.name(time)
+    owner = None if unit is None and group is None else data.name(unit or group)
+    timing = _timing(data, d, time, owner, unit is not None, ref)
+    not_yet = control == "not_yet" or (control is None and _NEVER not in timing.cohort)
+    note = f"did compares each cohort with those {'not yet' if not_yet else 'never'} treated."
+    if unknown := int((timing.cohort == _UNKNOWN).sum()):
+        note += (
+            f" It leaves out {unknown:,} rows that have no untreated period just before adoption."
+        )
+    build = _cross_section_cell if unit is None else _panel_cell
+    effects = []
+    for g, t, base, comparison in timing.cells(not_yet):
+        cell = f"cohort {show(timing.periods[g])}, {time} {show(timing.periods[t])}"
+        if (effect := build(timing, f"{name} ({cell})", g, t, base, comparison)) is None:
+            continue
+        rows = [Row()] if t >= g else []
+        if len(timing.periods) > 2:
+            rows += [Row(f"event time {t - g}", float(t - g)), Row(cell, panel=GROUP_TIME)]
+        effects.append(
+            replace(
+                effect,
+                rows=tuple(rows),
+                absorbs=tuple(filter(None, (name, time, owner))),
+                axis="periods since adoption",
+                cluster=None if unit is None else owner,
+                note=note,
+            )
+        )
+    if not any(Row() in effect.rows for effect in effects):
+        raise DataError(
+            f"{data.call} finds no treated rows with both an untreated period before them and "
+            f"untreated rows to compare with. {name!r} must be 1 only while a unit is treated: "
+            "for a group dummy, multiply it by the dummy for the later periods."
+        )
+    return effects

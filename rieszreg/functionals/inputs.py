@@ -1,0 +1,123 @@
+"""What a registry entry may ask about the data: columns, their arms and their spread."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.data import columns
+from rieszreg.data.columns import Values, folded, show
+from rieszreg.data.sample import Sample
+from rieszreg.exceptions import DataError, FormulaError, listing, suggest
+from rieszreg.formula.expression import Expression, Scope
+
+MAX_NUMERIC_ARMS = 10
+MAX_ARMS = 50
+_NO_AND_YES = [("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t")]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    sample: Sample
+    scope: Scope
+    weights: np.ndarray | None
+    call: str
+    rough: bool  # whether the regression may be a step function, as a forest is
+
+    def name(self, argument: Any) -> str:
+        """The column that an argument names."""
+        if isinstance(argument, Expression) and argument.plain:
+            return argument.label
+        if isinstance(argument, str):
+            raise self.scope.unknown_column(argument)
+        given = argument.label if isinstance(argument, Expression) else type(argument).__name__
+        raise FormulaError(
+            f"{self.call} needs the name of a column, not {given}. "
+            "Add it to the data first, with data.assign(...)."
+        )
+
+    def numbers(self, name: str) -> np.ndarray:
+        values = columns.numbers(self.sample.column(name), repr(name))
+        if values.min() == values.max():
+            raise _one_level(name, values[0])
+        return values
+
+    def arms(self, argument: Any) -> Arms:
+        name = self.name(argument)
+        return Arms.of(name, self.sample.column(name), self.call)
+
+
+def _one_level(name: str, level: object) -> DataError:
+    return DataError(
+        f"{name!r} has one level, {show(level)}, in the rows used, so there is nothing to compare. "
+        "Check the column, and the rows lost to missing values."
+    )
+
+
+@dataclass(frozen=True)
+class Arms:
+    """The levels of a discrete treatment."""
+
+    name: str
+    levels: pd.Index
+    ordered: bool  # whether the first level is known to be the untreated one
+
+    @classmethod
+    def of(cls, name: str, values: Values, call: str) -> Arms:
+        levels = columns.levels(values)
+        labelled = columns.is_labels(values)
+        columns.check_distinct_labels(levels, f"The treatment {name!r}")
+        if len(levels) == 1:
+            raise _one_level(name, levels[0])
+        if labelled and not values.ordered:
+            columns.check_not_numbers_as_text(levels, repr(name))
+        if len(levels) > (MAX_ARMS if labelled else MAX_NUMERIC_ARMS):
+            raise DataError(
+                f"{call} needs a treatment with a few levels, but {name!r} is continuous, with "
+                f"{len(levels):,} distinct values. Use deriv({name}), transport(...) or "
+                f"dose({name}), or group its values into a categorical column."
+            )
+        if not labelled or values.ordered:
+            return cls(name, levels, ordered=True)
+        if levels.dtype.kind in "biuf":
+            return cls(name, levels.sort_values(), ordered=True)
+        by_word = {folded(level): level for level in levels}
+        for words in [*_NO_AND_YES, ("0", "1")]:
+            if set(words) == set(by_word):
+                return cls(name, pd.Index([by_word[word] for word in words]), ordered=True)
+        return cls(name, levels, ordered=False)
+
+    def reference(self, ref: Any) -> Any:
+        if ref is None:
+            if self.ordered:
+                return self.levels[0]
+            raise DataError(
+                f"The levels of {self.name!r} ({listing(self.levels)}) have no order, so the "
+                f"untreated one is unknown. Name it, as in ref={show(self.levels[0])!r}."
+            )
+        wanted = folded(ref.label if isinstance(ref, Expression) else show(ref))
+        for level in self.levels:
+            if folded(show(level)) == wanted or (np.isscalar(ref) and level == ref):
+                return level
+        raise DataError(
+            f"ref={ref!r} is not a level of {self.name!r}. {suggest(wanted, map(show, self.levels))}"
+        )
+
+    def contrasts(self, ref: Any) -> list[tuple[Any, Any, str]]:
+        """(level, reference, label) for each other level. "1 vs 0" alone needs no label."""
+        base = self.reference(ref)
+        others = [level for level in self.levels if level != base]
+        if others == [1] and base == 0:
+            return [(others[0], base, "")]
+        return [(level, base, f"{show(level)} vs {show(base)}") for level in others]
+
+    def pair(self, ref: Any, call: str) -> tuple[Any, Any, str]:
+        if len(self.levels) > 2:
+            raise DataError(
+                f"{call} needs {self.name!r} to have two levels, but it has "
+                f"{listing(map(show, self.levels))}. Keep two of them, or merge some."
+            )
+        return self.contrasts(ref)[0]

@@ -1,0 +1,71 @@
+"""Names of functionals, and the binding of a call's arguments to an entry."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from rieszreg.exceptions import FormulaError, suggest
+from rieszreg.formula.parse import Call
+from rieszreg.functionals.effect import Effect
+
+OPTIONS = ("tilt", "by", "along", "at", "bandwidth")
+SHORT_FORMS = {"gate": ("ate", "by"), "cate": ("ate", "along")}
+
+Function = TypeVar("Function", bound=Callable[..., list[Effect]])
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`build(inputs, *arguments)` gives the effects.
+
+    An argument that mentions columns arrives as an `Expression`, and any other as its value.
+    """
+
+    build: Callable[..., list[Effect]]
+    written: Callable[..., Any] | None = None  # a user's function, which may read any column
+
+
+REGISTRY: dict[str, Entry] = {}
+
+
+def builtin(function: Function) -> Function:
+    REGISTRY[function.__name__] = Entry(function)
+    return function
+
+
+def expand_short_form(call: Call) -> Call:
+    if call.name not in SHORT_FORMS:
+        return call
+    name, option = SHORT_FORMS[call.name]
+    if option in call.keywords and len(call.arguments) == 1:
+        return replace(call, name=name)
+    if len(call.arguments) != 2 or option in call.keywords:
+        raise FormulaError(
+            f"{call.label()} needs a treatment and one more variable: {call.name}(d, v) is short "
+            f"for {name}(d, {option}=v)."
+        )
+    return Call(name, call.arguments[:1], {option: call.arguments[1], **call.keywords})
+
+
+def find_entry(name: str) -> Entry:
+    if name not in REGISTRY:
+        raise FormulaError(
+            f"There is no functional {name!r}. {suggest(name, [*REGISTRY, *SHORT_FORMS])} "
+            "Add one of your own with @rieszreg.register."
+        )
+    return REGISTRY[name]
+
+
+def check_arguments(entry: Entry, call: Call) -> None:
+    """Refuse arguments that the entry does not take."""
+    signature = inspect.signature(entry.written or entry.build)
+    leading = 2 if entry.written else 1
+    own = {key: None for key in call.keywords if key not in OPTIONS}
+    try:
+        signature.bind(*[None] * (leading + len(call.arguments)), **own)
+    except TypeError as error:
+        takes = ", ".join([*list(signature.parameters)[leading:], *OPTIONS])
+        raise FormulaError(f"In {call.label()}: {error}. {call.name}() takes {takes}.") from None
