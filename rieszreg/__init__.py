@@ -1,0 +1,28 @@
+"""Debiased machine learning with formulas: dml("y ~ ate(d) | x1 + x2", data).summary()."""
+
+from rieszreg import datasets
+from rieszreg.crossfit.selectors import Dantzig, Lasso
+from rieszreg.exceptions import DataError, FormulaError, OverlapError, RieszError, SizeError
+from rieszreg.functionals import register
+from rieszreg.model import DML, dml
+from rieszreg.report.table import table
+from rieszreg.results.parameters import Parameters
+from rieszreg.results.results import Results
+
+__version__ = "0.1.0"
+__all__ = [
+    "DML",
+    "Dantzig",
+    "DataError",
+    "FormulaError",
+    "Lasso",
+    "OverlapError",
+    "Parameters",
+    "Results",
+    "RieszError",
+    "SizeError",
+    "datasets",
+    "dml",
+    "register",
+    "table",
+]

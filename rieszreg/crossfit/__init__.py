@@ -1,0 +1,1 @@
+"""Folds, their sums, and the out-of-fold regression and representer."""

@@ -1,0 +1,108 @@
+"""Fitted functions on their held-out rows, observed and counterfactual."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rieszreg.crossfit.task import FOLD, Block, Task
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows
+from rieszreg.dictionary.dictionary import Dictionary
+from rieszreg.functionals.effect import Piece
+
+# Arrays with rows last, under (problem, what, effect). `what` is "observed", "functional" for
+# m(W, f), "pieces" for f at each piece, or "range" for f's extremes on each training set.
+Evaluated = dict[tuple[int, str, int], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Request:
+    """For each problem, the effects to apply to its function, and whether to keep their pieces."""
+
+    problems: Mapping[int, Mapping[int, bool]]
+    train: np.ndarray
+
+
+def apply_pieces(
+    found: Evaluated,
+    key: tuple[int, int],
+    pieces: Sequence[Piece],
+    values: Iterable[np.ndarray],
+    keep: bool,
+) -> None:
+    problem, effect = key
+    total = np.zeros_like(found[problem, "observed", 0])
+    kept = []
+    for piece, value in zip(pieces, values, strict=True):
+        total += piece.coefficient * value
+        if keep:
+            kept.append(value)
+    found[problem, "functional", effect] = total
+    if keep:
+        found[problem, "pieces", effect] = np.array(kept).reshape(len(kept), len(total))
+
+
+def _along_moving(slopes: np.ndarray, moving: np.ndarray) -> np.ndarray:
+    return moving[:, 0] @ slopes if moving.shape[1] == 1 else np.einsum("an,an->n", slopes, moving)
+
+
+def evaluate_block(
+    block: Block, fold: np.ndarray, coefficients: np.ndarray, request: Request
+) -> Evaluated:
+    """`coefficients` is over (requested problems, folds, dictionary)."""
+    found: Evaluated = {}
+    width = block.task.dictionary.moving.width
+    own = (fold.astype(np.intp) * width + np.arange(width)[:, None]) * block.n + np.arange(block.n)
+    every = block.task.dictionary.slopes(coefficients, block.static)
+    for by_fold, (problem, effects) in zip(every, request.problems.items(), strict=True):
+        slopes = by_fold.take(own)
+        found[problem, "observed", 0] = _along_moving(slopes, block.moving)
+        if problem < len(block.task.effects):
+            values = np.einsum("kan,an->kn", by_fold, block.moving)
+            values += np.where(request.train, 0.0, np.nan).take(fold, axis=1)
+            ends = [np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)]
+            found[problem, "range", 0] = np.column_stack(ends)
+        for effect, keep in effects.items():
+            pieces = block.pieces[effect]
+            at_pieces = (_along_moving(slopes, moving) for _, moving in pieces)
+            apply_pieces(found, (problem, effect), [p for p, _ in pieces], at_pieces, keep)
+    return found
+
+
+def join(parts: Iterable[Evaluated]) -> Evaluated:
+    collected: dict[Any, list[np.ndarray]] = {}
+    for part in parts:
+        for key, values in part.items():
+            collected.setdefault(key, []).append(values)
+    return {key: np.concatenate(collected.pop(key), axis=-1) for key in list(collected)}
+
+
+def evaluate_partition(
+    task: Task, coefficients: np.ndarray, request: Request, rows: Rows
+) -> Evaluated:
+    return join(
+        evaluate_block(block, rows[FOLD][span], coefficients, request)
+        for span, block in task.blocks(rows)
+    )
+
+
+def _bases(dictionary: Dictionary, rows: Rows) -> tuple[np.ndarray, Any]:
+    n = columns.length(rows)
+    moving = np.broadcast_to(dictionary.moved(rows, {}), (dictionary.moving.width, n))
+    return moving, dictionary.static.matrix(rows, n)
+
+
+def column_totals(dictionary: Dictionary, weight: str, rows: Rows) -> np.ndarray:
+    """Σ w·b on another sample's rows."""
+    moving, static = _bases(dictionary, rows)
+    return dictionary.select((moving * rows[weight]) @ static.T)
+
+
+def values_by_fold(dictionary: Dictionary, coefficients: np.ndarray, rows: Rows) -> np.ndarray:
+    """Each fold's function on another sample's rows."""
+    moving, static = _bases(dictionary, rows)
+    return np.einsum("kan,an->kn", dictionary.slopes(coefficients, static), moving)

@@ -1,0 +1,66 @@
+"""The two ℓ1 estimators that users choose between."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import ClassVar
+
+import numpy as np
+
+from rieszreg.exceptions import RieszError
+from rieszreg.solvers import DantzigProgram, LassoProgram
+
+PENALTIES = ("auto", "cv", "plugin", "paper")
+
+
+@dataclass(frozen=True)
+class Selector:
+    penalty: str | float = "auto"
+    name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        penalty = self.penalty
+        number = isinstance(penalty, Real) and 0 <= float(penalty) < np.inf
+        if not number and not (isinstance(penalty, str) and penalty in PENALTIES):
+            raise RieszError(
+                f"penalty={penalty!r} is not known. Use 'auto', 'cv', 'plugin', 'paper' or a "
+                "finite number that is not negative."
+            )
+
+    def __str__(self) -> str:
+        return self.name if self.penalty == "auto" else f"{self.name}, penalty {self.penalty}"
+
+    def program(
+        self, gram: np.ndarray, moments: np.ndarray, costs: np.ndarray
+    ) -> LassoProgram | DantzigProgram:
+        raise NotImplementedError
+
+
+class Lasso(Selector):
+    """The lasso: minimize t′Gt − 2M′t + 2λ Σ Dⱼ|tⱼ|.
+
+    Args:
+        penalty: `"auto"` is `"cv"` for the representer and `"plugin"` for the regression.
+            `"cv"` picks λ by the held-out loss. `"plugin"` sets it by formula, and refits least
+            squares on what is selected. `"paper"` is the published rule, meant for
+            `dictionary="as_written"`. A number is λ on standardized columns.
+    """
+
+    name = "lasso"
+
+    def program(self, gram: np.ndarray, moments: np.ndarray, costs: np.ndarray) -> LassoProgram:
+        return LassoProgram(gram, moments)
+
+
+class Dantzig(Selector):
+    """The generalized Dantzig selector: minimize Σ|tⱼ| subject to |Gt − M|ⱼ ≤ λDⱼ.
+
+    Args:
+        penalty: As for `Lasso`.
+    """
+
+    name = "Dantzig selector"
+
+    def program(self, gram: np.ndarray, moments: np.ndarray, costs: np.ndarray) -> DantzigProgram:
+        return DantzigProgram(gram, moments, costs)

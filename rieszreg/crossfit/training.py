@@ -1,0 +1,110 @@
+"""Each fold's training problem: its Gram matrix, and the columns that it can learn from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from rieszreg.crossfit.folds import Split
+from rieszreg.crossfit.selectors import Selector
+from rieszreg.crossfit.sums import Sums
+from rieszreg.dictionary.dictionary import Dictionary
+from rieszreg.exceptions import OverlapError, listing
+from rieszreg.solvers import Unbounded, least_squares
+
+_SPANNED = 1e-10
+_MOST_EXCLUSIONS = 30
+
+
+class Training:
+    """Arrays over folds first. `scale` is each column's spread, given the unpenalized ones."""
+
+    def __init__(self, dictionary: Dictionary, sums: Sums, split: Split) -> None:
+        self.dictionary, self.free = dictionary, dictionary.free
+        self.held_out = sums.fold_grams(dictionary)
+        self.averaging = split.train / (split.train @ sums.weight)[:, None]
+        flat = self.averaging @ self.held_out.reshape(split.count, -1)
+        self.grams = flat.reshape(self.held_out.shape)
+        self.count = split.train @ sums.count
+        free = np.flatnonzero(self.free)
+        self.diagonal = np.einsum("kjj->kj", self.grams)
+        self._cross = self.grams[:, free]
+        size = np.sqrt(np.where(self.diagonal > 0, self.diagonal, 1.0))[:, free, None]
+        unit = self._cross[:, :, free] / size / size.transpose(0, 2, 1)
+        self._slopes = _solve_singular(unit, self._cross / size) / size
+        self.variance = self.diagonal - np.einsum("kuj,kuj->kj", self._cross, self._slopes)
+        self.spanned = ~self.free & (self.variance <= _SPANNED * self.diagonal)
+        self.scale = np.sqrt(np.where(self.free | self.spanned, 0.0, self.variance))
+
+    @cached_property
+    def one_armed(self) -> np.ndarray:
+        """Products d·z that are a multiple of z, as when a rare dummy has no treated row."""
+        pairs = self.dictionary.pairs
+        plain = np.full(self.dictionary.static.width, -1)
+        plain[pairs[pairs[:, 0] == 0, 1]] = np.flatnonzero(pairs[:, 0] == 0)
+        products = np.flatnonzero((pairs[:, 0] > 0) & (plain[pairs[:, 1]] >= 0) & ~self.free)
+        twins = plain[pairs[products, 1]]
+        explained = np.einsum("kuj,kuj->kj", self._cross[..., twins], self._slopes[..., products])
+        covariance = self.grams[:, twins, products] - explained
+        both = self.scale[:, twins] * self.scale[:, products]
+        result = np.zeros_like(self.spanned)
+        result[:, products] = (both > 0) & (np.abs(covariance) >= (1 - 1e-9) * both)
+        return result
+
+
+def _solve_singular(unit: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Regression slopes where columns may be collinear. The ridge's bias is refined away."""
+    inverse = np.linalg.inv(unit + 1e-9 * np.eye(unit.shape[-1]))
+    slopes = inverse @ right
+    return slopes + inverse @ (right - unit @ slopes)
+
+
+class FoldProblem:
+    """One problem on one training set.
+
+    Where the program has no solution, an adaptive penalty gives up the column to blame. A penalty
+    that the user fixed raises instead.
+    """
+
+    def __init__(
+        self, selector: Selector, training: Training, fold: int, moments: np.ndarray
+    ) -> None:
+        self.training, self.moments, self.gram = training, moments, training.grams[fold]
+        self.scale = training.scale[fold]
+        published = selector.penalty == "paper"
+        self.adaptive = isinstance(selector.penalty, str) and not published
+        self.excluded = training.spanned[fold] & (not published)
+        if self.adaptive:
+            self.excluded = self.excluded | training.one_armed[fold]
+        self._exclusions = 0
+        costs = np.ones_like(self.scale) if published else self.scale
+        self._program = selector.program(self.gram, moments, costs)
+
+    def solve(self, bounds: np.ndarray) -> np.ndarray:
+        return self._retry(lambda: self._program.solve(np.where(self.excluded, np.inf, bounds)))
+
+    def refit(self, support: np.ndarray) -> np.ndarray:
+        return self._retry(lambda: least_squares(self.gram, self.moments, support & ~self.excluded))
+
+    def _retry(self, attempt: Callable[[], np.ndarray]) -> np.ndarray:
+        while True:
+            try:
+                return attempt()
+            except Unbounded as proof:
+                self._exclude(proof.direction)
+
+    def _exclude(self, direction: np.ndarray) -> None:
+        blame = np.abs(direction) * self.scale
+        if not self.adaptive or not blame.any() or self._exclusions == _MOST_EXCLUSIONS:
+            names = np.array(self.training.dictionary.names())[direction != 0]
+            raise OverlapError(
+                f"The columns {listing(names)} are collinear in a training fold, but the "
+                "functional tells them apart, so it has no representer there. A level may lack "
+                "one arm, or a control may restate the treatment. Merge or drop such terms, "
+                "remove keep(), or use the default penalty."
+            )
+        products = blame * (self.training.dictionary.pairs[:, 0] > 0)
+        self.excluded[(products if products.any() else blame).argmax()] = True
+        self._exclusions += 1

@@ -1,0 +1,1 @@
+"""Covariance, intervals, bands and tests, written once against the scores."""

@@ -1,0 +1,149 @@
+"""Curves in a variable v. How the scores are localized depends on what the functional does to v."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from rieszreg.dictionary.matrices import Matrix, dense, stack, times
+from rieszreg.formula.splines import NaturalSpline
+from rieszreg.inference.influence import Estimates, Sampling
+from rieszreg.inference.smoothing import Smoother
+from rieszreg.scores import Score, averaged
+
+_ROWS_BETWEEN_KNOTS = 30
+_MOST_KNOTS = 100
+
+
+@dataclass(frozen=True)
+class Unmoved:
+    """The functional leaves v alone, so a kernel times α is the local representer."""
+
+    score: Score
+    slope = False
+
+    def estimates(self, smoother: Smoother) -> Estimates:
+        return smoother.estimates(self.score)
+
+
+@dataclass(frozen=True)
+class Moved:
+    """The functional moves v, so each point has a representer of its own.
+
+    It is learned by least squares on B-splines in v and their products with α̂. Those span the
+    true one for a derivative (ℓ·α − ℓ′) and for a transport. Being linear in the kernel, this is
+    the same as one least-squares correction of γ̂, shared by all points.
+    """
+
+    score: Score
+    plug_in: np.ndarray  # over (repeats, rows), as are the residuals
+    residuals: np.ndarray
+    tilt: np.ndarray | float
+    observed: tuple[np.ndarray, np.ndarray]  # v and α̂
+    pieces: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]  # coefficient, v and α̂
+    slope: bool
+
+    def _knots(self, smoother: Smoother) -> np.ndarray:
+        values = smoother.axis.values
+        spacing = np.interp(values, *_sorted(smoother.points, smoother.bandwidths)) / 1.5
+        inner, i = [], _ROWS_BETWEEN_KNOTS
+        least = max(_ROWS_BETWEEN_KNOTS, len(values) // (4 * _MOST_KNOTS))
+        while i < len(values) - least and values[i] < values[-1]:
+            if values[i] > values[0]:
+                inner.append(values[i])
+            i = max(i + least, int(np.searchsorted(values, values[i] + spacing[i], "right")))
+        return np.r_[[values[0]] * 4, inner, [values[-1]] * 4]
+
+    def estimates(self, smoother: Smoother) -> Estimates:
+        from scipy.interpolate import BSpline
+
+        knots, sampling = self._knots(smoother), smoother.sampling
+        member = np.zeros(sampling.n)
+        member[smoother.axis.rows] = 1.0
+        weights = sampling.weighted(member)
+
+        def splines(v: np.ndarray) -> Matrix:
+            return BSpline.design_matrix(v.clip(knots[0], knots[-1]), knots, 3).T
+
+        v, alpha = self.observed
+        plain = splines(v)
+        # Only the part of α̂ that v does not explain adds anything to the splines.
+        trend = _inverse_gram(plain, weights) @ (plain @ (weights * alpha))
+
+        def basis(spline: Matrix, alpha: np.ndarray, factor: np.ndarray | float) -> Matrix:
+            factor = member * factor * self.tilt
+            return stack([times(spline, factor), times(spline, factor * (alpha - trend @ spline))])
+
+        observed = basis(plain, alpha, 1.0)
+        applied = sum(basis(splines(v), alpha, c * self.tilt) for c, v, alpha in self.pieces)
+        inverse = _inverse_gram(observed, weights)
+        corrections = (observed @ (self.residuals * weights).T).T @ inverse
+        score = replace(self.score, numerator=self.plug_in * self.tilt + corrections @ applied)
+        local = smoother.estimates(score)
+        mix = dense(smoother.weights(score) @ applied.T) @ inverse
+        left = averaged(self.residuals) - averaged(corrections) @ observed
+        left /= 1 - (_quadratic_forms(observed, inverse) * weights).clip(0, 0.9)
+        return Estimates(local.by_repeat, [*local.parts, (mix, times(observed, weights * left))])
+
+
+def _sorted(points: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(points)
+    return points[order], values[order]
+
+
+def _inverse_gram(basis: Matrix, weights: np.ndarray) -> np.ndarray:
+    gram = dense(times(basis, weights) @ basis.T)
+    size = np.sqrt(np.diag(gram))
+    size = np.where(size > 0, size, np.inf)
+    return np.linalg.pinv(gram / size / size[:, None], 1e-10, hermitian=True) / size / size[:, None]
+
+
+def _quadratic_forms(basis: sparse.csc_array, matrix: np.ndarray) -> np.ndarray:
+    blocks = (basis[:, i : i + 16384] for i in range(0, basis.shape[1], 16384))
+    return np.concatenate([dense((block * (matrix @ block)).sum(axis=0)) for block in blocks])
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The curve is t ↦ the mean of γ(t, Z), which the pieces trace at some nodes.
+
+    The representer r is a ratio of densities. Weighting rows by it makes Z independent of v, so
+    the pseudo-outcome is the residual plus the traced mean (Kennedy and others, 2017). That mean
+    is estimated too, which adds variance (Takatsu and Westling, 2025).
+    """
+
+    score: Score
+    mix: NaturalSpline
+    part: np.ndarray  # each row's influence on the mean at each node
+    slope = False
+
+    @classmethod
+    def of(
+        cls,
+        nodes: np.ndarray,
+        at_nodes: np.ndarray,
+        v: np.ndarray,
+        riesz: np.ndarray,
+        residuals: np.ndarray,
+        share: np.ndarray,
+        sampling: Sampling,
+    ) -> Traced:
+        """`share` weighs the rows over which Z is averaged."""
+        weights = sampling.weighted(share) / sampling.weighted(share).sum()
+        means = at_nodes @ weights
+        ratio = averaged(riesz)
+        ratio = np.maximum(ratio, 0.05 * np.mean(np.abs(ratio))) * share
+        numerator = ratio * (residuals + NaturalSpline(nodes, means.T)(v))
+        part = averaged(at_nodes) - averaged(means)[:, None]
+        part *= weights
+        return cls(Score(numerator, ratio[None]), NaturalSpline(nodes, np.eye(len(nodes))), part)
+
+    def estimates(self, smoother: Smoother) -> Estimates:
+        local = smoother.estimates(self.score)
+        return Estimates(local.by_repeat, [*local.parts, (self.mix(smoother.points).T, self.part)])
+
+
+Localized = Unmoved | Moved | Traced

@@ -1,0 +1,151 @@
+"""A table of estimates with their covariance, and the intervals and tests that follow from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, ndtri, stdtr, stdtrit
+
+from rieszreg.exceptions import RieszError
+
+DRAWS = 10_000
+
+
+def check_alpha(alpha: float) -> None:
+    if not isinstance(alpha, float | np.floating) or not 0 < alpha < 1:
+        raise RieszError(f"alpha={alpha!r} must lie between 0 and 1: 0.05 gives 95% intervals.")
+
+
+def upper_tail(statistic: np.ndarray, df: np.ndarray) -> np.ndarray:
+    return np.where(np.isinf(df), ndtr(-statistic), stdtr(np.minimum(df, 1e9), -statistic))
+
+
+def critical_values(tail: np.ndarray | float, df: np.ndarray) -> np.ndarray:
+    return np.where(np.isinf(df), -ndtri(tail), -stdtrit(np.minimum(df, 1e9), tail))
+
+
+def largest_statistics(covariance: np.ndarray) -> np.ndarray:
+    """Draws of the largest |z| among estimates with this covariance. They never change."""
+    size = np.sqrt(np.diag(covariance))
+    size = np.where(size > 0, size, 1.0)
+    roots, vectors = np.linalg.eigh(covariance / size / size[:, None])
+    # The symmetric root is unique, so rounding cannot flip it and move the result.
+    root = (vectors * np.sqrt(np.maximum(roots, 0))) @ vectors.T
+    return np.abs(np.random.default_rng(0).standard_normal((DRAWS, len(size))) @ root).max(axis=1)
+
+
+def joint_tail(covariance: np.ndarray, alpha: float) -> float:
+    """The tail probability at which every interval covers at once (sup-t)."""
+    if len(covariance) == 1:
+        return alpha / 2
+    bonferroni = alpha / 2 / len(covariance)
+    if alpha * DRAWS < 20:
+        return bonferroni
+    tail = ndtr(-np.quantile(largest_statistics(covariance), 1 - alpha))
+    return float(np.clip(tail, bonferroni, alpha / 2))
+
+
+@dataclass(frozen=True)
+class Denominators:
+    """For ratios with a noisy denominator, over its own size: its variance, and its covariance
+    with the estimate. Both are zero for other rows."""
+
+    variance: np.ndarray
+    covariance: np.ndarray
+
+
+@dataclass(frozen=True)
+class Inference:
+    values: np.ndarray
+    covariance: np.ndarray
+    df: np.ndarray
+    denominators: Denominators | None = None
+
+    @property
+    def se(self) -> np.ndarray:
+        return np.sqrt(np.diag(self.covariance))
+
+    def subset(self, rows: np.ndarray) -> Inference:
+        noisy = self.denominators
+        if noisy is not None:
+            noisy = Denominators(noisy.variance[rows], noisy.covariance[rows])
+        return Inference(
+            self.values[rows], self.covariance[np.ix_(rows, rows)], self.df[rows], noisy
+        )
+
+    def mapped(self, jacobian: np.ndarray, values: np.ndarray | None = None) -> Inference:
+        """Linear combinations, or by the delta method the functions with these values."""
+        df = np.where(jacobian != 0, self.df, np.inf).min(axis=1)
+        values = jacobian @ self.values if values is None else values
+        return Inference(values, jacobian @ self.covariance @ jacobian.T, df)
+
+    @property
+    def statistics(self) -> np.ndarray:
+        """For θ = 0. For a ratio it is Anderson and Rubin's, valid however weak the denominator."""
+        variance = np.diag(self.covariance)
+        if (noisy := self.denominators) is not None:
+            variance = variance + self.values * (
+                2 * noisy.covariance + self.values * noisy.variance
+            )
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.where(self.values == 0, 0.0, self.values / np.sqrt(np.maximum(variance, 0)))
+
+    @property
+    def pvalues(self) -> np.ndarray:
+        return 2 * upper_tail(np.abs(self.statistics), self.df)
+
+    def limits(self, alpha: float, joint: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        check_alpha(alpha)
+        tail = joint_tail(self.covariance, alpha) if joint else alpha / 2
+        if self.denominators is None:
+            half = critical_values(tail, self.df) * self.se
+            return self.values - half, self.values + half
+        low, high, bounded = self.fieller(tail)
+        return np.where(bounded, low, -np.inf), np.where(bounded, high, np.inf)
+
+    def fieller(self, tail: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ends of the set that the test accepts, and whether it lies between them. If not, it
+        lies outside them, or is the whole line where they are NaN."""
+        assert self.denominators is not None
+        square = critical_values(tail, self.df) ** 2
+        a = 1 - square * self.denominators.variance
+        b = square * self.denominators.covariance
+        with np.errstate(divide="ignore", invalid="ignore"):
+            root = np.sqrt(b * b + a * square * np.diag(self.covariance))
+            ends = self.values + np.array([-b - root, -b + root]) / a
+        return ends.min(axis=0), ends.max(axis=0), a > 0
+
+    def table(self, labels: list[str], alpha: float) -> pd.DataFrame:
+        lower, upper = self.limits(alpha)
+        columns = {"estimate": self.values, "se": self.se, "statistic": self.statistics}
+        return pd.DataFrame(
+            columns | {"pvalue": self.pvalues, "lower": lower, "upper": upper}, index=labels
+        )
+
+    def band(self, alpha: float, bias: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """Simultaneous and pointwise limits, each widened for a bias up to `bias`."""
+        lower, upper = self.limits(alpha, joint=True)
+        near_lower, near_upper = self.limits(alpha)
+        if bias is not None:
+            lower, upper = lower - bias, upper + bias
+            extra = bias if self.denominators else self._pointwise_allowance(alpha, bias)
+            near_lower, near_upper = near_lower - extra, near_upper + extra
+        limits = {"lower": lower, "upper": upper}
+        pointwise = {"pointwise_lower": near_lower, "pointwise_upper": near_upper}
+        return {"estimate": self.values, "se": self.se} | limits | pointwise
+
+    def _pointwise_allowance(self, alpha: float, bias: np.ndarray) -> np.ndarray:
+        """A bias pushes the error into one tail, so one interval needs less than all of it."""
+        se = np.where(self.se > 0, self.se, 1.0)
+        plain = critical_values(alpha / 2, self.df)
+        low, high = plain, plain + bias / se
+        for _ in range(50):
+            middle = (low + high) / 2
+            missed = sum(upper_tail(middle + sign * bias / se, self.df) for sign in (-1, 1))
+            low, high = (
+                np.where(missed > alpha, middle, low),
+                np.where(missed > alpha, high, middle),
+            )
+        return np.where(self.se > 0, (high - plain) * se, bias)

@@ -1,0 +1,83 @@
+"""Averages of scores: overall, by group, and projected on chosen variables."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rieszreg.exceptions import DataError
+from rieszreg.inference.influence import Estimates, Sampling, sparse_rows
+from rieszreg.scores import Score, averaged
+
+
+def _centred(score: Score, fit: np.ndarray | float) -> np.ndarray:
+    """With an estimated denominator, the score is centred by denominator × θ, not by θ."""
+    return score.numerator - (fit if score.denominator is None else score.denominator * fit)
+
+
+def _masses(score: Score, sampling: Sampling) -> np.ndarray:
+    below = score.mean_denominator()
+    return sampling.weighted(np.ones(sampling.n) if below is None else below)
+
+
+def _check_mass(totals: np.ndarray, sizes: np.ndarray | float, labels: list[str]) -> None:
+    if (empty := np.abs(totals) <= 1e-12 * sizes).any():
+        raise DataError(
+            f"{labels[empty.argmax()]} is a ratio whose denominator is zero: no rows carry weight, "
+            "or an instrument does not move the treatment. Merge or drop those rows."
+        )
+
+
+def overall_mean(score: Score, sampling: Sampling, label: str) -> Estimates:
+    masses = _masses(score, sampling)
+    total = masses.sum()
+    _check_mass(np.array([total]), np.abs(masses).sum(), [label])
+    estimate = sampling.weighted(averaged(score.numerator)).sum() / total
+    influence = sampling.weighted(_centred(score, estimate)) / total
+    outside = {key: values[None] for key, values in score.outside.items()}
+    by_repeat = estimate + influence.sum(axis=1, keepdims=True)
+    return Estimates(by_repeat, [(None, averaged(influence)[None])], outside)
+
+
+def group_means(
+    score: Score, sampling: Sampling, group: np.ndarray, labels: list[str]
+) -> Estimates:
+    """`group` numbers the rows' groups, in the order of `labels`; -1 leaves a row out."""
+
+    def by_group(values: np.ndarray) -> np.ndarray:
+        return np.bincount(group + 1, values, len(labels) + 1)[1:]
+
+    masses = _masses(score, sampling)
+    totals = by_group(masses)
+    _check_mass(totals, by_group(np.abs(masses)), labels)
+    estimates = by_group(sampling.weighted(averaged(score.numerator))) / totals
+    influence = sampling.weighted(_centred(score, estimates[group])) / totals[group]
+    by_repeat = estimates + np.array([by_group(values) for values in influence])
+    order = np.argsort(group.astype(np.int16), kind="stable")
+    members = np.split(order, np.searchsorted(group[order], np.arange(len(labels))))[1:]
+    mean = averaged(influence)
+    return Estimates(
+        by_repeat, [(None, sparse_rows(members, [mean[m] for m in members], len(mean)))]
+    )
+
+
+def projection(score: Score, sampling: Sampling, design: np.ndarray, names: list[str]) -> Estimates:
+    """Solve Σ w·x·(numerator − denominator·x′β) = 0. `design` is columns by rows."""
+    size = np.sqrt(np.mean(design * design, axis=1))
+    size = np.where(size > 0, size, 1.0)[:, None]
+    basis, triangle = np.linalg.qr((design / size).T)
+    if (spanned := np.abs(np.diag(triangle)) < 1e-9 * np.sqrt(sampling.n)).any():
+        raise DataError(f"{names[spanned.argmax()]} is collinear with earlier terms. Remove it.")
+    masses = _masses(score, sampling)
+    gram = (basis.T * masses) @ basis
+    if np.linalg.cond(gram) > 1e12:
+        raise DataError("The terms are collinear on the rows that carry weight. Use fewer terms.")
+    weights = np.linalg.solve(gram, sampling.weighted(basis.T))
+    rotated = weights @ averaged(score.numerator)
+    # As in HC3, a row's residual is taken from the fit without it.
+    leverage = np.einsum("kn,nk->n", np.linalg.solve(gram, basis.T * masses), basis)
+    residuals = _centred(score, basis @ rotated)
+    mix = np.linalg.inv(triangle) / size
+    by_repeat = (rotated + residuals @ weights.T) @ mix.T
+    return Estimates(
+        by_repeat, [(mix, weights * averaged(residuals) / (1 - leverage.clip(0, 0.9)))]
+    )

@@ -1,0 +1,149 @@
+"""Where a curve is estimated, and from which rows: its grid, bandwidths and heaps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rieszreg.data.columns import show
+from rieszreg.exceptions import DataError
+
+FEW_VALUES = 20
+NEIGHBOURS = 21
+GRID_POINTS = (51, 201)
+_HEAP_SHARE = 0.02
+_HEAP_RATIO = 5
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The rows of one curve, sorted by v. Heaped values stand apart from the smooth rest."""
+
+    name: str
+    rows: np.ndarray  # positions of the smooth rows
+    values: np.ndarray
+    heaps: dict[float, np.ndarray]  # a value, and the positions of its rows
+    distinct: np.ndarray
+    by_arm: list[np.ndarray]  # the smooth values in each arm that the functional compares
+
+    @classmethod
+    def of(
+        cls, name: str, v: np.ndarray, rows: np.ndarray, arms: list[np.ndarray], heaped: bool
+    ) -> Axis:
+        """With `heaped`, a value that many rows share is estimated from those rows alone."""
+        rows = rows[np.argsort(v[rows])]
+        values = v[rows]
+        starts = np.flatnonzero(np.append(True, values[1:] != values[:-1]))
+        counts = np.diff(starts, append=len(values))
+        is_heap = counts >= max(_HEAP_SHARE * len(rows), NEIGHBOURS) if heaped else counts < 0
+        for i in np.flatnonzero(is_heap):
+            around = np.r_[counts[max(i - 3, 0) : i], counts[i + 1 : i + 4]]
+            is_heap[i] = not len(around) or counts[i] >= _HEAP_RATIO * np.median(around)
+        few = (~is_heap).sum() < 5 or counts[~is_heap].sum() < 2 * NEIGHBOURS
+        if heaped and len(starts) < len(rows) / 2 and (len(starts) <= FEW_VALUES or few):
+            is_heap[:] = True
+        heaps = {
+            float(values[start]): rows[start : start + count]
+            for start, count in zip(starts[is_heap], counts[is_heap], strict=True)
+        }
+        distinct = values[starts[~is_heap]]
+        if heaps:
+            smooth = np.repeat(~is_heap, counts)
+            rows, values = rows[smooth], values[smooth]
+        if len(rows) and (len(rows) < 2 * NEIGHBOURS or len(distinct) < 5):
+            raise DataError(
+                f"A curve along {name} needs at least {2 * NEIGHBOURS} rows and 5 values, but has "
+                f"{len(rows)} and {len(distinct)}. Use by= for a few groups."
+            )
+        return cls(name, rows, values, heaps, distinct, [values[arm[rows]] for arm in arms])
+
+    def quantile(self, shares: np.ndarray) -> np.ndarray:
+        return self.values[np.rint(shares * (len(self.values) - 1)).astype(int)]
+
+    def check(self, points: np.ndarray) -> None:
+        seen = [*self.heaps, *self.values[:1], *self.values[-1:]]
+        for point in points:
+            if not min(seen) <= point <= max(seen):
+                raise DataError(
+                    f"The point {show(point)} is outside the data: {self.name} runs from "
+                    f"{show(min(seen))} to {show(max(seen))}. Choose points within that range."
+                )
+            smooth = len(self.values) and self.values[0] <= point <= self.values[-1]
+            if point not in self.heaps and not smooth:
+                nearest = min(seen, key=lambda value: abs(value - point))
+                raise DataError(
+                    f"{self.name} never takes the value {show(point)}, and has too few values "
+                    f"near it to interpolate. The nearest is {show(nearest)}."
+                )
+
+    def grid(self, bandwidth: float) -> np.ndarray:
+        """Smooth points from the 5th to the 95th percentile: observed values, if those are few."""
+        low, high = self.quantile(np.array([0.05, 0.95]))
+        observed = self.distinct[(self.distinct >= low) & (self.distinct <= high)]
+        if len(observed) <= 2 * GRID_POINTS[0] and len(self.distinct) < len(self.values) / 4:
+            return observed
+        count = int(np.clip(2 * (high - low) / bandwidth + 1, *GRID_POINTS))
+        return np.linspace(low, high, count)
+
+    def widened(self, points: np.ndarray, bandwidths: np.ndarray) -> np.ndarray:
+        """Each window holds enough rows of each arm, and enough distinct values for a quadratic."""
+
+        def reach(values: np.ndarray, count: int) -> np.ndarray:
+            first = np.searchsorted(values, points) - count
+            first = first.clip(0, max(len(values) - 2 * count, 0))
+            near = values[np.minimum(first[:, None] + np.arange(2 * count), len(values) - 1)]
+            return np.sort(np.abs(near - points[:, None]), axis=1)[:, count - 1]
+
+        least = np.maximum(reach(self.values, NEIGHBOURS), 1.25 * reach(self.distinct, 4))
+        for values in self.by_arm:
+            if not len(values):
+                raise DataError(
+                    f"One arm has no rows along {self.name}, outside its heaps. Use by=."
+                )
+            least = np.maximum(least, reach(values, min(NEIGHBOURS // 2, len(values))))
+        return np.maximum(bandwidths, 1.0001 * least)
+
+
+@dataclass(frozen=True)
+class Bandwidths:
+    """A local-linear rule of thumb, used with a local quadratic, so that bias is of lower order."""
+
+    axis: Axis
+    pilot: float
+    share: float  # of the rows, on each side of a point
+
+    @classmethod
+    def choose(
+        cls, axis: Axis, numerator: np.ndarray, denominator: np.ndarray | None, slope: bool
+    ) -> Bandwidths:
+        """`slope` marks a curve that differentiates its kernel, and so needs wider windows."""
+        n = len(axis.values)
+        low, high = axis.quantile(np.array([0.025, 0.975]))
+        if low == high:
+            low, high = axis.values[0], axis.values[-1]
+        start, stop = np.searchsorted(axis.values, low), np.searchsorted(axis.values, high, "right")
+        inner = slice(start, stop, (stop - start) // 200_000 + 1)
+        u = (2 * axis.values[inner] - low - high) / (high - low)
+        powers = np.vander(u, 5, increasing=True).T
+        top = numerator[axis.rows[inner]]
+        below = 1.0 if denominator is None else denominator[axis.rows[inner]]
+        quartic = np.linalg.lstsq((powers * below) @ powers.T, powers @ top)[0]
+        noise = np.mean((top - below * (quartic @ powers)) ** 2) / max(np.mean(below) ** 2, 1e-300)
+        curvature = (stop - start) * np.mean(((quartic[2:] * [2, 6, 12]) @ powers[:3]) ** 2)
+        pilot = (
+            1.719 * (2 * noise / max(curvature, 1e-100 * noise, 1e-300)) ** 0.2 * (high - low) / 2
+        )
+        widening = n ** (1 / 5 - 1 / 7) if slope else 1.0
+        return cls(axis, widening * pilot, min(widening * 0.68 * n**-0.2, 0.5))
+
+    def at(self, points: np.ndarray) -> np.ndarray:
+        """A quartic misses sharp features, so a window is also capped to a share of the rows."""
+        rank = np.searchsorted(self.axis.values, points) / len(self.axis.values)
+        low, high = np.maximum(rank - self.share, 0.005), np.minimum(rank + self.share, 0.995)
+        cap = (self.axis.quantile(high) - self.axis.quantile(low)) / (high - low) * self.share
+        return np.minimum(self.pilot, cap)
+
+    def typical(self) -> float:
+        middle = self.axis.quantile(np.array([0.25, 0.5, 0.75]))
+        return float(self.axis.widened(middle, self.at(middle)).min())

@@ -1,0 +1,239 @@
+"""A formula bound to its data: the rows used, the outcome, the weights and the clusters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows, Values, show
+from rieszreg.data.sample import Sample, complete_rows
+from rieszreg.data.sources import Source, open_source
+from rieszreg.exceptions import DataError, FormulaError, RieszError, listing
+from rieszreg.formula.expression import Expression, Scope
+from rieszreg.formula.parse import parse_formula
+from rieszreg.formula.terms import BEND, Controls, parse_controls
+from rieszreg.formula.text import identifier, names_in, normalize
+from rieszreg.functionals.inputs import Arms
+from rieszreg.inference.influence import Sampling
+from rieszreg.planning.calls import BoundCall
+from rieszreg.planning.options import Options
+
+OUTCOME = "\0outcome"
+WEIGHT = "\0weight"
+
+
+@dataclass(frozen=True)
+class Intake:
+    formula: str
+    scope: Scope
+    outcome: Expression
+    calls: tuple[BoundCall, ...]
+    controls: Controls
+    expressions: dict[str, Expression]  # for each factor among the controls
+    sample: Sample  # with the derived columns OUTCOME and, if there are weights, WEIGHT
+    weights: str | None
+    clusters: tuple[str, ...]
+    folds: str | None
+    dropped: dict[str, int]  # why rows were left out, and how many
+
+    def sampling(self) -> Sampling:
+        weights = None if self.weights is None else self.sample.column(WEIGHT)
+        clusters = tuple(cluster_codes(self.sample.column(name), name) for name in self.clusters)
+        return Sampling(self.sample.n, weights, clusters)
+
+    def subset(self, positions: np.ndarray, reason: str) -> Intake:
+        """Keep these rows, and record the others under `reason`."""
+        sample = self.sample.subset(positions)
+        if self.weights is not None:
+            weights = sample.column(WEIGHT)
+            sample = sample.assign({WEIGHT: weights / weights.mean()})
+        lost = self.sample.n - sample.n
+        return replace(self, sample=sample, dropped=self.dropped | ({reason: lost} if lost else {}))
+
+
+def cluster_codes(values: Values, name: str) -> np.ndarray:
+    if columns.is_labels(values):
+        columns.check_distinct_labels(columns.levels(values), f"The cluster variable {name!r}")
+    codes, distinct = pd.factorize(values)
+    if len(distinct) < 2:
+        raise DataError(
+            f"{name!r} puts every row in one cluster, which leaves no way to measure noise. "
+            "Cluster at a finer level, or leave cluster= out."
+        )
+    return codes
+
+
+def read_weights(values: Values, name: str) -> np.ndarray:
+    weights = columns.numbers(values, f"The weights {name!r}")
+    if weights.min() < 0:
+        raise DataError(
+            f"The weights {name!r} hold a negative value, {show(weights.min())}. Sampling weights "
+            "cannot be negative: mark such codes as missing."
+        )
+    if not weights.any():
+        raise DataError(f"No rows are left: the weights {name!r} are all zero. Check the column.")
+    return weights / weights.max()
+
+
+def _aligned(values: Any, name: str, source: Source) -> Values:
+    """An array from outside the frame. A Series is matched to the rows by its index."""
+    index = source.index
+    if isinstance(values, pd.Series) and index is not None and not values.index.equals(index):
+        if not (values.index.is_unique and index.isin(values.index).all()):
+            raise DataError(
+                f"The index of {name} does not match the data's. Add it to the data as a column, "
+                "or pass .to_numpy() if the rows are in the same order."
+            )
+        values = values.reindex(index)
+    if np.ndim(values) != 1:
+        raise DataError(f"{name} must be the name of a column, or one value a row.")
+    return columns.clean(pd.Series(values), name)
+
+
+class _Binder:
+    """Collects the columns that a fit uses, in the frame and outside it."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.outside: Rows = {}
+
+    def option(self, option: str, value: Any) -> str:
+        """The column behind weights=, cluster= or folds=."""
+        if isinstance(value, str):
+            if value not in self.source.names:
+                raise Scope(self.source.names).unknown_column(value)
+            return value
+        name = f"({option})"
+        self.outside[name] = _aligned(value, f"{option}=", self.source)
+        return name
+
+    def clusters(self, cluster: Any) -> tuple[str, ...]:
+        if cluster is None:
+            return ()
+        kinds = [cluster]
+        if isinstance(cluster, str) and cluster not in self.source.names:
+            kinds = [name.strip() for name in cluster.split("+")]
+        elif isinstance(cluster, pd.DataFrame):
+            kinds = [values for _, values in cluster.items()]
+        elif isinstance(cluster, np.ndarray) and cluster.ndim == 2:
+            kinds = list(cluster.T)
+        elif isinstance(cluster, list | tuple) and len(cluster) <= 4:
+            kinds = list(cluster)
+        if len(kinds) > 2:
+            raise RieszError(f"cluster= takes one or two variables, not {len(kinds)}.")
+        names = ["cluster"] if len(kinds) == 1 else ["cluster 1", "cluster 2"]
+        return tuple(dict.fromkeys(map(self.option, names, kinds)))
+
+    def scope(self, text: str, context: Mapping[str, Any], caller: Mapping[str, Any]) -> Scope:
+        """Only the names in the formula are kept. An array with a value a row counts as a column."""
+        known = dict.fromkeys(self.source.names)
+        mentioned = names_in(text)
+        context = {name: context[name] for name in mentioned if name in context}
+        caller = {name: caller[name] for name in mentioned if name in caller}
+        rows = None if self.source.index is None else (len(self.source.index),)
+        for name, value in (caller | context).items():
+            if (
+                name not in known
+                and isinstance(value, np.ndarray | pd.Series)
+                and value.shape == rows
+            ):
+                known[name] = None
+        return Scope(known, context, caller)
+
+    def sample(self, used: list[str], scope: Scope, read_all: bool, missing: str) -> Sample:
+        stored = set(self.source.names)
+        for name in used:
+            if name not in stored and name not in self.outside:
+                self.outside[name] = _aligned(scope.lookup(name, False), name, self.source)
+        inside = [name for name in dict.fromkeys(used) if name in stored]
+        if not inside:
+            raise FormulaError("The formula uses no column of the data. Check the column names.")
+        source = self.source.restricted(inside, self.source.names if read_all else ())
+        return complete_rows(source, inside, self.outside, missing)
+
+
+def _outcome_values(outcome: Expression, sample: Sample) -> np.ndarray:
+    values = outcome.values(sample.gather(outcome.variables), sample.n)
+    if columns.is_labels(values) and len(columns.levels(values)) == 2:
+        arms = Arms.of(outcome.label, values, "The outcome")
+        if arms.ordered and arms.levels.dtype.kind not in "iuf":
+            values = columns.codes(values, arms.levels)
+    y = columns.numbers(values, f"The outcome {outcome.label!r}")
+    if y.min() == y.max():
+        raise DataError(
+            f"The outcome {outcome.label!r} is {show(y[0])} in every row used, so there is "
+            "nothing to explain. Check the column."
+        )
+    return y
+
+
+def _check_outcome_is_apart(outcome: Expression, others: Mapping[str, Any]) -> None:
+    """A change score may adjust for its baseline, but the rest must not determine the outcome."""
+    if not outcome.variables:
+        raise FormulaError(f"The outcome {outcome.label} is not a column of the data.")
+    for place, names in others.items():
+        if set(outcome.variables) <= set(names):
+            raise FormulaError(
+                f"The outcome {listing(outcome.variables)} is also {place}. Remove it there: "
+                "an effect cannot hold its own outcome fixed."
+            )
+
+
+def read_inputs(
+    formula: str,
+    data: Any,
+    options: Options,
+    *,
+    cluster: Any,
+    weights: Any,
+    folds: Any,
+    context: Mapping[str, Any],
+    caller: Mapping[str, Any],
+) -> Intake:
+    binder = _Binder(source := open_source(data))
+    text = normalize(formula, set(source.names))
+    parsed = parse_formula(text)
+    scope = binder.scope(text, context, caller)
+    outcome = Expression(parsed.outcome, scope)
+    calls = tuple(BoundCall.of(call, scope) for call in parsed.calls)
+    clusters = binder.clusters(cluster)
+    weights = None if weights is None else binder.option("weights", weights)
+    folds = None if folds is None else binder.option("folds", folds)
+    in_calls = [name for call in calls for name in call.variables]
+    used = [*outcome.variables, *in_calls, *clusters, *filter(None, (weights, folds))]
+    taken = set(used)
+    dot = [identifier(name) for name in source.names if name not in taken]
+    controls = parse_controls(parsed.controls, dot, options.max_columns)
+    texts = dict.fromkeys(text.removeprefix(BEND) for term in controls.terms for text in term)
+    expressions = {text: Expression(text, scope) for text in [*texts, *controls.named - set(texts)]}
+    in_controls = [name for text in texts for name in expressions[text].variables]
+    places = {"among the controls": in_controls, "in the functional": in_controls + in_calls}
+    _check_outcome_is_apart(outcome, places)
+    read_all = any(call.entry.written for call in calls)
+    sample = binder.sample(used + in_controls, scope, read_all, options.missing)
+    dropped = {"missing": sample.total - sample.n} if sample.n < sample.total else {}
+    shown = " ".join(formula.split())
+    intake = Intake(
+        shown,
+        scope,
+        outcome,
+        calls,
+        controls,
+        expressions,
+        sample,
+        weights,
+        clusters,
+        folds,
+        dropped,
+    )
+    if weights is not None:
+        values = read_weights(sample.column(weights), weights)
+        intake = replace(intake, sample=sample.assign({WEIGHT: values}))
+        intake = intake.subset(np.flatnonzero(values), "zero weight")
+    y = _outcome_values(outcome, intake.sample)
+    return replace(intake, sample=intake.sample.assign({OUTCOME: y}))

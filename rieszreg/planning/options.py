@@ -1,0 +1,73 @@
+"""The options of a fit, checked once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from rieszreg.crossfit.learner import check_learner
+from rieszreg.crossfit.selectors import Selector
+from rieszreg.dictionary.build import STYLES
+from rieszreg.exceptions import RieszError
+
+MAX_COLUMNS = 8_000
+MAX_FOLDS = 100
+MAX_REPEATS = 1_000
+
+
+def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise RieszError(f"{name}={value!r} is not known. Use {' or '.join(map(repr, choices))}.")
+
+
+def check_count(name: str, value: Any, least: int, most: float, otherwise: str = "") -> None:
+    if (
+        not isinstance(value, Integral)
+        or isinstance(value, bool)
+        or not least <= int(value) <= most
+    ):
+        span = f"of at least {least}" if most == float("inf") else f"from {least} to {most:,}"
+        raise RieszError(f"{name}={value!r} must be a whole number {span}{otherwise}.")
+
+
+@dataclass(frozen=True)
+class Options:
+    missing: str
+    dictionary: str
+    folds: int | None  # None where a column gives them
+    repeats: int | str
+    seed: int
+    riesz: Selector
+    regression: Any
+    max_columns: int
+    progress: bool | str
+
+    def __post_init__(self) -> None:
+        _check_choice("missing", self.missing, ("drop", "raise"))
+        _check_choice("dictionary", self.dictionary, STYLES)
+        _check_choice("progress", self.progress, ("auto", True, False))
+        check_count("seed", self.seed, 0, float("inf"))
+        check_count("max_columns", self.max_columns, 1, float("inf"))
+        if self.folds is not None:
+            check_count("folds", self.folds, 2, MAX_FOLDS, ", or the name of a column")
+        if self.repeats != "auto":
+            check_count("repeats", self.repeats, 1, MAX_REPEATS, ", or 'auto'")
+            if self.folds is None and self.repeats != 1:
+                raise RieszError(
+                    f"repeats={self.repeats} cannot redraw folds that a column fixes. "
+                    "Leave one of the two out."
+                )
+        if not isinstance(self.riesz, Selector):
+            raise RieszError(
+                f"riesz={self.riesz!r} is not known. The representer is learned by Lasso() or "
+                "Dantzig() from rieszreg; other learners can serve as regression=."
+            )
+        if not isinstance(self.regression, Selector):
+            check_learner(self.regression)
+
+    @property
+    def method(self) -> str:
+        own = isinstance(self.regression, Selector)
+        regression = str(self.regression) if own else type(self.regression).__name__
+        return regression if regression == str(self.riesz) else f"{self.riesz}; {regression}"

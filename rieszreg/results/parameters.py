@@ -1,0 +1,230 @@
+"""A table of estimates with statsmodels' names. Every kind of result is one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import pandas as pd
+
+from rieszreg.exceptions import RieszError
+from rieszreg.inference import hypotheses
+from rieszreg.inference.delta import delta_method
+from rieszreg.inference.hypotheses import JointTest
+from rieszreg.inference.intervals import Inference
+from rieszreg.report.interop import TableInterop
+from rieszreg.report.plots import plot_forest
+from rieszreg.report.summary import Summary
+from rieszreg.targets import Place
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from statsmodels.stats.contrast import ContrastResults
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a summary says about the fit behind some estimates."""
+
+    title: str
+    formula: str
+    outcome: str
+    index: pd.Index
+    facts: dict[str, str]
+    table_facts: dict[str, str]
+    notes: list[str]
+
+
+class Names(NamedTuple):
+    """What statsmodels' tools read from `results.model`."""
+
+    formula: str
+    endog_names: str
+    exog_names: list[str]
+
+
+class Parameters(TableInterop):
+    """Estimates with their joint covariance."""
+
+    def __init__(
+        self,
+        places: list[Place],
+        inference: Inference,
+        scores: Callable[[], np.ndarray],
+        description: Description,
+    ) -> None:
+        self._places, self._inference = places, inference
+        self._scores, self._description = scores, description
+
+    def __getstate__(self) -> bytes:
+        # A formula may hold lambdas and notebook functions, which plain pickle refuses.
+        return cloudpickle.dumps(self.__dict__)
+
+    def __setstate__(self, state: bytes) -> None:
+        self.__dict__.update(cloudpickle.loads(state))
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    @property
+    def _labels(self) -> list[str]:
+        return [place.label for place in self._places]
+
+    def _series(self, values: np.ndarray) -> pd.Series:
+        return pd.Series(values, index=self._labels, copy=True)
+
+    @property
+    def params(self) -> pd.Series:
+        """The estimates."""
+        return self._series(self._inference.values)
+
+    @property
+    def bse(self) -> pd.Series:
+        """Their standard errors."""
+        return self._series(self._inference.se)
+
+    @property
+    def tvalues(self) -> pd.Series:
+        """Statistics for a zero effect. For `late`, they are Anderson–Rubin statistics."""
+        return self._series(self._inference.statistics)
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Two-sided p-values of `tvalues`."""
+        return self._series(self._inference.pvalues)
+
+    @property
+    def df(self) -> pd.Series:
+        """Degrees of freedom of each row's t reference; infinite for the normal."""
+        return self._series(self._inference.df)
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows used."""
+        return len(self._description.index)
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """Centred out-of-fold scores, a column for each estimate, before sampling weights."""
+        return pd.DataFrame(self._scores().T, self._description.index, self._labels)
+
+    @property
+    def outcome(self) -> str:
+        return self._description.outcome
+
+    @property
+    def table_facts(self) -> dict[str, str]:
+        return dict(self._description.table_facts)
+
+    @property
+    def model(self) -> Names:
+        return Names(self._description.formula, self.outcome, self._labels)
+
+    def cov_params(self) -> pd.DataFrame:
+        """The joint covariance of the estimates."""
+        return pd.DataFrame(self._inference.covariance, self._labels, self._labels, copy=True)
+
+    def conf_int(self, alpha: float = 0.05, joint: bool = False) -> pd.DataFrame:
+        """Intervals of level 1 − alpha. With `joint`, they cover all rows at once."""
+        return pd.DataFrame(np.column_stack(self._inference.limits(alpha, joint)), self._labels)
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The estimates with the columns of R's broom."""
+        table = self._inference.table(self._labels, alpha)
+        table.columns = ["estimate", "std.error", "statistic", "p.value", "conf.low", "conf.high"]
+        return table.rename_axis("term").reset_index()
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """The regression table, with `as_text()`, `as_html()`, `as_latex()` and `as_markdown()`."""
+        return self._summary({"": self._inference.table(self._labels, alpha)}, {}, [], alpha)
+
+    def _summary(
+        self, panels: dict[str, pd.DataFrame], facts: dict[str, str], notes: list[str], alpha: float
+    ) -> Summary:
+        about = self._description
+        statistic = "z" if np.isinf(self._inference.df).all() else "t"
+        facts = about.facts | facts
+        return Summary(about.title, facts, panels, about.notes + notes, alpha, statistic)
+
+    def plot(self, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
+        """A forest plot with pointwise and simultaneous intervals."""
+        labels = self._labels
+        families = {place.family for place in self._places}
+        xlabel = f"Estimate for {self.outcome}"
+        if len(families) == 1 and all(place.group for place in self._places):
+            labels, xlabel = [p.group for p in self._places], f"{families.pop()} on {self.outcome}"
+        rows = pd.DataFrame(self._inference.band(alpha), index=labels)
+        return plot_forest(rows, xlabel=xlabel, alpha=alpha, ax=ax)
+
+    def _restricted(self, hypothesis: Any) -> tuple[Inference, np.ndarray]:
+        matrix, target = hypotheses.restrictions(hypothesis, self._labels)
+        return self._inference.mapped(matrix), target
+
+    def t_test(self, hypothesis: Any) -> ContrastResults:
+        """Test each linear restriction alone, as in `"ate(a) - ate(b) = 0"`, or give a matrix."""
+        from statsmodels.stats.contrast import ContrastResults
+
+        contrasts, target = self._restricted(hypothesis)
+        statistic, df = (contrasts.values - target) / contrasts.se, contrasts.df.min()
+        reference = {"distribution": "norm"} if np.isinf(df) else {"t": statistic, "df_denom": df}
+        return ContrastResults(
+            effect=contrasts.values, statistic=statistic, sd=contrasts.se, **reference
+        )
+
+    def wald_test(self, hypothesis: Any = None) -> JointTest:
+        """Test linear restrictions together. By default, that every row is zero."""
+        everything = np.eye(len(self._places))
+        contrasts, target = self._restricted(everything if hypothesis is None else hypothesis)
+        text = "every row is zero" if hypothesis is None else "the restrictions hold"
+        text = hypothesis if isinstance(hypothesis, str) else text
+        return hypotheses.wald_test(replace(contrasts, values=contrasts.values - target), text)
+
+    def _from_their_mean(self, keys: list[object]) -> Inference | None:
+        """Each row less the mean of the rows with its key. Rows without a key are left out."""
+        codes = pd.factorize(pd.Series(keys, dtype=object))[0]
+        together = (codes[:, None] == codes) & (codes >= 0)
+        rows = together.sum(axis=1) > 1
+        matrix = np.eye(len(keys))[rows] - together[rows] / together[rows].sum(axis=1)[:, None]
+        return self._inference.mapped(matrix) if rows.any() else None
+
+    def test_equal(self) -> JointTest:
+        """A Wald test that the groups of `by=` have the same value."""
+        keys = [(p.family, p.point) if p.group else None for p in self._places]
+        if (contrasts := self._from_their_mean(keys)) is None:
+            raise RieszError(
+                "There are no groups to compare. Add by= to the functional; for curves, also "
+                "give the groups the same points with at=."
+            )
+        return hypotheses.wald_test(contrasts, "all groups are equal")
+
+    def transform(
+        self,
+        function: Callable[[pd.Series], Any] | Mapping[str, Callable[[pd.Series], Any]],
+        name: str | None = None,
+    ) -> Parameters:
+        """Smooth functions of the estimates, with standard errors by the delta method.
+
+        Args:
+            function: Takes `params` and returns a number, a Series or a dict. A dict of such
+                functions gives a row for each.
+            name: The label of the result, where it is one number.
+
+        Examples:
+            >>> risks.transform(lambda p: p.iloc[1] / p.iloc[0], name="risk ratio")
+        """
+        labels, values, jacobian = delta_method(function, self.params, self._inference.se, name)
+        note = "Standard errors are by the delta method."
+        about = replace(self._description, notes=[*self._description.notes, note])
+        scores = self._scores
+        return Parameters(
+            [Place(label) for label in labels],
+            self._inference.mapped(jacobian, values),
+            lambda: jacobian @ scores(),
+            about,
+        )

@@ -1,0 +1,255 @@
+"""From each reported row's score to its estimates: overall, by group or along a curve."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from rieszreg.data.columns import numbers, show
+from rieszreg.data.sample import Sample
+from rieszreg.dictionary.dictionary import counterfactual
+from rieszreg.exceptions import DataError
+from rieszreg.functionals.effect import Row
+from rieszreg.inference.curves import Localized, Moved, Traced, Unmoved
+from rieszreg.inference.influence import Estimates, Sampling
+from rieszreg.inference.means import group_means, overall_mean
+from rieszreg.inference.smoothing import Smoother
+from rieszreg.inference.windows import Axis, Bandwidths
+from rieszreg.planning.checks import MIN_ARM
+from rieszreg.planning.estimands import Estimand
+from rieszreg.scores import Fitted, Score, averaged, pool
+
+
+class Place(NamedTuple):
+    """What one estimate is."""
+
+    label: str
+    family: str = ""  # the functional and its contrast
+    group: str = ""
+    point: float | None = None
+    axis: str = ""
+    panel: str = ""
+    local: bool = False  # estimated from part of the rows
+
+
+@dataclass(frozen=True)
+class Part:
+    places: list[Place]
+    estimates: Estimates
+    first_stage: Estimates | None = None  # the denominators, where they may be near zero
+    smoother: Smoother | None = None
+    score: Score | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A row that a functional reports, before it is localized."""
+
+    estimand: Estimand
+    row: Row
+    members: list[Fitted]
+    sample: Sample
+    sampling: Sampling
+
+    @property
+    def tilt(self) -> np.ndarray | None:
+        tilt = self.estimand.tilt
+        return tilt and numbers(self.sample.column(tilt.label))
+
+    def pooled(self, scoring: Callable[[Fitted], Score]) -> Score:
+        score = pool([(member, scoring(member)) for member in self.members], self.sampling.n)
+        return score if self.tilt is None else score.times(self.tilt)
+
+    @property
+    def score(self) -> Score:
+        return self.pooled(Fitted.score)
+
+    def representer(self, member: Fitted) -> np.ndarray:
+        """α̂ on the member's rows, scaled so that the mean of α̂·Y estimates its effect."""
+        rows = slice(None) if member.study.positions is None else member.study.positions
+        tilt = 1.0 if self.tilt is None else self.tilt[rows]
+        below = member.score().mean_denominator()
+        weights = self.sampling.weights
+        mass = np.broadcast_to(tilt if below is None else tilt * below, member.study.sample.n)
+        total = np.average(mass, weights=None if weights is None else weights[rows])
+        return (averaged(member.riesz()) + member.direct()) * tilt / total
+
+    @property
+    def is_instrumented(self) -> bool:
+        effect = self.members[0].effect
+        return bool(effect.per and effect.moves)
+
+    def _first_stage(self) -> Score | None:
+        if not self.is_instrumented:
+            return None
+        return self.pooled(lambda member: Score(member.debiased(1), None))
+
+    def place(self, group: str = "", point: float | None = None) -> Place:
+        row, along = self.row, self.estimand.along
+        group = ", ".join(filter(None, [row.group, group]))
+
+        def label(*details: str) -> str:
+            inner = ", ".join(filter(None, details))
+            return self.estimand.label + (f"[{inner}]" if inner else "")
+
+        if along is not None and point is not None:
+            text = label(row.contrast, group, f"{along.label}={show(point)}")
+            return Place(text, label(row.contrast), group, point, along.label, local=True)
+        on_axis = row.point is not None
+        return Place(
+            label(row.contrast, group),
+            label("" if on_axis and not row.group else row.contrast),
+            group.removeprefix(row.group).removeprefix(", ") if on_axis else group,
+            row.point,
+            self.members[0].effect.axis if on_axis else "",
+            row.panel,
+            local=bool(group),
+        )
+
+    def means(self, score: Score) -> tuple[list[Place], Estimates]:
+        if (by := self.estimand.by) is None:
+            return [self.place()], overall_mean(score, self.sampling, self.place().label)
+        codes, present = by.codes, np.arange(len(by.levels))
+        if self.members[0].study.positions is not None and self.row != Row():
+            # A group need not hold every cohort.
+            present = np.unique(np.concatenate([codes[m.study.positions] for m in self.members]))
+            codes = np.where(np.isin(codes, present), np.searchsorted(present, codes), -1)
+        places = [self.place(by.labels[code]) for code in present]
+        return places, group_means(score, self.sampling, codes, [p.label for p in places])
+
+    def parts(self, bandwidth: float | None = None) -> Iterator[Part]:
+        first_stage = self._first_stage()
+        if self.estimand.along is None:
+            yield Part(*self.means(self.score), first_stage and self.means(first_stage)[1])
+            return
+        for group, axis in self._axes.items():
+            curve = self._localized(axis, group)
+            smoother = self._smoother(axis, curve, bandwidth or self.estimand.bandwidth)
+            places = [self.place(group, float(point)) for point in smoother.points]
+            places = _with_short_labels(places, smoother.points)
+            below = first_stage and smoother.estimates(first_stage)
+            yield Part(places, curve.estimates(smoother), below, smoother, curve.score)
+
+    @property
+    def v(self) -> np.ndarray:
+        assert self.estimand.along is not None
+        return numbers(self.sample.column(self.estimand.along.label))
+
+    def _members_of(self, group: str) -> np.ndarray:
+        by, n = self.estimand.by, self.sampling.n
+        member = np.ones(n, bool) if by is None else by.codes == by.labels.index(group)
+        if self.members[0].study.positions is not None:
+            member &= sum(m.on_all_rows(np.ones(m.study.sample.n), n) for m in self.members) > 0
+        return member if self.tilt is None else member & (self.tilt > 0)
+
+    @cached_property
+    def _arms(self) -> list[np.ndarray]:
+        """The rows of each arm that the functional compares."""
+        n = self.sampling.n
+        each = [
+            [
+                member.on_all_rows(rows, n)
+                for rows in member.study.compared_arms(member.index).values()
+            ]
+            for member in self.members
+        ]
+        return [np.any(arm, axis=0) for arm in zip(*each, strict=True)]
+
+    @cached_property
+    def _axes(self) -> dict[str, Axis]:
+        along, by = self.estimand.along, self.estimand.by
+        assert along is not None
+        heaped = not self.estimand.traces_representer
+        return {
+            group: Axis.of(
+                along.label + (f" in {group}" if group else ""),
+                self.v,
+                np.flatnonzero(self._members_of(group)),
+                self._arms,
+                heaped,
+            )
+            for group in ([""] if by is None else by.labels)
+        }
+
+    def _localized(self, axis: Axis, group: str) -> Localized:
+        fitted, along = self.members[0], self.estimand.along
+        assert along is not None
+        tilt = 1.0 if self.tilt is None else self.tilt
+        if (profile := fitted.effect.profile) is not None:
+            share = self._members_of(group) * tilt
+            functions = (fitted.regression_at_pieces(), self.v, fitted.riesz(), fitted.residuals())
+            return Traced.of(profile.nodes, *functions, share, self.sampling)
+        if not self.estimand.traces_representer:
+            return Unmoved(self.score)
+        effect, n = fitted.effect, self.sampling.n
+        rows = self.sample.gather([*effect.moves, *effect.reads, *along.variables])
+        pieces = [
+            (
+                piece.coefficient,
+                along.numbers(counterfactual(rows, piece.changes, list(rows), n), n),
+                alpha,
+            )
+            for piece, alpha in zip(effect.pieces(rows), fitted.riesz_at_pieces(), strict=True)
+        ]
+        step = max(np.median(np.abs(v - self.v)) for _, v, _ in pieces)
+        slope = step < 2 * axis.values.std() * len(axis.values) ** -0.2
+        observed = (self.v, averaged(fitted.riesz()))
+        return Moved(
+            self.score, fitted.plug_in(), fitted.residuals(), tilt, observed, pieces, slope
+        )
+
+    def _smoother(self, axis: Axis, curve: Localized, bandwidth: float | None) -> Smoother:
+        rule = None
+        if len(axis.rows) and bandwidth is None:
+            top, below = averaged(curve.score.numerator), curve.score.mean_denominator()
+            rule = Bandwidths.choose(axis, top, below, curve.slope)
+        usable = {
+            value
+            for value, rows in axis.heaps.items()
+            if min([len(rows), *(arm[rows].sum() for arm in self._arms)]) >= MIN_ARM
+        }
+        if (points := self.estimand.at) is not None:
+            axis.check(points)
+        else:
+            grid = axis.grid(bandwidth or rule.typical()) if len(axis.rows) else []  # type: ignore[union-attr]
+            points = np.union1d(np.setdiff1d(grid, list(axis.heaps)), list(usable or axis.heaps))
+        if thin := [point for point in points if point in axis.heaps and point not in usable]:
+            raise DataError(
+                f"Too few rows in an arm at {axis.name} = {show(thin[0])}: each needs {MIN_ARM}. "
+                "Choose other points with at=, or merge values with by=."
+            )
+        smooth = ~np.isin(points, list(axis.heaps))
+        widths = np.zeros(len(points))
+        if smooth.any():
+            wanted = np.full(smooth.sum(), bandwidth) if rule is None else rule.at(points[smooth])
+            widths[smooth] = axis.widened(points[smooth], wanted)
+        return Smoother(axis, points, widths, self.sampling)
+
+
+def _with_short_labels(places: list[Place], points: np.ndarray) -> list[Place]:
+    """Round the points in the labels, as far as keeps them apart."""
+    gap = np.diff(np.sort(points)).min(initial=np.inf)
+    if len(points) < 12:
+        return places
+    digits = max(0, 1 - int(np.floor(np.log10(gap))))
+    return [
+        place._replace(label=f"{place.label.rpartition('=')[0]}={show(round(point, digits))}]")
+        for place, point in zip(places, points, strict=True)
+    ]
+
+
+def targets_of(
+    estimand: Estimand, fitted: list[Fitted], sample: Sample, sampling: Sampling
+) -> list[Target]:
+    members: dict[Row, list[Fitted]] = {}
+    for member in fitted:
+        for row in member.effect.rows:
+            members.setdefault(row, []).append(member)
+    rows = list(members)
+    if any(len(each) > 1 for each in members.values()):
+        rows.sort(key=lambda row: -np.inf if row.point is None else row.point)
+    return [Target(estimand, row, members[row], sample, sampling) for row in rows]
