@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rieszreg.crossfit.selectors import Selector
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values, show
 from rieszreg.data.sample import Sample, complete_rows
@@ -196,6 +197,11 @@ def read_inputs(
     caller: Mapping[str, Any],
 ) -> Intake:
     binder = _Binder(source := open_source(data))
+    if source.index is None and not isinstance(options.regression, Selector):
+        raise RieszError(
+            f"regression={type(options.regression).__name__}() needs all rows in memory, so it "
+            "cannot run on a Dask frame. Use Lasso() or Dantzig(), or pass frame.compute()."
+        )
     text = normalize(formula, set(source.names))
     parsed = parse_formula(text)
     scope = binder.scope(text, context, caller)
