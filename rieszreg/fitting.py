@@ -9,6 +9,7 @@ import numpy as np
 from rieszreg.crossfit.folds import combine
 from rieszreg.crossfit.selectors import Selector
 from rieszreg.exceptions import DataError
+from rieszreg.overlap.check import check_overlap
 from rieszreg.planning.estimands import Estimand, build_estimand
 from rieszreg.planning.intake import Intake, cluster_codes
 from rieszreg.planning.options import Options
@@ -52,6 +53,7 @@ def fit_targets(intake: Intake, options: Options) -> tuple[Intake, list[Target]]
     try:
         for members in groups:
             plan = plan_study(members, estimands, intake, sampling, options)
+            check_overlap(plan)
             study = plan.study
             repeats = automatic_repeats(study) if isinstance(repeats, str) else repeats
             progress.scale = 1 / len(groups) / repeats

@@ -1,0 +1,102 @@
+"""Whether the arms of a discrete treatment meet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rieszreg.data.columns import show
+from rieszreg.dictionary.basis import Term
+from rieszreg.dictionary.matrices import dense
+from rieszreg.exceptions import listing
+from rieszreg.overlap import gaps
+from rieszreg.overlap.controls import Controls
+from rieszreg.overlap.gaps import NEARLY_ALL, Gap, Need
+from rieszreg.overlap.propensity import Index, relatedness
+
+MATERIAL_SHARE = 0.15
+# Share × evidence must pass this. Under ordinary selection an arm is thin in the tails, so a
+# small gap needs far more evidence than would rule out random assignment.
+DECISIVE = 12.0
+_MANY_SWITCHES = 8
+
+
+@dataclass(frozen=True)
+class Finding:
+    gap: Gap
+    where: str  # completes "... % of the rows lie"
+
+
+def _implied_clusters(values: np.ndarray, arm: np.ndarray) -> Iterator[np.ndarray]:
+    """Rows that share a control's value and their arm, in no order along it, were assigned as
+    a group, whether or not the user says so."""
+    for line in values:
+        if len(set(line[:200].tolist())) < len(line[:200]):
+            codes = np.unique(line, return_inverse=True)[1]
+            shares = np.bincount(codes, arm) / np.bincount(codes)
+            if not (shares % 1).any() and np.count_nonzero(np.diff(shares)) >= _MANY_SWITCHES:
+                yield codes
+
+
+class ArmSearch:
+    """The places where arms are likeliest to part: levels, a few columns, and fitted indexes."""
+
+    def __init__(self, controls: Controls, arms: np.ndarray, clusters: list[np.ndarray]) -> None:
+        self._controls, static = controls, controls.static
+        # Of two arms, each is the other's complement.
+        self._arms = arms = arms[:1] if len(arms) == 2 and (arms[0] ^ arms[1]).all() else arms
+        by_mean, by_spread = relatedness(static, arms.astype(float))
+        self._columns = controls.suspects(by_mean, by_spread)
+        self._values = dense(static[self._columns])
+        self._indexes = [Index.select(static, *pair) for pair in zip(arms, by_mean, strict=True)]
+        self._declared = self._rows_per_unit(clusters)
+        implied = self._rows_per_unit(list(_implied_clusters(self._values, arms[0])))
+        self._unit = max(self._declared, implied)
+
+    def _rows_per_unit(self, clusters: list[np.ndarray]) -> float:
+        return max((gaps.rows_per_cluster(c, self._arms) for c in clusters), default=1.0)
+
+    def findings(self, needs: Sequence[Need], mass: np.ndarray, least: float) -> Iterator[Finding]:
+        """Gaps over at least the share `least`, the plainest causes first."""
+
+        def counts(gap: Gap, allowance: float = 0.0) -> bool:
+            return gap.share >= least and gap.share * (gap.evidence - allowance) >= DECISIVE
+
+        controls = self._controls
+        for term, codes in controls.levels():
+            if counts(gap := gaps.in_levels(codes, needs, mass, self._declared)):
+                yield Finding(gap, self._in_levels(term, gap))
+        along = gaps.along(self._values, needs, mass, self._unit)
+        for column, line, gap in zip(self._columns, self._values, along, strict=True):
+            if self._unit > 1 and _apart(line, needs):
+                # However few the clusters, nothing compares arms whose ranges do not touch.
+                (gap,) = gaps.along(line[None], needs, mass, 1.0)
+            if counts(gap):
+                yield Finding(gap, f"at values of the control {controls.name(column)!r}")
+        for index, arm in zip(self._indexes, self._arms, strict=True):
+            if (size := len(index.columns)) < 2:
+                continue
+            (gap,) = gaps.along(index(controls.static)[None], needs, mass, self._unit)
+            if 0.5 < gap.share < 1:
+                # Least squares blurs a sharp boundary, which a logit finds.
+                index = index.logistic(controls.static, arm)
+                (gap,) = gaps.along(index(controls.static)[None], needs, mass, self._unit)
+            # The index was fitted to these rows: allow for the number of ways it can cut them.
+            units = max(controls.n / self._unit, size)
+            if counts(gap, size * (1 + np.log(units / size))):
+                sizes = np.abs(index.slopes) * dense(controls.static[index.columns]).std(axis=1)
+                yield Finding(gap, f"at values of {controls.combination(index.columns, sizes)}")
+
+    def _in_levels(self, term: Term, gap: Gap) -> str:
+        rows = gap.lacking.any(axis=0)
+        each = [factor.evaluate(self._controls.rows)[rows] for factor in term.factors]
+        cells = dict.fromkeys(zip(*each, strict=True))
+        names = (":".join(map(show, cell)) for cell in cells)
+        return f"in levels of the control {term.label!r} ({listing(names, 4)})"
+
+
+def _apart(line: np.ndarray, needs: Sequence[Need]) -> bool:
+    sides = ((line[need.members], line[~need.members]) for need in needs)
+    return any(own.min() > rest.max() or own.max() < rest.min() for own, rest in sides)

@@ -1,0 +1,56 @@
+"""The controls on the pilot rows, as the overlap checks look at them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from rieszreg.crossfit.folds import combine
+from rieszreg.crossfit.study import Study
+from rieszreg.dictionary.basis import Term
+from rieszreg.exceptions import listing
+from rieszreg.overlap.propensity import largest
+
+_SUSPECTS = 3
+
+
+class Controls:
+    def __init__(self, study: Study) -> None:
+        self.rows, self.n, self.static = study.pilot_rows, study.pilot.n, study.pilot.static
+        self._basis = study.task.dictionary.static
+
+    @cached_property
+    def _straight(self) -> np.ndarray:
+        """Each column's own position; for an added spline, that of the control that it bends."""
+        basis = self._basis
+        straight = np.arange(basis.width)
+        for term in basis.terms:
+            if term.factors[0].is_bend and (parents := basis.parents(term)):
+                for column in basis.positions(parents[0])[:1]:
+                    straight[basis.positions(term)] = column
+        return straight
+
+    def suspects(self, by_mean: np.ndarray, by_spread: np.ndarray) -> list[int]:
+        """The few controls that are most related to any target, in either way."""
+        found = []
+        for related in (*by_mean, *by_spread):
+            found += list(dict.fromkeys(self._straight[largest(related, 20)]))[:_SUSPECTS]
+        return list(dict.fromkeys(found))
+
+    def levels(self) -> Iterator[tuple[Term, np.ndarray]]:
+        """Each term made of factors alone, with every row's cell."""
+        for term in self._basis.terms:
+            if all(factor.levels is not None for factor in term.factors):
+                yield term, combine([factor.codes(self.rows) for factor in term.factors], self.n)
+
+    def name(self, column: int) -> str:
+        return self._basis.names()[column]
+
+    def combination(self, columns: np.ndarray, sizes: np.ndarray) -> str:
+        """A phrase for an index, which names the controls with the largest terms first."""
+        terms = {i: term for term in self._basis.terms for i in self._basis.positions(term)}
+        ranked = [terms[i] for i in columns[np.argsort(-sizes)] if i in terms]
+        names = dict.fromkeys(name for term in ranked for name in sorted(term.variables))
+        return f"an index of the controls {listing(names, 4)}"
