@@ -11,15 +11,15 @@ import numpy as np
 
 from rieszreg.data.columns import numbers, show
 from rieszreg.data.sample import Sample
-from rieszreg.dictionary.dictionary import counterfactual
 from rieszreg.exceptions import DataError
-from rieszreg.functionals.effect import Row
-from rieszreg.inference.curves import Localized, Moved, Traced, Unmoved
+from rieszreg.functionals.effect import MIN_ARM, Row
+from rieszreg.inference.curves import Localized, Traced, Unmoved
 from rieszreg.inference.influence import Estimates, Sampling
 from rieszreg.inference.means import group_means, overall_mean
 from rieszreg.inference.smoothing import Smoother
-from rieszreg.inference.windows import Axis, Bandwidths
-from rieszreg.planning.checks import MIN_ARM
+from rieszreg.inference.windows import Axis
+from rieszreg.localizing import compared_arms, moved_curve, place_windows
+from rieszreg.planning.checks import MIN_ARM_CLUSTERS, has_enough
 from rieszreg.planning.estimands import Estimand
 from rieszreg.scores import Fitted, Score, averaged, pool
 
@@ -58,7 +58,7 @@ class Target:
     @property
     def tilt(self) -> np.ndarray | None:
         tilt = self.estimand.tilt
-        return tilt and numbers(self.sample.column(tilt.label))
+        return None if tilt is None else numbers(self.sample.column(tilt.label))
 
     def pooled(self, scoring: Callable[[Fitted], Score]) -> Score:
         score = pool([(member, scoring(member)) for member in self.members], self.sampling.n)
@@ -110,28 +110,50 @@ class Target:
             local=bool(group),
         )
 
+    @cached_property
+    def reported_groups(self) -> np.ndarray:
+        """Pooled effects may each rest on a few rows, too few to measure the noise of one alone."""
+        by, n = self.estimand.by, self.sampling.n
+        labels = [""] if by is None else by.labels
+        if self.members[0].study.positions is None:
+            return np.arange(len(labels))
+        carrying = np.any([m.on_all_rows(m.score().denominator, n) for m in self.members], (0, 1))
+        codes = 0 if by is None else by.codes
+        enough = np.array(
+            [
+                has_enough(carrying & (codes == i), self.sampling.clusters)
+                for i in range(len(labels))
+            ]
+        )
+        if self.row == Row() and not enough.all():
+            raise DataError(
+                f"{self.place(labels[enough.argmin()]).label} averages over too few treated rows: "
+                f"it needs {MIN_ARM}, in {MIN_ARM_CLUSTERS} clusters. Merge groups, or cluster at "
+                "a finer level."
+            )
+        return np.flatnonzero(enough)
+
     def means(self, score: Score) -> tuple[list[Place], Estimates]:
         if (by := self.estimand.by) is None:
             return [self.place()], overall_mean(score, self.sampling, self.place().label)
-        codes, present = by.codes, np.arange(len(by.levels))
-        if self.members[0].study.positions is not None and self.row != Row():
-            # A group need not hold every cohort.
-            present = np.unique(np.concatenate([codes[m.study.positions] for m in self.members]))
+        codes, present = by.codes, self.reported_groups
+        if len(present) < len(by.levels):
             codes = np.where(np.isin(codes, present), np.searchsorted(present, codes), -1)
         places = [self.place(by.labels[code]) for code in present]
         return places, group_means(score, self.sampling, codes, [p.label for p in places])
 
     def parts(self, bandwidth: float | None = None) -> Iterator[Part]:
-        first_stage = self._first_stage()
-        if self.estimand.along is None:
-            yield Part(*self.means(self.score), first_stage and self.means(first_stage)[1])
+        stage, estimand = self._first_stage(), self.estimand
+        if estimand.along is None:
+            yield Part(*self.means(self.score), None if stage is None else self.means(stage)[1])
             return
+        bandwidth = bandwidth or estimand.bandwidth
         for group, axis in self._axes.items():
-            curve = self._localized(axis, group)
-            smoother = self._smoother(axis, curve, bandwidth or self.estimand.bandwidth)
+            curve = self._localized(group)
+            smoother = place_windows(axis, curve, self._arms, estimand.at, bandwidth, self.sampling)
             places = [self.place(group, float(point)) for point in smoother.points]
             places = _with_short_labels(places, smoother.points)
-            below = first_stage and smoother.estimates(first_stage)
+            below = None if stage is None else smoother.estimates(stage)
             yield Part(places, curve.estimates(smoother), below, smoother, curve.score)
 
     @property
@@ -148,16 +170,7 @@ class Target:
 
     @cached_property
     def _arms(self) -> list[np.ndarray]:
-        """The rows of each arm that the functional compares."""
-        n = self.sampling.n
-        each = [
-            [
-                member.on_all_rows(rows, n)
-                for rows in member.study.compared_arms(member.index).values()
-            ]
-            for member in self.members
-        ]
-        return [np.any(arm, axis=0) for arm in zip(*each, strict=True)]
+        return compared_arms(self.members, self.sampling.n)
 
     @cached_property
     def _axes(self) -> dict[str, Axis]:
@@ -175,7 +188,7 @@ class Target:
             for group in ([""] if by is None else by.labels)
         }
 
-    def _localized(self, axis: Axis, group: str) -> Localized:
+    def _localized(self, group: str) -> Localized:
         fitted, along = self.members[0], self.estimand.along
         assert along is not None
         tilt = 1.0 if self.tilt is None else self.tilt
@@ -185,49 +198,7 @@ class Target:
             return Traced.of(profile.nodes, *functions, share, self.sampling)
         if not self.estimand.traces_representer:
             return Unmoved(self.score)
-        effect, n = fitted.effect, self.sampling.n
-        rows = self.sample.gather([*effect.moves, *effect.reads, *along.variables])
-        pieces = [
-            (
-                piece.coefficient,
-                along.numbers(counterfactual(rows, piece.changes, list(rows), n), n),
-                alpha,
-            )
-            for piece, alpha in zip(effect.pieces(rows), fitted.riesz_at_pieces(), strict=True)
-        ]
-        step = max(np.median(np.abs(v - self.v)) for _, v, _ in pieces)
-        slope = step < 2 * axis.values.std() * len(axis.values) ** -0.2
-        observed = (self.v, averaged(fitted.riesz()))
-        return Moved(
-            self.score, fitted.plug_in(), fitted.residuals(), tilt, observed, pieces, slope
-        )
-
-    def _smoother(self, axis: Axis, curve: Localized, bandwidth: float | None) -> Smoother:
-        rule = None
-        if len(axis.rows) and bandwidth is None:
-            top, below = averaged(curve.score.numerator), curve.score.mean_denominator()
-            rule = Bandwidths.choose(axis, top, below, curve.slope)
-        usable = {
-            value
-            for value, rows in axis.heaps.items()
-            if min([len(rows), *(arm[rows].sum() for arm in self._arms)]) >= MIN_ARM
-        }
-        if (points := self.estimand.at) is not None:
-            axis.check(points)
-        else:
-            grid = axis.grid(bandwidth or rule.typical()) if len(axis.rows) else []  # type: ignore[union-attr]
-            points = np.union1d(np.setdiff1d(grid, list(axis.heaps)), list(usable or axis.heaps))
-        if thin := [point for point in points if point in axis.heaps and point not in usable]:
-            raise DataError(
-                f"Too few rows in an arm at {axis.name} = {show(thin[0])}: each needs {MIN_ARM}. "
-                "Choose other points with at=, or merge values with by=."
-            )
-        smooth = ~np.isin(points, list(axis.heaps))
-        widths = np.zeros(len(points))
-        if smooth.any():
-            wanted = np.full(smooth.sum(), bandwidth) if rule is None else rule.at(points[smooth])
-            widths[smooth] = axis.widened(points[smooth], wanted)
-        return Smoother(axis, points, widths, self.sampling)
+        return moved_curve(fitted, self.score, along, self.v, tilt)
 
 
 def _with_short_labels(places: list[Place], points: np.ndarray) -> list[Place]:
@@ -252,4 +223,7 @@ def targets_of(
     rows = list(members)
     if any(len(each) > 1 for each in members.values()):
         rows.sort(key=lambda row: -np.inf if row.point is None else row.point)
-    return [Target(estimand, row, members[row], sample, sampling) for row in rows]
+    targets = [Target(estimand, row, members[row], sample, sampling) for row in rows]
+    if not (targets := [target for target in targets if len(target.reported_groups)]):
+        raise DataError(f"{estimand.label} has too few rows at those points. Change at=.")
+    return targets

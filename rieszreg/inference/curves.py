@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 
 import numpy as np
 from scipy import sparse
@@ -12,6 +14,7 @@ from rieszreg.dictionary.matrices import Matrix, dense, stack, times
 from rieszreg.formula.splines import NaturalSpline
 from rieszreg.inference.influence import Estimates, Sampling
 from rieszreg.inference.smoothing import Smoother
+from rieszreg.inference.windows import Axis
 from rieszreg.scores import Score, averaged
 
 _ROWS_BETWEEN_KNOTS = 30
@@ -23,7 +26,6 @@ class Unmoved:
     """The functional leaves v alone, so a kernel times α is the local representer."""
 
     score: Score
-    slope = False
 
     def estimates(self, smoother: Smoother) -> Estimates:
         return smoother.estimates(self.score)
@@ -44,7 +46,17 @@ class Moved:
     tilt: np.ndarray | float
     observed: tuple[np.ndarray, np.ndarray]  # v and α̂
     pieces: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]  # coefficient, v and α̂
-    slope: bool
+
+    def slope_noise(self, axis: Axis) -> float:
+        """The variance that multiplies the kernel's derivative. It is zero for a move too long to
+        act like one."""
+        v = self.observed[0]
+        steps = [(coefficient, moved - v) for coefficient, moved, _ in self.pieces]
+        longest = max(np.median(np.abs(step[axis.rows])) for _, step in steps)
+        if longest > 2 * axis.values.std() * len(axis.values) ** -0.2:
+            return 0.0
+        speed = np.sum([coefficient * step for coefficient, step in steps], axis=0)
+        return float(np.mean((speed * averaged(self.residuals))[axis.rows] ** 2))
 
     def _knots(self, smoother: Smoother) -> np.ndarray:
         values = smoother.axis.values
@@ -78,7 +90,7 @@ class Moved:
             return stack([times(spline, factor), times(spline, factor * (alpha - trend @ spline))])
 
         observed = basis(plain, alpha, 1.0)
-        applied = sum(basis(splines(v), alpha, c * self.tilt) for c, v, alpha in self.pieces)
+        applied = reduce(add, (basis(splines(v), a, c * self.tilt) for c, v, a in self.pieces))
         inverse = _inverse_gram(observed, weights)
         corrections = (observed @ (self.residuals * weights).T).T @ inverse
         score = replace(self.score, numerator=self.plug_in * self.tilt + corrections @ applied)
@@ -118,7 +130,6 @@ class Traced:
     score: Score
     mix: NaturalSpline
     part: np.ndarray  # each row's influence on the mean at each node
-    slope = False
 
     @classmethod
     def of(

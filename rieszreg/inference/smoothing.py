@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class Smoother:
     sampling: Sampling
 
     def _windows(self, score: Score) -> Iterator[_Window]:
-        def on(rows: np.ndarray) -> list[np.ndarray | None]:
+        def on(rows: np.ndarray) -> list[Any]:
             arrays = (score.numerator, score.denominator, self.sampling.weights)
             return [None if array is None else array.take(rows, axis=-1) for array in arrays]
 
@@ -51,7 +52,7 @@ class Smoother:
                 yield self._fit(point, rows, np.zeros(len(rows)), 0.0, *on(rows))
                 continue
             span = slice(*np.searchsorted(axis.values, [point - bandwidth, point + bandwidth]))
-            arrays = [None if array is None else array[..., span] for array in ordered]
+            arrays: list[Any] = [None if array is None else array[..., span] for array in ordered]
             yield self._fit(point, axis.rows[span], axis.values[span] - point, bandwidth, *arrays)
 
     def _fit(

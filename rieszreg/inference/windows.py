@@ -111,13 +111,14 @@ class Bandwidths:
 
     axis: Axis
     pilot: float
-    share: float  # of the rows, on each side of a point
+    share: float | None  # of the rows, on each side of a point
 
     @classmethod
     def choose(
-        cls, axis: Axis, numerator: np.ndarray, denominator: np.ndarray | None, slope: bool
+        cls, axis: Axis, numerator: np.ndarray, denominator: np.ndarray | None, slope_noise: float
     ) -> Bandwidths:
-        """`slope` marks a curve that differentiates its kernel, and so needs wider windows."""
+        """`slope_noise` is positive for a curve that differentiates its kernel. Its variance then
+        falls as 1/nh³, and its windows are wider."""
         n = len(axis.values)
         low, high = axis.quantile(np.array([0.025, 0.975]))
         if low == high:
@@ -131,14 +132,21 @@ class Bandwidths:
         quartic = np.linalg.lstsq((powers * below) @ powers.T, powers @ top)[0]
         noise = np.mean((top - below * (quartic @ powers)) ** 2) / max(np.mean(below) ** 2, 1e-300)
         curvature = (stop - start) * np.mean(((quartic[2:] * [2, 6, 12]) @ powers[:3]) ** 2)
-        pilot = (
-            1.719 * (2 * noise / max(curvature, 1e-100 * noise, 1e-300)) ** 0.2 * (high - low) / 2
+        curvature = max(curvature, 1e-100 * noise, 1e-300)
+        half = (high - low) / 2
+        pilot = max(
+            1.719 * (2 * noise / curvature) ** (1 / 5),
+            1.963 * (2 * slope_noise / half**2 / curvature) ** (1 / 7),
         )
-        widening = n ** (1 / 5 - 1 / 7) if slope else 1.0
-        return cls(axis, widening * pilot, min(widening * 0.68 * n**-0.2, 0.5))
+        # Both are the rule 2.34·sd(v)·n^(−rate) as a share of the rows: for an even v, and for a
+        # slope, whose noise hides more bias, at the centre of a normal one.
+        share = 0.93 * n ** (-1 / 7) if slope_noise else 0.68 * n ** (-1 / 5)
+        return cls(axis, pilot * half, min(share, 0.5))
 
     def at(self, points: np.ndarray) -> np.ndarray:
         """A quartic misses sharp features, so a window is also capped to a share of the rows."""
+        if self.share is None:
+            return np.full(len(points), self.pilot)
         rank = np.searchsorted(self.axis.values, points) / len(self.axis.values)
         low, high = np.maximum(rank - self.share, 0.005), np.minimum(rank + self.share, 0.995)
         cap = (self.axis.quantile(high) - self.axis.quantile(low)) / (high - low) * self.share
