@@ -219,6 +219,8 @@ def concatenate(parts: Sequence[Values], name: str) -> Values:
         )
     if all(part.dtype == parts[0].dtype for part in parts):
         return types.union_categoricals(parts)
+    # A partition with no labels at all has categories of another dtype.
+    parts = [part.rename_categories(part.categories.astype(object)) for part in parts]
     joined = types.union_categoricals(parts, ignore_order=True)
     return joined.reorder_categories(natural_order(joined.categories))
 
