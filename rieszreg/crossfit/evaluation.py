@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rieszreg.crossfit.task import FOLD, Block, Task
+from rieszreg.crossfit.task import FOLD, Block, Task, block_spans
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.dictionary.dictionary import Dictionary
+from rieszreg.dictionary.matrices import Matrix
 from rieszreg.functionals.effect import Piece
 
 # Arrays with rows last, under (problem, what, effect). `what` is "observed", "functional" for
@@ -90,19 +91,24 @@ def evaluate_partition(
     )
 
 
-def _bases(dictionary: Dictionary, rows: Rows) -> tuple[np.ndarray, Any]:
-    n = columns.length(rows)
-    moving = np.broadcast_to(dictionary.moved(rows, {}), (dictionary.moving.width, n))
-    return moving, dictionary.static.matrix(rows, n)
+def _bases(dictionary: Dictionary, rows: Rows) -> Iterator[tuple[slice, np.ndarray, Matrix]]:
+    for span in block_spans(dictionary, columns.length(rows)):
+        part, n = columns.take(rows, span), span.stop - span.start
+        moving = np.broadcast_to(dictionary.moved(part, {}), (dictionary.moving.width, n))
+        yield span, moving, dictionary.static.matrix(part, n)
 
 
 def column_totals(dictionary: Dictionary, weight: str, rows: Rows) -> np.ndarray:
     """Σ w·b on another sample's rows."""
-    moving, static = _bases(dictionary, rows)
-    return dictionary.select((moving * rows[weight]) @ static.T)
+    totals = np.zeros(dictionary.size)
+    for span, moving, static in _bases(dictionary, rows):
+        totals += dictionary.select((moving * rows[weight][span]) @ static.T)
+    return totals
 
 
 def values_by_fold(dictionary: Dictionary, coefficients: np.ndarray, rows: Rows) -> np.ndarray:
     """Each fold's function on another sample's rows."""
-    moving, static = _bases(dictionary, rows)
-    return np.einsum("kan,an->kn", dictionary.slopes(coefficients, static), moving)
+    values = np.empty((len(coefficients), columns.length(rows)))
+    for span, moving, static in _bases(dictionary, rows):
+        values[:, span] = np.einsum("kan,an->kn", dictionary.slopes(coefficients, static), moving)
+    return values

@@ -22,7 +22,6 @@ from rieszreg.crossfit.training import Training
 from rieszreg.crossfit.tuning import fit_folds
 from rieszreg.data.columns import Rows, level_codes, show
 from rieszreg.data.sample import Sample
-from rieszreg.exceptions import RieszError
 from rieszreg.progress import Progress
 
 SHARE = "\0share"
@@ -100,7 +99,8 @@ class Study:
             total.add(self.pilot, split.fold)
             progress.advance(0.35)
             return total
-        parts = self._map(partial(sum_partition, self.task, split.count), split, progress)
+        summing = partial(sum_partition, self.task.portable, split.count)
+        parts = self._map(summing, split, progress)
         total = next(parts)
         for part in parts:
             total += part
@@ -118,7 +118,7 @@ class Study:
         if self.pilot.n == self.sample.n:
             progress.advance(0.35)
             return evaluation.evaluate_block(self.pilot, split.fold, stacked, request)
-        function = partial(evaluation.evaluate_partition, self.task, stacked, request)
+        function = partial(evaluation.evaluate_partition, self.task.portable, stacked, request)
         return evaluation.join(self._map(function, split, progress))
 
     def _loadings(self, split: Split) -> Loadings:
@@ -207,11 +207,6 @@ class Study:
         wanted: Mapping[int, Mapping[int, bool]],
         values: Evaluated,
     ) -> Callable[[Rows], np.ndarray]:
-        if not self.sample.in_memory:
-            raise RieszError(
-                "A scikit-learn regression needs all rows in memory, so it cannot run on a Dask "
-                "frame. Use the default regression, or pass frame.compute()."
-            )
         rows, first = self.sample.gather(self.task.reads), len(self.task.effects)
         fitted = [
             FoldLearners(learner, self.task, rows, outcome, split, seed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,8 @@ from rieszreg.functionals.effect import Effect, Piece
 
 FOLD = "\0fold"
 _BLOCK_CELLS = 1 << 20  # a block of this many numbers stays in the processor's cache
+_FEWEST_BLOCK_ROWS = 1 << 12
+_MOST_BLOCK_ROWS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,24 @@ class Task:
         weight = [] if self.weight is None else [self.weight]
         return list(dict.fromkeys([*self.dictionary.reads, *own, *self.outcomes, *weight]))
 
+    @cached_property
+    def portable(self) -> Task:
+        """The task without the effects' whole columns and frames, which no block needs."""
+        effects = (replace(e, per=None, samples=(), subsample=None) for e in self.effects)
+        return replace(self, effects=tuple(effects))
+
     def blocks(self, rows: Rows) -> Iterator[tuple[slice, Block]]:
-        """Cut rows up, so that memory does not grow with rows × columns."""
-        static, n = self.dictionary.static, columns.length(rows)
-        size = n if static.is_sparse else min(max(_BLOCK_CELLS // static.width, 4096), 1 << 15)
-        for start in range(0, n, size):
-            span = slice(start, min(start + size, n))
+        for span in block_spans(self.dictionary, columns.length(rows)):
             yield span, Block(self, columns.take(rows, span))
+
+
+def block_spans(dictionary: Dictionary, n: int) -> list[slice]:
+    """Cut rows up, so that memory does not grow with rows × columns."""
+    static = dictionary.static
+    size = _MOST_BLOCK_ROWS
+    if not static.is_sparse:
+        size = min(max(_BLOCK_CELLS // static.width, _FEWEST_BLOCK_ROWS), size)
+    return [slice(start, min(start + size, n)) for start in range(0, n, size)]
 
 
 class Block:

@@ -28,6 +28,8 @@ class Sample:
     kept: np.ndarray | None = None  # sorted positions among the source's rows; None for all
     held: Rows = field(default_factory=dict)  # whole columns, derived or already gathered
     derived: frozenset[str] = frozenset()
+    # Derived columns that equal a stored one, which workers read in place of being sent them.
+    copies: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def n(self) -> int:
@@ -47,7 +49,12 @@ class Sample:
         return index if self.kept is None else index[self.kept]
 
     def assign(self, new: Mapping[str, Values]) -> Sample:
-        return replace(self, held={**self.held, **new}, derived=self.derived | set(new))
+        copies = {name: stored for name, stored in self.copies.items() if name not in new}
+        if not self.in_memory:
+            stored = [name for name in self.held if name not in self.derived]
+            copies |= {a: b for a in new for b in stored if _same_numbers(new[a], self.held[b])}
+        derived = self.derived | set(new)
+        return replace(self, held={**self.held, **new}, derived=derived, copies=copies)
 
     def subset(self, positions: np.ndarray) -> Sample:
         if len(positions) == self.n:
@@ -59,15 +66,24 @@ class Sample:
         """Yield function(rows) for each partition that has any."""
         names = list(dict.fromkeys(names))
         starts = self.bounds if self.kept is None else np.searchsorted(self.kept, self.bounds)
-        extra = {name: self.held[name] for name in names if name in self.derived}
+        copies = {name: self.copies[name] for name in names if name in self.copies}
+        extra = {n: self.held[n] for n in names if n in self.derived and n not in copies}
         arguments = {}
         for i in np.flatnonzero(np.diff(starts)):
             span = slice(starts[i], starts[i + 1])
-            whole = span.stop - span.start == self.bounds[i + 1] - self.bounds[i]
-            local = None if whole or self.kept is None else self.kept[span] - self.bounds[i]
-            arguments[int(i)] = (local, columns.take(extra, span))
-        stored = [name for name in names if name not in extra]
-        return self.source.map(partial(_on_kept, function), stored, arguments)
+            arguments[int(i)] = (self._kept_bits(i, span), columns.take(extra, span))
+        plain = [name for name in names if name not in self.derived]
+        stored = list(dict.fromkeys([*plain, *copies.values()]))
+        return self.source.map(partial(_on_kept, function, plain, copies), stored, arguments)
+
+    def _kept_bits(self, partition: int, span: slice) -> np.ndarray | None:
+        """A bit for each of a partition's rows, or None if all are kept."""
+        start, stop = self.bounds[partition : partition + 2]
+        if self.kept is None or span.stop - span.start == stop - start:
+            return None
+        mask = np.zeros(stop - start, bool)
+        mask[self.kept[span] - start] = True
+        return np.packbits(mask)
 
     def gather(self, names: Iterable[str]) -> Rows:
         """Whole columns, in memory."""
@@ -82,9 +98,24 @@ class Sample:
         return self.gather([name])[name]
 
 
-def _on_kept(function: Callable[[Rows], Any], rows: Rows, argument: tuple[Any, Rows]) -> Any:
-    local, extra = argument
-    return function((rows if local is None else columns.take(rows, local)) | extra)
+def _same_numbers(derived: Values, stored: Values) -> bool:
+    if columns.is_labels(stored) or stored.dtype.kind not in "biuf" or derived.dtype != np.float64:
+        return False
+    return np.array_equal(derived[:100], stored[:100]) and np.array_equal(derived, stored)
+
+
+def _on_kept(
+    function: Callable[[Rows], Any],
+    plain: Sequence[str],
+    copies: Mapping[str, str],
+    rows: Rows,
+    argument: tuple[np.ndarray | None, Rows],
+) -> Any:
+    bits, extra = argument
+    if bits is not None:
+        rows = columns.take(rows, np.flatnonzero(np.unpackbits(bits).view(bool)))
+    copied = {name: columns.numbers(rows[stored]) for name, stored in copies.items()}
+    return function({name: rows[name] for name in plain} | copied | extra)
 
 
 @dataclass(frozen=True)
