@@ -203,6 +203,11 @@ class Basis:
 
     def matrix(self, rows: Rows, n: int) -> Matrix:
         """Columns by rows."""
+        parts = self.parts(rows, n)
+        return stack(parts) if self._sparse else parts[0]
+
+    def parts(self, rows: Rows, n: int) -> list[Matrix]:
+        """The dense columns, and then any sparse ones."""
         values = np.empty((len(self._live), n))
         values[0] = 1.0
         for placed in self._placed.values():
@@ -215,8 +220,8 @@ class Basis:
         if self._width < len(values):
             values = values[self._live]
         if self._sparse:
-            return stack([values, *(term.sparse_matrix(rows) for term in self._sparse)])
-        return values
+            return [values, stack([term.sparse_matrix(rows) for term in self._sparse])]
+        return [values]
 
 
 def _slopes(columns: np.ndarray, targets: np.ndarray) -> np.ndarray:
