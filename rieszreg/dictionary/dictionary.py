@@ -125,12 +125,19 @@ class Dictionary:
         """From an array over (..., moving, static) to one over (..., dictionary)."""
         return grid[..., self.pairs[:, 0], self.pairs[:, 1]]
 
-    def slopes(self, coefficients: np.ndarray, static: Matrix) -> np.ndarray:
-        """Each row's coefficients on the moving columns, over (..., moving, rows)."""
+    def slopes(self, coefficients: np.ndarray, static: Matrix, rest: Matrix = None) -> np.ndarray:
+        """Each row's coefficients on the moving columns, over (..., moving, rows).
+
+        The static columns come whole, or as the two parts of `Basis.parts`.
+        """
         lead = coefficients.shape[:-1]
         grid = np.zeros((*lead, self.moving.width, self.static.width))
         grid[..., self.pairs[:, 0], self.pairs[:, 1]] = coefficients
-        return (grid.reshape(-1, self.static.width) @ static).reshape(*grid.shape[:-1], -1)
+        flat, width = grid.reshape(-1, self.static.width), static.shape[0]
+        slopes = flat[:, :width] @ static
+        if rest is not None:
+            slopes += flat[:, width:] @ rest
+        return slopes.reshape(*grid.shape[:-1], -1)
 
 
 def counterfactual(rows: Rows, changes: Mapping[str, Any], names: list[str], n: int) -> Rows:
