@@ -25,18 +25,24 @@ _MISSING_MARK = re.compile(
     r"#?n/?a|n\.a\.?|nan|null|none|missing|\.[a-z]?|\W+|#.+[!?]", re.IGNORECASE
 )
 _FEW_LABELS = 20
+LARGEST = 1e60
 
 
 def clean(values: Any, name: str) -> Values:
     """Convert one column. Plain NumPy numbers pass through without a copy."""
     dtype = values.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "biufMm":
-        return np.asarray(values)
+        plain = np.asarray(values)
+        if dtype.kind == "f" and dtype.itemsize not in (4, 8):
+            return plain.astype(np.float64)  # pandas cannot index half or long floats
+        return plain if dtype.isnative else plain.astype(dtype.newbyteorder())
     if isinstance(values, pd.Categorical):
         return values
     series = pd.Series(values, copy=False)
     if isinstance(dtype, pd.CategoricalDtype):
-        return _without_blanks(series.array)
+        if types.is_bool_dtype(dtype.categories.dtype):
+            return clean(series.astype("boolean"), name)
+        return _without_blanks(_with_plain_categories(series.array))
     if isinstance(dtype, pd.PeriodDtype):
         return series.dt.to_timestamp().to_numpy()
     if types.is_bool_dtype(dtype) and not series.hasnans:
@@ -80,6 +86,13 @@ def _take(distinct: pd.Index, codes: np.ndarray) -> np.ndarray:
     return pd.api.extensions.take(distinct.to_numpy(), codes, allow_fill=True)
 
 
+def _with_plain_categories(labels: pd.Categorical) -> pd.Categorical:
+    """Nullable and Arrow categories become NumPy's, which the checks on labels understand."""
+    if isinstance(labels.categories.dtype, np.dtype):
+        return labels
+    return labels.rename_categories(pd.Index(labels.categories.tolist(), tupleize_cols=False))
+
+
 def _without_blanks(labels: pd.Categorical) -> pd.Categorical:
     """Stata and spreadsheets store a missing label as empty text."""
     blanks = [label for label in labels.categories if isinstance(label, str) and not label.strip()]
@@ -90,9 +103,9 @@ def _parsed_numbers(labels: pd.Index) -> pd.Index | None:
     text = [str(label).strip() for label in labels]
     if any(_CODE_WITH_LEADING_ZERO.fullmatch(item) for item in text):
         return None  # "01" and "02134" are codes
-    truth = {"true": "1", "false": "0"}
+    words = {"true": "1", "false": "0", "nan": ""}
     try:
-        return pd.Index(pd.to_numeric([truth.get(item.casefold(), item) for item in text]))
+        return pd.Index(pd.to_numeric([words.get(item.casefold(), item) for item in text]))
     except ValueError:
         return None
 
@@ -172,6 +185,15 @@ def show(level: object) -> str:
     return str(level).strip().removesuffix(" 00:00:00")
 
 
+def check_magnitude(largest: float, name: str) -> None:
+    """Variances take fourth powers, which must neither overflow nor round to zero."""
+    if largest and not 1 / LARGEST <= largest <= LARGEST:
+        raise DataError(
+            f"{name} has values of size {largest:.3g}, too extreme to compute with. Change its "
+            f"units, so that they lie between {1 / LARGEST:g} and {LARGEST:g}."
+        )
+
+
 def check_distinct_labels(labels: pd.Index, name: str) -> None:
     """Refuse labels that differ only by case or spaces: they are nearly always one level."""
     if labels.dtype.kind != "O":
@@ -190,7 +212,8 @@ def check_not_numbers_as_text(labels: pd.Index, name: str) -> None:
     if labels.dtype.kind != "O":
         return
     text = [str(label).strip() for label in labels]
-    others = [item for item in text if not _WRITTEN_NUMBER.fullmatch(item)]
+    number = _WRITTEN_NUMBER.match if len(text) > _FEW_LABELS else _WRITTEN_NUMBER.fullmatch
+    others = [item for item in text if not number(item)]  # of many labels, "70 kg" is a number too
     if len(others) >= len(text) - len(others) + (len(text) <= 2):
         return
     if not others and all(item.isdigit() for item in text):
@@ -204,6 +227,19 @@ def check_not_numbers_as_text(labels: pd.Index, name: str) -> None:
             "with pandas' decimal=, thousands= or na_values=, or convert the column with "
             "pd.to_numeric or pd.to_datetime. If these are categories, wrap the name in C()."
         )
+
+
+def aligned(values: pd.Series | pd.DataFrame, index: pd.Index, name: str) -> Any:
+    """A pandas object from outside the frame, matched to the rows by its index."""
+    if values.index.equals(index):
+        return values
+    same_depth = values.index.nlevels == index.nlevels
+    if not (same_depth and values.index.is_unique and index.isin(values.index).all()):
+        raise DataError(
+            f"The index of {name} does not match the data's. Add it to the data as a column, "
+            "or pass .to_numpy() if the rows are in the same order."
+        )
+    return values.reindex(index)
 
 
 def concatenate(parts: Sequence[Values], name: str) -> Values:

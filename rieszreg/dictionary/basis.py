@@ -35,6 +35,13 @@ class Term:
         return frozenset().union(*(factor.variables for factor in self.factors))
 
     @cached_property
+    def roots(self) -> frozenset[str]:
+        """The variables, with a stored power such as `agesq` counted as its base."""
+        return frozenset().union(
+            *([f.power_of] if f.power_of else f.variables for f in self.factors)
+        )
+
+    @cached_property
     def width(self) -> int:
         return prod(factor.width for factor in self.factors)
 
@@ -48,9 +55,9 @@ class Term:
 
     def order(self) -> tuple[object, ...]:
         """Lower-order terms sort first, whatever the order in which they were written."""
-        written = sum(factor.label not in factor.variables for factor in self.factors)
+        written = sum(factor.label not in self.roots for factor in self.factors)
         bends = sum(factor.is_bend for factor in self.factors)
-        return len(self.variables), len(self.factors), bends, written, len(self.label), self.label
+        return len(self.roots), len(self.factors), bends, written, len(self.label), self.label
 
     def names(self) -> list[str]:
         return [":".join(parts) for parts in product(*(f.names() for f in self.factors))]
@@ -111,7 +118,9 @@ class Basis:
         for term in terms:
             placed = self._placed[term] = _Placed(term, slice(start, start + term.width))
             start += term.width
-            self._values[placed.span] = term.matrix(self._pilot)
+            with np.errstate(over="ignore", invalid="ignore"):
+                self._values[placed.span] = term.matrix(self._pilot)
+            columns.check_magnitude(np.abs(self._values[placed.span]).max(), term.label)
             if self.tidy:
                 self._learn(placed)
         self._live = self._useful & ~self._repeats() if self.tidy else self._useful
@@ -124,11 +133,9 @@ class Basis:
         block -= centre
         size = np.sqrt(np.einsum("ij,ij->i", block, block))
         flat = size <= 1e-13 * np.sqrt(block.shape[1]) * np.abs(centre[:, 0])
-        earlier = dict.fromkeys(
-            t for name in sorted(term.variables) for t in self._by_variable[name]
-        )
-        placed.parents = [t for t in earlier if t.variables <= term.variables]
-        for name in term.variables:
+        earlier = dict.fromkeys(t for name in sorted(term.roots) for t in self._by_variable[name])
+        placed.parents = [t for t in earlier if t.roots <= term.roots]
+        for name in term.roots:
             self._by_variable[name].append(term)
         # A column that is zero on the pilot may be a rare level, which the other rows have.
         self._useful[placed.span] = ~flat | ((centre[:, 0] == 0) & (not self._whole))

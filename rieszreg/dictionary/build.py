@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -14,6 +15,8 @@ from rieszreg.dictionary.bends import choose_bends
 from rieszreg.dictionary.coding import contrast_coded, full_rank_terms
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import Factor, FactorMaker, bend
+from rieszreg.dictionary.grid import Grid
+from rieszreg.dictionary.powers import stored_powers
 from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.terms import BEND, Terms, too_many_columns
@@ -52,6 +55,9 @@ class _Builder:
         if self.tidy:
             self._factors |= {Expression.column(arm.label).text: arm for arm in self.arms}
         self._halved: dict[Factor, Factor] = {}
+        alone = (layout.expressions.get(texts[0]) for texts in layout.terms if len(texts) == 1)
+        plain = {e.label for e in alone if e is not None and e.plain} - layout.treatments
+        self._power_of = stored_powers(self.pilot, sorted(plain)) if self.tidy else {}
 
     def factor(self, text: str, expression: Expression | None = None) -> Factor | None:
         """The factor for a text, made once. None for the bend of one that cannot bend."""
@@ -64,10 +70,13 @@ class _Builder:
             else:
                 made = self.maker.make(expression or self.layout.expressions[text])
                 self._check(made)
+                if made.column in self._power_of:
+                    made = replace(made, power_of=self._power_of[made.column])
             self._factors[text] = made
         return self._factors[text]
 
     def _check(self, factor: Factor) -> None:
+        self.check_size(factor.width - 1, [Term((factor,))])
         if factor.contrast is not None:
             contrast_coded(factor)
         if factor.pinned and (moved := sorted(factor.variables & self.layout.treatments)):
@@ -107,12 +116,13 @@ class _Builder:
     def check_size(self, count: int, terms: list[Term]) -> None:
         if count > self.layout.limit:
             widest = max(terms, key=lambda term: term.width)
-            cause = f"there are {len(terms):,} terms, and the widest is {widest.label}"
-            raise too_many_columns(count, self.layout.limit, f"{cause}, with {widest.width:,}")
+            cause = f"its widest term is {widest.label}, with {widest.width:,}"
+            raise too_many_columns(count, self.layout.limit, cause)
 
     def bases(self, moving: list[Term], static: list[Term]) -> tuple[Basis, Basis]:
         whole = self.maker.sample.n == columns.length(self.pilot)
-        return tuple(Basis(terms, self.pilot, self.tidy, whole) for terms in (moving, static))  # type: ignore[return-value]
+        basis = partial(Basis, pilot=self.pilot, tidy=self.tidy, whole=whole)
+        return basis(moving), basis(static)
 
     def as_written(self) -> Dictionary:
         written = self.written()
@@ -127,7 +137,7 @@ class _Builder:
         if not products:
             raise FormulaError("The dictionary is empty. List its terms after the '|'.")
         moving, static = self.bases([a for a, _ in products], [b for _, b in products])
-        grid = _Grid(moving, static)
+        grid = Grid(moving, static)
         for (a, b), free in products.items():
             grid.add(a, b, free)
         return grid.dictionary(self.arms, terms, "as written")
@@ -152,7 +162,7 @@ class _Builder:
         )
         moving, static = self.bases([a for a, _ in products], controls)
         bent = self.add_bends(static, moving, mains, outcome) if layout.style == "auto" else 0
-        grid = _Grid(moving, static)
+        grid = Grid(moving, static)
         for main in (ONE, *mains):
             grid.held[moving.positions(main)] = True
         for (a, b), free in products.items():
@@ -163,12 +173,12 @@ class _Builder:
 
     def add_bends(self, static: Basis, moving: Basis, mains: list[Term], y: np.ndarray) -> int:
         """Let plain continuous controls bend, and count those that do."""
-        bent = {term.variables for term in static.terms if term.factors[0].is_bend}
+        bent = {term.roots for term in static.terms if term.factors[0].is_bend}
         candidates = [
             term
             for term in static.terms
             if term.width == len(term.factors) == 1
-            and not (term.has_levels or term.variables in bent or static.parents(term))
+            and not (term.has_levels or term.roots in bent or static.parents(term))
             and static.owns(term)
             and _takes_many_values(term.matrix(self.pilot)[0])
         ]
@@ -190,37 +200,6 @@ class _Builder:
 
 def _takes_many_values(x: np.ndarray) -> bool:
     return len(set(x[:8])) > 2 or bool(((x != x.min()) & (x != x.max())).any())
-
-
-class _Grid:
-    """Which products of a moving and a static column the dictionary holds, and leaves free."""
-
-    def __init__(self, moving: Basis, static: Basis) -> None:
-        self.moving, self.static = moving, static
-        self.held = np.zeros((moving.width, static.width), bool)
-        self.free = np.zeros_like(self.held)
-
-    def add(self, a: Term, b: Term, free: bool) -> None:
-        """Columns have lost their lower-order parts, so a product needs those parts beside it."""
-        if not free and self.held[self.moving.positions(a)].all() and not self.moving.parents(a):
-            return
-        rows, cols = (
-            np.concatenate([basis.positions(t) for t in (term, *basis.parents(term))])
-            for basis, term in ((self.moving, a), (self.static, b))
-        )
-        self.held[np.ix_(rows, cols)] = True
-        self.free[np.ix_(rows, cols)] |= free
-        if self.moving.tidy:
-            self.held[rows, 0] = True
-            self.free[rows, 0] |= free
-            self.free[0, cols] |= free
-
-    def dictionary(self, arms: tuple[Factor, ...], features: list[Term], text: str) -> Dictionary:
-        self.moving.forget_pilot()
-        self.static.forget_pilot()
-        pairs, free = np.argwhere(self.held), self.free[self.held]
-        unique = tuple(dict.fromkeys(features))
-        return Dictionary(self.moving, self.static, pairs, free, arms, unique, text)
 
 
 def _describe(layout: Layout, controls: int, bent: int) -> str:

@@ -13,18 +13,21 @@ from rieszreg.data.columns import show
 from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.factors import Factor
 from rieszreg.exceptions import FormulaError, listing
+from rieszreg.formula.contrasts import Sum, Treatment
 
 
 def contrast_coded(factor: Factor) -> Factor:
     """The factor under its own contrasts, or else against its first level."""
     assert factor.levels is not None
-    if factor.contrast is None:
-        coding = sparse.eye_array(factor.width, format="csr")[1:]
-        return factor.coded(coding, tuple(f"T.{show(level)}" for level in factor.levels[1:]))
     levels = list(factor.levels)
+    if factor.contrast is None:
+        coding = Treatment().columns_by_levels(levels)
+        return factor.coded(coding, tuple(f"T.{show(level)}" for level in levels[1:]))
     try:
         contrast = factor.contrast() if isinstance(factor.contrast, type) else factor.contrast
-        if hasattr(contrast, "code_without_intercept"):  # one of patsy's own, in a variable
+        if isinstance(contrast, Treatment | Sum):
+            coding = contrast.columns_by_levels(levels).T
+        elif hasattr(contrast, "code_without_intercept"):  # one of patsy's own, in a variable
             coding = contrast.code_without_intercept(levels).matrix
         elif hasattr(contrast, "get_coding_matrix"):
             coding = contrast.get_coding_matrix(levels, reduced_rank=True, sparse=True)

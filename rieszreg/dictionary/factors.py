@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,12 @@ from rieszreg.data.columns import Rows, Values, show
 from rieszreg.data.sample import Sample
 from rieszreg.dictionary.matrices import Matrix, dense, one_hot
 from rieszreg.exceptions import DataError, FormulaError, RieszError, listing
-from rieszreg.formula.expression import Expression
+from rieszreg.formula.expression import Expression, shape_of
 from rieszreg.formula.splines import NaturalSpline, spread_knots
 from rieszreg.formula.transforms import Categories
 
 _YES_OR_NO = pd.Index([0, 1])
+_PART_ROWS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,7 @@ class Factor:
     coding: Matrix | None = None  # columns by levels; None keeps every level
     coded_names: tuple[str, ...] = ()
     is_bend: bool = False
+    power_of: str | None = None  # the column of which this one is a stored power
     pinned: bool = False  # computed once on all rows, since it looks at other rows
 
     def codes(self, rows: Rows) -> np.ndarray:
@@ -71,9 +74,13 @@ class Factor:
 
 
 def _is_discrete(value: Any) -> bool:
-    return isinstance(value, Categories) or (
-        np.ndim(value) == 1 and np.asarray(value[:0]).dtype.kind in "OUSb"
-    )
+    """Categories are discrete even where their labels are numbers, as state codes are."""
+    if isinstance(value, Categories):
+        return True
+    if len(shape_of(value) or ()) != 1:
+        return False
+    dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
+    return isinstance(dtype, pd.CategoricalDtype) or dtype.kind in "OUSb"
 
 
 def _discrete(expression: Expression, rows: Rows) -> Values:
@@ -101,11 +108,20 @@ def _as_matrix(expression: Expression, value: Any, rows: Rows, n: int) -> np.nda
     return matrix
 
 
-def treats_rows_alone(evaluate: Callable[[Rows], Any], rows: Rows) -> bool:
-    """Whether parts of the rows give the same values as they do within the whole."""
+def treats_rows_alone(evaluate: Callable[[Rows], Any], rows: Rows, reads: Iterable[str]) -> bool:
+    """Whether parts of the rows give the same values as they do within the whole.
+
+    Any large part has both arms of a treatment, and so the same d.min() and d.max(). So the rows at
+    either end of the result, and of each column in `reads`, are also tried alone.
+    """
     n = columns.length(rows)
     whole = evaluate(rows)
-    for part in (np.arange(n - 1, -1, -2)[:200], np.arange(0, n, max(n // 3, 1))[:3]):
+    parts = [np.arange(n - 1, -1, -2)[:_PART_ROWS]]
+    for values in (whole, *(rows[name] for name in reads)):
+        ranks = np.ravel(values.codes if columns.is_labels(values) else values)
+        ends = (ranks.min(), ranks.max())
+        parts += [np.flatnonzero(ranks == end)[:_PART_ROWS] % n for end in ends]
+    for part in {part.tobytes(): part for part in parts if len(part)}.values():
         try:
             found = np.asarray(evaluate(columns.take(rows, part)))
         except RieszError:
@@ -114,7 +130,8 @@ def treats_rows_alone(evaluate: Callable[[Rows], Any], rows: Rows) -> bool:
         if found.shape != expected.shape:
             return False
         if found.dtype.kind == expected.dtype.kind == "f":
-            if not np.allclose(found, expected, rtol=1e-9, atol=1e-9 * np.std(whole)):
+            tolerance = 1e-9 * whole.max() - 1e-9 * whole.min()
+            if not np.allclose(found, expected, rtol=1e-12, atol=tolerance):
                 return False
         elif not (found == expected).all():
             return False
@@ -144,7 +161,7 @@ class FactorMaker:
             return Factor(label, frozenset(reads), reads, partial(_numeric, expression), 1, label)
         discrete = discrete or _is_discrete(value)
         evaluate = partial(_discrete if discrete else _numeric, expression)
-        if not expression.plain and not treats_rows_alone(evaluate, self.pilot):
+        if not expression.plain and not treats_rows_alone(evaluate, self.pilot, reads):
             return self._pin(expression)
         if discrete:
             return self._with_levels(Factor(label, frozenset(reads), reads, evaluate, 0), value)
@@ -155,7 +172,16 @@ class FactorMaker:
         sample, label = self.sample, expression.label
         rows = sample.gather(expression.variables)
         value = expression(rows)
-        if not rows and sample.kept is not None and np.shape(value)[:1] == (sample.total,):
+        if any(isinstance(x, pd.Series | pd.DataFrame) for x in expression.outside_objects):
+            if not expression.text.isidentifier():
+                raise FormulaError(
+                    f"The term {label} takes its rows from outside the data, so they would not "
+                    "follow dropped or counterfactual rows. Write a column's bare name, after "
+                    "adding it to the data if need be."
+                )
+            index = sample.source.index
+            value = value if index is None else columns.aligned(value, index, label)
+        if not rows and sample.kept is not None and (shape_of(value) or ())[:1] == (sample.total,):
             value = np.asarray(value)[sample.kept]
         discrete = _is_discrete(value) and bool(rows)
         made = [expression.values(rows, sample.n)] if discrete else []
@@ -179,10 +205,14 @@ class FactorMaker:
         levels = columns.levels(columns.concatenate(parts, factor.label))
         columns.check_distinct_labels(levels, repr(factor.label))
         if not isinstance(value, Categories):
-            if not getattr(value, "ordered", False):
+            # read_stata orders any labelled column, even an income with one code for "refused".
+            ordered = getattr(getattr(value, "dtype", None), "ordered", False)
+            if not ordered or any(isinstance(level, Real) for level in levels):
                 columns.check_not_numbers_as_text(levels, repr(factor.label))
             return replace(factor, levels=levels, width=len(levels))
         if value.levels is not None:
+            if len(shape_of(value.levels) or ()) != 1:
+                raise FormulaError(f"levels= in {factor.label} must be a list, as in [1, 2, 3].")
             if len(unlisted := levels.difference(pd.Index(value.levels))):
                 raise DataError(f"{factor.label} omits {listing(map(show, unlisted))}. Add them.")
             levels = pd.Index(value.levels).intersection(levels, sort=False)

@@ -20,7 +20,9 @@ def times(matrix: Matrix, per_row: np.ndarray) -> Matrix:
     if isinstance(matrix, np.ndarray):
         return matrix * per_row
     matrix = matrix.tocsc()
-    data = matrix.data * np.repeat(per_row, np.diff(matrix.indptr))
+    data = matrix.data * np.repeat(
+        np.broadcast_to(per_row, matrix.shape[1]), np.diff(matrix.indptr)
+    )
     return sparse.csc_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 

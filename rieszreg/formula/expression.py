@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import builtins
+import inspect
+import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -31,11 +33,12 @@ class Scope:
     caller: Mapping[str, Any] = field(default_factory=dict)
 
     def lookup(self, name: str, called: bool) -> Any:
-        """`context=` comes first. A caller's variable never hides a transform that is called."""
+        """`context=` comes first. Only a function that the caller wrote hides a transform that is
+        called: a variable named `scale`, or `from math import log`, does not."""
         if name in self.context and (callable(self.context[name]) or not called):
             return self.context[name]
         transform = find_transform(name)
-        if name in self.caller and (transform is None or not called):
+        if name in self.caller and (transform is None or not called or self._wrote(name)):
             return self.caller[name]
         if transform is not None:
             return transform
@@ -49,6 +52,10 @@ class Scope:
             )
         raise self.unknown_column(readable(name))
 
+    def _wrote(self, name: str) -> bool:
+        function = self.caller[name]
+        return inspect.isfunction(function) and function.__module__ == self.caller.get("__name__")
+
     def unknown_column(self, name: str) -> FormulaError:
         hint = suggest(name, self.columns)
         if len(self.columns) == 1 or any(str(c).startswith("Unnamed: ") for c in self.columns):
@@ -58,7 +65,7 @@ class Scope:
 
 def parse_python(text: str) -> ast.expr:
     try:
-        return ast.parse(formula_text.caret_as_power(text), mode="eval").body
+        return ast.parse(formula_text.as_python(text), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise FormulaError(
             f"Cannot read {excerpt(text)}. Join terms with +, and put a name that holds spaces or "
@@ -66,9 +73,31 @@ def parse_python(text: str) -> ast.expr:
         ) from None
 
 
+def too_long(text: str) -> FormulaError:
+    return FormulaError(f"{excerpt(text)} is too long or too unusual. Make it a column first.")
+
+
 def _as_arithmetic(value: Any) -> Any:
     """NumPy adds booleans as `or`; formulas add them as numbers."""
     return value * 1.0 if getattr(value, "dtype", None) == np.bool_ else value
+
+
+def _as_condition(value: Any) -> Any:
+    if not np.isin(np.asarray(value), (0, 1)).all():
+        raise FormulaError("&, | and ! need conditions, as in I(x > 0 & z > 0), or 0/1 columns.")
+    return np.not_equal(value, 0) if np.ndim(value) else np.bool_(value)
+
+
+def _all_of(*values: Any) -> Any:
+    return reduce(operator.and_, map(_as_condition, values))
+
+
+def _any_of(*values: Any) -> Any:
+    return reduce(operator.or_, map(_as_condition, values))
+
+
+def _none_of(value: Any) -> Any:
+    return ~_as_condition(value)
 
 
 class _Binder(ast.NodeTransformer):
@@ -108,8 +137,22 @@ class _Binder(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.BinOp:
         self.generic_visit(node)
         if isinstance(node.op, _ARITHMETIC):
-            node.left = ast.Call(self.bind(_as_arithmetic), [node.left], [])
+            node.left = self.call(_as_arithmetic, node.left)
         return node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Not | ast.Invert):
+            return self.call(_none_of, node.operand)
+        node.operand = self.call(_as_arithmetic, node.operand)
+        return node
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.Call:
+        self.generic_visit(node)
+        return self.call(_all_of if isinstance(node.op, ast.And) else _any_of, *node.values)
+
+    def call(self, function: Any, *arguments: ast.expr) -> ast.Call:
+        return ast.Call(self.bind(function), list(arguments), [])
 
 
 class Expression:
@@ -138,14 +181,17 @@ class Expression:
             bound = ast.fix_missing_locations(ast.Expression(binder.visit(tree)))
             self._code = compile(bound, "<formula>", "eval")
         except (RecursionError, SyntaxError):
-            raise FormulaError(
-                f"{excerpt(self.text)} is too long or too unusual. Compute it as a column first."
-            ) from None
+            raise too_long(self.text) from None
         self._variables, self._objects = binder.variables, binder.objects
 
     @classmethod
     def column(cls, name: str) -> Expression:
         return cls(formula_text.identifier(name), Scope([name]))
+
+    @property
+    def outside_objects(self) -> list[Any]:
+        """The values of its names that are not columns."""
+        return list(self._objects.values())
 
     def __call__(self, rows: Rows) -> Any:
         if self.plain:
@@ -172,7 +218,7 @@ class Expression:
             return value
         if isinstance(value, Categories):
             value = value.values
-        if np.ndim(value) != 1 or len(value) != n:
+        if shape_of(value) != (n,):
             raise FormulaError(f"{excerpt(self.text)} must give one value for each row.")
         values = columns.clean(pd.Series(value), self.label)
         if columns.is_labels(values):
@@ -193,6 +239,14 @@ class Expression:
             f"{self.label} is undefined or infinite{f' where {where}' if where else ''}. A log "
             "needs positive values: drop such rows, or use a transform such as log1p or asinh."
         )
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    """None for a ragged list."""
+    try:
+        return np.shape(value)
+    except ValueError:
+        return None
 
 
 def as_series(values: Values) -> pd.Series:

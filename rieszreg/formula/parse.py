@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass
 
 from rieszreg.exceptions import FormulaError
-from rieszreg.formula.expression import parse_python
+from rieszreg.formula.expression import parse_python, too_long
 from rieszreg.formula.text import excerpt, readable, split
 
 _SHAPE = "Write it as 'y ~ ate(d) | x1 + x2'"
@@ -68,7 +68,11 @@ def _parse_call(text: str) -> Call:
             f"{excerpt(text)} is not a functional. {_SHAPE}: only calls such as ate(d) or "
             "deriv(price), joined by +, stand before the '|'."
         )
-    keywords = {str(keyword.arg): ast.unparse(keyword.value) for keyword in node.keywords}
+    try:
+        arguments = tuple(map(ast.unparse, node.args))
+        keywords = {str(keyword.arg): ast.unparse(keyword.value) for keyword in node.keywords}
+    except RecursionError:
+        raise too_long(text) from None
     if len(keywords) < len(node.keywords):
         raise FormulaError(f"{excerpt(text)} gives an option twice. Remove one.")
-    return Call(node.func.id, tuple(map(ast.unparse, node.args)), keywords)
+    return Call(node.func.id, arguments, keywords)

@@ -30,7 +30,7 @@ class Controls:
 def parse_controls(text: str, dot: Sequence[str], limit: int) -> Controls:
     """Expand the right-hand side. `dot` lists the identifiers that `.` stands for."""
     algebra = _Algebra(dot, limit)
-    terms = algebra.sum(f"1 + {text}" if not text.startswith(("+", "-")) else f"1 {text}")
+    terms = algebra.sum(f"1 + {text}")
     intercept = terms.pop((), None) is not None
     return Controls(terms, intercept, frozenset(algebra.named))
 
@@ -62,15 +62,15 @@ class _Algebra:
         previous = ""
         pieces = split(text, "+", "-")
         has_dot = any(piece == "." for _, piece in pieces)
-        for sign, piece in pieces:
-            if not piece and not sign and text:
-                continue
+        for i, (sign, piece) in enumerate(pieces, 1):
+            if not piece and sign != "-" and i < len(pieces):
+                continue  # the next term has a sign of its own, as in "x + -1"
             if piece == "0":
                 sign, piece = "+" if sign == "-" else "-", "1"
             more = self.product(piece, text)
             if sign != "-":
                 _merge(terms, more)
-            elif piece == "1" or has_dot or any(term in terms for term in more):
+            elif piece == "1" or (has_dot and piece.isidentifier()) or terms.keys() & more.keys():
                 for term in more:
                     terms.pop(term, None)
             else:

@@ -17,10 +17,14 @@ _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NAME = r"(?<![\w.])[^\W\d][\w.\u0300-\u036f]*"
 _TOKEN = re.compile(
     rf"(?<![\w.])Q\(\s*(?P<q>{_STRING})\s*\)|`(?P<tick>[^`]*)`|{_STRING}|(?P<name>{_NAME})"
-    r"|(?P<space>(?:\s|\#[^\n]*|\\\n)+)"
+    r"|(?P<space>(?:\s|\\\n)+)|(?P<comment>\#[^\n]*)"
 )
-_QUOTED = re.compile(r"_q_([0-9a-f]*)_")
+_QUOTED = re.compile(r"_q_((?:[0-9a-f]{2})*)_")
 _MARK = re.compile(rf"{_STRING}|(?<![\w.])[\d.]+[eE][+-]\d+|\*\*|%in%|[][(){{}}~|+*/:^,-]")
+_STATA_PREFIX = re.compile(r"c|i|ib\d+")
+_R_NAMES = {"as.factor": "factor"}
+_R_OPERATORS = {"^": "**", "&": " and ", "|": " or ", "!": " not ", "%%": "%"}
+_R_OPERATOR = re.compile(rf"{_STRING}|[&|^]|!(?!=)|%%")
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -29,12 +33,14 @@ def identifier(name: str) -> str:
     plain = name.isidentifier() and unicodedata.normalize("NFKC", name) == name
     if plain and not keyword.iskeyword(name) and not _QUOTED.search(name):
         return name
-    return f"_q_{name.encode().hex()}_"
+    return f"_q_{name.encode(errors='replace').hex()}_"
 
 
 def readable(text: str) -> str:
     """Text with its column names as the user knows them."""
-    return _QUOTED.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
+    if "_q_" not in text:
+        return text
+    return _QUOTED.sub(lambda match: bytes.fromhex(match[1]).decode(errors="replace"), text)
 
 
 def normalize(formula: str, columns: Container[str]) -> str:
@@ -50,8 +56,15 @@ def normalize(formula: str, columns: Container[str]) -> str:
     def rewrite(match: re.Match[str]) -> str:
         if match["space"]:
             return " "
+        if match["comment"]:
+            if not several_lines or formula[match.start() - 1 : match.start()].strip():
+                raise FormulaError(
+                    f"The formula has a # at {excerpt(match[0])}. For Stata's a#b write a:b, and "
+                    "for a##b write a*b. A comment needs a formula of several lines, and a space."
+                )
+            return ""
         if match["q"]:
-            return identifier(ast.literal_eval(match["q"]))
+            return identifier(_unquoted(match["q"]))
         if match["tick"] is not None:
             return identifier(match["tick"])
         if not match["name"]:
@@ -60,9 +73,22 @@ def normalize(formula: str, columns: Container[str]) -> str:
         for end in range(min(len(parts), MAX_NESTING), 0, -1):
             if (name := ".".join(parts[:end])) in columns:
                 return ".".join([identifier(name), *parts[end:]])
-        return match[0]
+        if _STATA_PREFIX.fullmatch(parts[0]) and (name := ".".join(parts[1:])) in columns:
+            raise FormulaError(
+                f"{match[0]} is Stata's notation. Write C({name}) for dummies, or {name} alone for "
+                "a continuous variable."
+            )
+        return _R_NAMES.get(match[0], match[0])
 
+    several_lines = "\n" in formula.strip()
     return _TOKEN.sub(rewrite, formula).strip()
+
+
+def _unquoted(literal: str) -> str:
+    try:
+        return ast.literal_eval(literal)
+    except (SyntaxError, ValueError):
+        raise FormulaError(f"Cannot read Q({literal}). Put the name in backticks.") from None
 
 
 def names_in(text: str) -> list[str]:
@@ -71,9 +97,10 @@ def names_in(text: str) -> list[str]:
     return list(dict.fromkeys(name.split(".")[0] for name in found if name))
 
 
-def caret_as_power(text: str) -> str:
-    """R's `^`. It is replaced in the text because Python's binds more loosely than `+`."""
-    return re.sub(rf"{_STRING}|\^", lambda match: "**" if match[0] == "^" else match[0], text)
+def as_python(text: str) -> str:
+    """R's operators are replaced in the text, because Python's own bind in another order: it
+    reads `x^2 + 1` as `x^(2 + 1)`, and `x > 0 & b` as `x > (0 & b)`."""
+    return _R_OPERATOR.sub(lambda match: _R_OPERATORS.get(match[0], match[0]), text).strip()
 
 
 def split(text: str, *operators: str) -> list[tuple[str, str]]:

@@ -9,15 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from math import prod
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from rieszreg.data.columns import numbers, show
+from rieszreg.exceptions import SizeError
+from rieszreg.formula.contrasts import Sum, Treatment
 from rieszreg.formula.splines import NaturalSpline, b_splines
 
 State = dict[str, Any]
+MAX_WIDTH = 1_000
+MAX_DEGREE = 30
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,12 @@ class Categories:
 def stateful(function: Callable[..., Any]) -> Callable[..., Any]:
     function.__is_stateful_transform__ = True  # type: ignore[attr-defined]
     return function
+
+
+def _check_size(size: Any, name: str, limit: int = MAX_WIDTH) -> None:
+    """A transform allocates its columns before the dictionary can count them."""
+    if isinstance(size, Real) and not size <= limit:
+        raise SizeError(f"{name} is {size:,}, past the limit of {limit:,}. Use a smaller number.")
 
 
 def identity(x: Any) -> Any:
@@ -68,6 +80,7 @@ def scale(x: Any, center: bool = True, scale: bool = True, *, _state: State) -> 
 
 
 def _knots(x: np.ndarray, inner: Any, count: int, low: Any = None, high: Any = None) -> np.ndarray:
+    _check_size(count if inner is None else np.size(inner), "the number of knots")
     if count < 0:
         raise ValueError("df is too small for this degree")
     if inner is None:
@@ -92,6 +105,7 @@ def bs(
     """patsy's B-splines, with three inner knots by default and straight tails."""
     x = numbers(x)
     if not _state:
+        _check_size(degree, "the degree", MAX_DEGREE)
         count = 3 if df is None else df - degree - include_intercept
         _state["knots"] = _knots(x, knots, count, lower_bound, upper_bound)
     return b_splines(x, _state["knots"], degree)[:, 0 if include_intercept else 1 :]
@@ -107,22 +121,42 @@ def ns(x: Any, df: int = 4, knots: Sequence[float] | None = None, *, _state: Sta
     return _state["spline"](x).T
 
 
-def _from_formulaic(name: str, df: int | None = None) -> Callable[..., np.ndarray]:
+def _from_formulaic(name: str, x: Any, state: State, **options: Any) -> np.ndarray:
+    from formulaic.transforms import TRANSFORMS
+
+    made = TRANSFORMS[name](numbers(x), _state=state, **options)
+    return np.column_stack(list(made.values())) if isinstance(made, dict) else np.array(made)
+
+
+def _cubic_spline(name: str) -> Callable[..., np.ndarray]:
     @stateful
-    def transform(x: Any, *args: Any, _state: State, **options: Any) -> np.ndarray:
-        from formulaic.transforms import TRANSFORMS
+    def spline(
+        x: Any, df: int | None = None, knots: Any = None, *, _state: State, **options: Any
+    ) -> np.ndarray:
+        _check_size(df if knots is None else np.size(knots), "the number of knots")
+        df = 5 if df is None and knots is None else df
+        return _from_formulaic(name, x, _state, df=df, knots=knots, **options)
 
-        if df and not args and not {"df", "knots"} & set(options):
-            options["df"] = df
-        made = TRANSFORMS[name](numbers(x), *args, _state=_state, **options)
-        return np.column_stack(list(made.values())) if isinstance(made, dict) else np.array(made)
+    return spline
 
-    return transform
+
+@stateful
+def poly(x: Any, degree: int = 1, raw: bool = False, *, _state: State) -> np.ndarray:
+    _check_size(degree, "the degree", MAX_DEGREE)
+    if not _state and not raw and len(np.unique(x)) <= degree:
+        raise ValueError("the degree must be less than the number of distinct values")
+    return _from_formulaic("poly", x, _state, degree=degree, raw=raw)
+
+
+def cut(x: Any, bins: Any, *args: Any, **options: Any) -> Any:
+    _check_size(bins, "the number of groups")
+    return pd.cut(x, bins, *args, **options)
 
 
 def te(*bases: Any) -> np.ndarray:
     """Every product of one column from each basis."""
     columns = [numbers(basis).reshape(len(basis), -1) for basis in bases]
+    _check_size(prod(column.shape[1] for column in columns), "the number of products")
     return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), columns)
 
 
@@ -131,6 +165,7 @@ def qcut(x: Any, q: Any, labels: Sequence[Any] | None = None, *, _state: State) 
     """Quantile groups. Tied cut points merge their groups."""
     x = numbers(x)
     if not _state:
+        _check_size(q, "the number of groups")
         shares = np.linspace(0, 1, q + 1) if np.ndim(q) == 0 else q
         _state["edges"] = np.unique(np.quantile(x, shares))
     edges = _state["edges"]
@@ -154,30 +189,31 @@ TRANSFORMS: dict[str, Any] = {
     "I": identity,
     "C": categories,
     "factor": categories,
+    "Treatment": Treatment,
+    "Sum": Sum,
     "c": lambda *values: list(values),
     "TRUE": True,
     "FALSE": False,
     "log": log,
+    "ln": np.log,
     "exp10": lambda x: 10.0**x,
     "asinh": np.arcsinh,
     "ifelse": np.where,
     "pmin": np.minimum,
     "pmax": np.maximum,
-    "cut": pd.cut,
-    "poly": _from_formulaic("poly"),
-    "cr": _from_formulaic("cr", df=5),
-    "cc": _from_formulaic("cc", df=5),
-    **{function.__name__: function for function in (standardize, center, scale, bs, ns, te, qcut)},
+    "cr": _cubic_spline("cr"),
+    "cc": _cubic_spline("cc"),
+    **{f.__name__: f for f in (standardize, center, scale, bs, ns, poly, te, cut, qcut)},
     **{
         name: getattr(np, name)
         for name in ("log2", "log10", "log1p", "exp", "exp2", "sqrt", "sin", "cos", "floor")
     },
 }
-CONTRASTS = ("Treatment", "Sum", "Helmert", "Diff", "Poly", "contr")
+_FORMULAICS_CONTRASTS = ("Helmert", "Diff", "Poly", "contr")
 
 
 def find_transform(name: str) -> Any:
-    if name in CONTRASTS:
+    if name in _FORMULAICS_CONTRASTS:
         from formulaic.transforms import TRANSFORMS as FORMULAIC
 
         return FORMULAIC[name]

@@ -16,7 +16,7 @@ from rieszreg.formula.expression import Expression, Scope
 
 MAX_NUMERIC_ARMS = 10
 MAX_ARMS = 50
-_NO_AND_YES = [("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t")]
+_NO_AND_YES = [("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("0", "1")]
 
 
 @dataclass(frozen=True)
@@ -80,15 +80,16 @@ class Arms:
                 f"{len(levels):,} distinct values. Use deriv({name}), transport(...) or "
                 f"dose({name}), or group its values into a categorical column."
             )
-        if not labelled or values.ordered:
+        if not labelled:
             return cls(name, levels, ordered=True)
-        if levels.dtype.kind in "biuf":
-            return cls(name, levels.sort_values(), ordered=True)
+        # Words outrank an order: surveys code 1 = yes and 2 = no, and read_stata keeps that order.
         by_word = {folded(level): level for level in levels}
-        for words in [*_NO_AND_YES, ("0", "1")]:
+        for words in _NO_AND_YES:
             if set(words) == set(by_word):
                 return cls(name, pd.Index([by_word[word] for word in words]), ordered=True)
-        return cls(name, levels, ordered=False)
+        if not values.ordered and levels.dtype.kind in "biuf":
+            return cls(name, levels.sort_values(), ordered=True)
+        return cls(name, levels, ordered=bool(values.ordered))
 
     def reference(self, ref: Any) -> Any:
         if ref is None:
@@ -102,9 +103,8 @@ class Arms:
         for level in self.levels:
             if folded(show(level)) == wanted or (np.isscalar(ref) and level == ref):
                 return level
-        raise DataError(
-            f"ref={ref!r} is not a level of {self.name!r}. {suggest(wanted, map(show, self.levels))}"
-        )
+        hint = suggest(wanted, map(show, self.levels))
+        raise DataError(f"ref={wanted!r} is not a level of {self.name!r}. {hint}")
 
     def contrasts(self, ref: Any) -> list[tuple[Any, Any, str]]:
         """(level, reference, label) for each other level. "1 vs 0" alone needs no label."""

@@ -15,15 +15,15 @@ from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import treats_rows_alone
 from rieszreg.dictionary.matrices import dense, observations
 from rieszreg.exceptions import DataError, FormulaError, OverlapError
-from rieszreg.functionals.effect import Effect
+from rieszreg.functionals.effect import MIN_ARM, Effect
 from rieszreg.planning.estimands import Groups
 
-MIN_ROWS = 10
-MIN_ARM = 5
 MIN_ARM_CLUSTERS = 3
 _OUTSIDE_SHARE = 0.25
 _FAR_SHARE = 0.01
-_NAMED_LIKE_ID = re.compile(r"(.*[\W_])?(id|ID|Id)([\W_].*)?|.*[a-z](Id|ID)|Unnamed: \d+|index")
+_NAMED_LIKE_ID = re.compile(
+    r"(?i:(.*[\W_])?(hh|p|u|case|person|firm)?id([\W_].*)?)|.*[a-z](Id|ID)|Unnamed: \d+|index"
+)
 
 
 def check_not_identifier(name: str, values: Values, sampled: bool) -> None:
@@ -104,9 +104,8 @@ def check_effect(study: Study, index: int, label: str) -> None:
             f"{label} is zero on the whole dictionary, so there is nothing to estimate. It must "
             "change a variable that the dictionary holds; with 'as_written', list it after the '|'."
         )
-    if effect.reads and not treats_rows_alone(
-        partial(_applied, dictionary, effect), study.pilot_rows
-    ):
+    applied = partial(_applied, dictionary, effect)
+    if effect.reads and not treats_rows_alone(applied, study.pilot_rows, effect.moves):
         raise FormulaError(
             f"The method does not cover {label}: it mixes rows, so that one row's value depends "
             "on the others. Compute any mean or quantile first, and pass it as a number."
@@ -125,6 +124,12 @@ def _check_arm(rows: np.ndarray, arm: str, where: str, clusters: Iterable[np.nda
                 f"Too few clusters in an arm: {arm} occurs in {count}{where}, and needs "
                 f"{MIN_ARM_CLUSTERS}. Cluster at a finer level."
             )
+
+
+def has_enough(rows: np.ndarray, clusters: Iterable[np.ndarray]) -> bool:
+    """Whether the spread among these rows can be measured."""
+    counts = (np.count_nonzero(np.bincount(cluster[rows])) for cluster in clusters)
+    return rows.sum() >= MIN_ARM and all(count >= MIN_ARM_CLUSTERS for count in counts)
 
 
 def check_arms(study: Study, index: int, groups: Groups | None) -> None:

@@ -15,7 +15,7 @@ from rieszreg.data.columns import Rows, Values, show
 from rieszreg.data.sample import Sample, complete_rows
 from rieszreg.data.sources import Source, open_source
 from rieszreg.exceptions import DataError, FormulaError, RieszError, listing
-from rieszreg.formula.expression import Expression, Scope
+from rieszreg.formula.expression import Expression, Scope, shape_of
 from rieszreg.formula.parse import parse_formula
 from rieszreg.formula.terms import BEND, Controls, parse_controls
 from rieszreg.formula.text import identifier, names_in, normalize
@@ -26,6 +26,7 @@ from rieszreg.planning.options import Options
 
 OUTCOME = "\0outcome"
 WEIGHT = "\0weight"
+_ARRAYS = (np.ndarray, pd.Series, pd.Categorical, pd.Index, list)
 
 
 @dataclass(frozen=True)
@@ -83,15 +84,9 @@ def read_weights(values: Values, name: str) -> np.ndarray:
 
 def _aligned(values: Any, name: str, source: Source) -> Values:
     """An array from outside the frame. A Series is matched to the rows by its index."""
-    index = source.index
-    if isinstance(values, pd.Series) and index is not None and not values.index.equals(index):
-        if not (values.index.is_unique and index.isin(values.index).all()):
-            raise DataError(
-                f"The index of {name} does not match the data's. Add it to the data as a column, "
-                "or pass .to_numpy() if the rows are in the same order."
-            )
-        values = values.reindex(index)
-    if np.ndim(values) != 1:
+    if isinstance(values, pd.Series) and source.index is not None:
+        values = columns.aligned(values, source.index, name)
+    if len(shape_of(values) or ()) != 1:
         raise DataError(f"{name} must be the name of a column, or one value a row.")
     return columns.clean(pd.Series(values), name)
 
@@ -131,18 +126,14 @@ class _Binder:
         return tuple(dict.fromkeys(map(self.option, names, kinds)))
 
     def scope(self, text: str, context: Mapping[str, Any], caller: Mapping[str, Any]) -> Scope:
-        """Only the names in the formula are kept. An array with a value a row counts as a column."""
+        """Only the formula's names are kept. An array with a value a row counts as a column."""
         known = dict.fromkeys(self.source.names)
         mentioned = names_in(text)
         context = {name: context[name] for name in mentioned if name in context}
-        caller = {name: caller[name] for name in mentioned if name in caller}
+        caller = {name: caller[name] for name in [*mentioned, "__name__"] if name in caller}
         rows = None if self.source.index is None else (len(self.source.index),)
         for name, value in (caller | context).items():
-            if (
-                name not in known
-                and isinstance(value, np.ndarray | pd.Series)
-                and value.shape == rows
-            ):
+            if rows and isinstance(value, _ARRAYS) and shape_of(value) == rows:
                 known[name] = None
         return Scope(known, context, caller)
 
@@ -165,6 +156,7 @@ def _outcome_values(outcome: Expression, sample: Sample) -> np.ndarray:
         if arms.ordered and arms.levels.dtype.kind not in "iuf":
             values = columns.codes(values, arms.levels)
     y = columns.numbers(values, f"The outcome {outcome.label!r}")
+    columns.check_magnitude(max(y.max(), -y.min()), f"The outcome {outcome.label!r}")
     if y.min() == y.max():
         raise DataError(
             f"The outcome {outcome.label!r} is {show(y[0])} in every row used, so there is "
@@ -183,6 +175,14 @@ def _check_outcome_is_apart(outcome: Expression, others: Mapping[str, Any]) -> N
                 f"The outcome {listing(outcome.variables)} is also {place}. Remove it there: "
                 "an effect cannot hold its own outcome fixed."
             )
+
+
+def _control(text: str, scope: Scope) -> Expression:
+    """A bare name may be the caller's matrix, but never a builtin such as `id` or `type`."""
+    expression = Expression(text, scope)
+    if text.isidentifier() and not expression.plain and not shape_of(expression({})):
+        raise scope.unknown_column(expression.label)
+    return expression
 
 
 def read_inputs(
@@ -216,7 +216,7 @@ def read_inputs(
     dot = [identifier(name) for name in source.names if name not in taken]
     controls = parse_controls(parsed.controls, dot, options.max_columns)
     texts = dict.fromkeys(text.removeprefix(BEND) for term in controls.terms for text in term)
-    expressions = {text: Expression(text, scope) for text in [*texts, *controls.named - set(texts)]}
+    expressions = {text: _control(text, scope) for text in [*texts, *controls.named - set(texts)]}
     in_controls = [name for text in texts for name in expressions[text].variables]
     places = {"among the controls": in_controls, "in the functional": in_controls + in_calls}
     _check_outcome_is_apart(outcome, places)

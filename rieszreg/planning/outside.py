@@ -21,7 +21,7 @@ from rieszreg.planning.intake import Intake, read_weights
 
 def _rowwise(expression: Expression, study: Study) -> bool:
     rows = study.sample.gather(expression.variables)
-    return treats_rows_alone(lambda part: expression.values(part, columns.length(part)), rows)
+    return treats_rows_alone(lambda part: expression.values(part, columns.length(part)), rows, rows)
 
 
 def _open(frame: Any, needed: list[str], intake: Intake, missing: str, label: str) -> Sample:

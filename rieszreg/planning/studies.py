@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,19 +10,17 @@ import pandas as pd
 
 from rieszreg.crossfit.study import Study
 from rieszreg.crossfit.task import Task
-from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
 from rieszreg.dictionary.build import Layout, build_dictionary
 from rieszreg.dictionary.factors import FactorMaker
-from rieszreg.exceptions import DataError, FormulaError
+from rieszreg.exceptions import DataError
 from rieszreg.formula.expression import Expression
-from rieszreg.formula.terms import BEND, Terms
+from rieszreg.formula.terms import BEND
 from rieszreg.formula.text import identifier, readable
-from rieszreg.functionals.effect import Effect
-from rieszreg.functionals.inputs import MAX_NUMERIC_ARMS, Arms
+from rieszreg.functionals.effect import MIN_ROWS, Effect
 from rieszreg.inference.influence import Sampling
-from rieszreg.planning import checks
+from rieszreg.planning import checks, roles
 from rieszreg.planning.estimands import Estimand
 from rieszreg.planning.intake import OUTCOME, WEIGHT, Intake
 from rieszreg.planning.options import Options
@@ -73,59 +70,6 @@ def _own_rows(first: Effect, intake: Intake) -> Sample:
     return sample
 
 
-def _terms_without(absorbed: set[str], intake: Intake, label: str) -> Terms:
-    """The habit of listing such a variable among the controls changes nothing."""
-    terms = {}
-    for term, kept in intake.controls.terms.items():
-        expressions = [intake.expressions[text.removeprefix(BEND)] for text in term]
-        clash = absorbed.intersection(name for e in expressions for name in e.variables)
-        if not clash:
-            terms[term] = kept
-        elif len(term) > 1 or not re.fullmatch(r"\w+|(C|factor)\(\w+(,.*)?\)", term[0]):
-            raise FormulaError(
-                f"{label} cannot hold {min(clash)!r} fixed, so the term "
-                f"{readable(':'.join(term))} cannot be a control. Remove it."
-            )
-    return terms
-
-
-def _is_discrete(name: str, effects: Sequence[Effect], sample: Sample, pilot: Rows) -> bool:
-    """A treatment has arms if it has labels, or few values that the effects only move between."""
-    if columns.is_labels(pilot[name]):
-        Arms.of(name, sample.column(name), "A functional")
-        return True
-    if len(pd.unique(pilot[name])) > MAX_NUMERIC_ARMS:
-        return False
-    levels = columns.levels(sample.column(name))
-    pieces = [piece for effect in effects if name in effect.moves for piece in effect.form(pilot)]
-    values = [piece.changes[name] for piece in pieces if name in piece.changes]
-    return all(columns.level_codes(value, levels).min() >= 0 for value in values)
-
-
-def _joining(members: list[Member], treatments: list[str]) -> tuple[list[str], list[str]]:
-    """The columns that options add to the controls: as dummies, and with a spline."""
-    groups, smooth = [], []
-    for key, value in (item for estimand, _ in members for item in estimand.given.items()):
-        if key == "tilt" or not set(value.variables).isdisjoint(treatments):
-            smooth += [name for name in value.variables if name not in treatments]
-        else:
-            (groups if key == "by" else smooth).append(value.label)
-    return list(dict.fromkeys(groups)), list(dict.fromkeys(smooth))
-
-
-def _other_treatments(first: Effect, estimands: Sequence[Estimand]) -> list[str]:
-    """Where a treatment is partialled out, the other functionals' treatments are its controls."""
-    if first.subsample is not None or (first.per and first.moves):
-        return []
-    others = [
-        effect for estimand in estimands for effect in estimand.effects if not effect.subsample
-    ]
-    names = [
-        n for e in others if not (e.per and e.moves) for n in (e.per[:1] if e.per else e.moves)
-    ]
-    return [name for name in dict.fromkeys(names) if name not in (*first.absorbs, *first.moves)]
-
-
 def plan_study(
     members: list[Member],
     estimands: Sequence[Estimand],
@@ -136,13 +80,13 @@ def plan_study(
     effects = tuple(effect for _, effect in members)
     first, label = effects[0], members[0][0].label
     sample = _own_rows(first, intake)
-    if sample.n < checks.MIN_ROWS:
+    if sample.n < MIN_ROWS:
         where = f" for {first.moves[0]}" if first.subsample else ""
-        raise DataError(f"Only {sample.n} rows are left{where}; a fit needs {checks.MIN_ROWS}.")
+        raise DataError(f"Only {sample.n} rows are left{where}; a fit needs {MIN_ROWS}.")
     treatments = list(dict.fromkeys(name for effect in effects for name in effect.moves))
-    groups, smooth = _joining(members, treatments)
-    smooth += [name for name in _other_treatments(first, estimands) if name not in treatments]
-    terms = _terms_without(set(first.absorbs), intake, label)
+    groups, smooth = roles.joining([estimand for estimand, _ in members], treatments)
+    smooth += [name for name in roles.other_treatments(first, estimands) if name not in treatments]
+    terms = roles.terms_without(set(first.absorbs), intake, label)
     texts = dict.fromkeys(text.removeprefix(BEND) for term in terms for text in term)
     outcomes = (OUTCOME, _DENOMINATOR) if first.per else (OUTCOME,)
     weight = None if intake.weights is None else WEIGHT
@@ -154,7 +98,7 @@ def plan_study(
         if text not in intake.controls.named:
             name = readable(text)
             checks.check_not_identifier(name, pilot[name], len(positions) < sample.n)
-    arms = [name for name in treatments if _is_discrete(name, effects, sample, pilot)]
+    arms = [name for name in treatments if roles.has_arms(name, effects, sample, pilot)]
     written = {name: text for effect in effects for name, text in effect.scales.items()}
     scales = {
         name: Expression(written.get(name, identifier(name)), intake.scope)
