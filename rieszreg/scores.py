@@ -9,6 +9,7 @@ import numpy as np
 
 from rieszreg.crossfit.study import SHARE, Repeat, Study
 from rieszreg.data.columns import numbers
+from rieszreg.exceptions import DataError
 from rieszreg.functionals.effect import Effect
 
 
@@ -74,7 +75,16 @@ class Fitted:
     def direct(self) -> np.ndarray | float:
         """The functional's own coefficient on the outcome."""
         effect = self.effect
-        return effect.direct(self.study.sample.gather(effect.reads)) if effect.direct else 0.0
+        if effect.direct is None:
+            return 0.0
+        return effect.direct(self.study.sample.gather([*effect.moves, *effect.reads]))
+
+    def arms(self) -> list[np.ndarray]:
+        """The rows of each arm compared, with any whose own outcomes stand in for a fit."""
+        arms = list(self.study.compared_arms(self.index).values())
+        if self.effect.direct and (weight := self.study.effect_weight(self.index)) is not None:
+            arms.append(weight > 0)
+        return arms
 
     def plug_in(self, outcome: int = 0) -> np.ndarray:
         """m(W, γ̂)."""
@@ -109,7 +119,18 @@ class Fitted:
             share = other.sample.column(SHARE)
             influence = other.sign * share * (values - values @ share)
             outside[other.key] = outside.get(other.key, 0.0) + influence
-        return replace(self.ratio(self.debiased), outside=outside)
+        score = replace(self.ratio(self.debiased), outside=outside)
+        if self.effect.per and score.denominator is not None:
+            self._check_denominator(self.effect.per[0], score.denominator)
+        return score
+
+    def _check_denominator(self, name: str, values: np.ndarray) -> None:
+        """Where the controls predict the treatment exactly, only rounding is left to divide by."""
+        if np.abs(values).mean() <= 1e-7 * self.outcome(1).std() * self.riesz().std():
+            raise DataError(
+                f"The controls determine {name!r} exactly, so no variation is left to give its "
+                "effect. Remove the controls that restate it."
+            )
 
     def on_all_rows(self, values: np.ndarray, n: int) -> np.ndarray:
         """An array over the study's rows, spread over all n with zeros elsewhere."""

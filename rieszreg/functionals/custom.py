@@ -11,7 +11,7 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
-from rieszreg.exceptions import DataError, FormulaError, RieszError
+from rieszreg.exceptions import DataError, FormulaError, RieszError, suggest
 from rieszreg.formula.expression import Expression, as_series
 from rieszreg.functionals.effect import Effect, Piece
 from rieszreg.functionals.inputs import Inputs
@@ -99,9 +99,14 @@ class _Traced:
         return value, [self.changes(frame, other) for other in seen]
 
     def changes(self, frame: pd.DataFrame, other: pd.DataFrame) -> Rows:
+        if len(unknown := other.columns.difference(frame.columns)):
+            raise FormulaError(
+                f"{self.call} gives f the column {unknown[0]!r}, which the data lack, so f would "
+                f"ignore it. {suggest(str(unknown[0]), frame.columns)}"
+            )
         return {
             name: columns.clean(other[name], name)
-            for name in frame.columns.intersection(other.columns)
+            for name in other.columns
             if not _same(frame[name], other[name])
         }
 

@@ -17,7 +17,16 @@ from rieszreg.data import columns
 from rieszreg.data.columns import show
 from rieszreg.exceptions import DataError, FormulaError, SizeError, listing
 from rieszreg.functionals.discrete import contrast
-from rieszreg.functionals.effect import Effect, Piece, Row, Subsample, fixed, indicator
+from rieszreg.functionals.effect import (
+    MIN_ARM,
+    MIN_ROWS,
+    Effect,
+    Piece,
+    Row,
+    Subsample,
+    fixed,
+    indicator,
+)
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.registry import builtin
 
@@ -50,6 +59,14 @@ class _Timing:
                 later = (self.cohort > t) & (self.cohort != g) if not_yet else self.cohort == _NEVER
                 yield g, t, min(g, t) - 1, later
 
+    def compares_with_not_yet(self, control: str | None) -> bool:
+        if control is not None:
+            return control == "not_yet"
+        never = self.cohort == _NEVER
+        return (
+            len(np.unique(self.unit[never])) < MIN_ARM if self.unit is not None else not never.any()
+        )
+
 
 def _periods(data: Inputs, name: str) -> tuple[pd.Index, np.ndarray]:
     values = data.sample.column(name)
@@ -75,7 +92,8 @@ def _cohorts(data: Inputs, name: str, owner: str, on: np.ndarray, period: np.nda
     if (reversed_ := last_untreated >= first).any():
         raise DataError(
             f"{name!r} is both on and off, or switches off again, for {owner} "
-            f"{show(names[reversed_.argmax()])}. It must be 0 until adoption and 1 from then on."
+            f"{show(names[reversed_.argmax()])}. It must be 0 until adoption and 1 from then on, "
+            f"as data.groupby({owner!r})[{name!r}].cummax() is on rows sorted by time."
         )
     first[(first != _NEVER) & ((first == 0) | (last_untreated != first - 1))] = _UNKNOWN
     return first[ids]
@@ -93,11 +111,18 @@ def _panel_cell(
     after = row_at_t[timing.unit[before]]
     before, after = before[after >= 0], after[after >= 0]
     treated = timing.cohort[before] == g
-    if treated.all() or not treated.any():
+    pooled = len(timing.periods) > 2
+    enough = (~treated).sum() >= MIN_ARM and len(treated) >= MIN_ROWS
+    if treated.all() or not treated.any() or (pooled and not enough):
         return None
     arms = pd.Categorical.from_codes(treated.astype(int), ["comparison", "treated"])
     subsample = Subsample(before, lambda y: y[after] - y[before], {arm: arms})
-    return replace(contrast(arm, "treated", "comparison", "", among="treated"), subsample=subsample)
+    att = replace(contrast(arm, "treated", "comparison", "", among="treated"), subsample=subsample)
+    if not pooled:
+        return att
+    # The same score, with the treated units' own changes in place of a fit. Nothing is then
+    # learned from them, so a cohort may be a single unit.
+    return replace(att, form=fixed(Piece(-1.0, {arm: "comparison"})), direct=att.weight)
 
 
 def _cross_section_cell(
@@ -142,6 +167,26 @@ def _timing(data: Inputs, d: Any, time: str, owner: str | None, panel: bool, ref
     return _Timing(periods, period, _cohorts(data, arms.name, owner, on, period), unit)
 
 
+def _note(timing: _Timing, not_yet: bool, skipped: list[str]) -> str:
+    said = [f"did compares each cohort with those {'not yet' if not_yet else 'never'} treated."]
+    if unknown := int((timing.cohort == _UNKNOWN).sum()):
+        said.append(
+            f"It leaves out {unknown:,} rows that have no untreated period just before adoption."
+        )
+    if skipped:
+        said.append(f"It has too few rows to compare for {listing(skipped, 3)}.")
+    if timing.unit is not None:
+        if len(timing.unit) < (timing.unit.max() + 1) * len(timing.periods):
+            said.append("The panel is unbalanced: each change uses the units seen in both periods.")
+        cohorts = timing.cohort[np.unique(timing.unit, return_index=True)[1]]
+        sizes = np.bincount(cohorts[~np.isin(cohorts, [_UNKNOWN, _NEVER])])
+        if ((sizes > 0) & (sizes < MIN_ARM)).any():
+            said.append(
+                f"Effects on fewer than {MIN_ARM} units count in averages, but get no row alone."
+            )
+    return " ".join(said)
+
+
 @builtin
 def did(
     data: Inputs,
@@ -159,17 +204,18 @@ def did(
     name, time = data.name(d), data.name(time)
     owner = None if unit is None and group is None else data.name(unit or group)
     timing = _timing(data, d, time, owner, unit is not None, ref)
-    not_yet = control == "not_yet" or (control is None and _NEVER not in timing.cohort)
-    note = f"did compares each cohort with those {'not yet' if not_yet else 'never'} treated."
-    if unknown := int((timing.cohort == _UNKNOWN).sum()):
-        note += (
-            f" It leaves out {unknown:,} rows that have no untreated period just before adoption."
+    if control == "never" and _NEVER not in timing.cohort:
+        raise DataError(
+            f"control='never' needs some that are never treated, but {name!r} is on for every "
+            f"{owner} at some time. Use control='not_yet'."
         )
+    not_yet = timing.compares_with_not_yet(control)
     build = _cross_section_cell if unit is None else _panel_cell
-    effects = []
+    effects, skipped = [], []
     for g, t, base, comparison in timing.cells(not_yet):
         cell = f"cohort {show(timing.periods[g])}, {time} {show(timing.periods[t])}"
         if (effect := build(timing, f"{name} ({cell})", g, t, base, comparison)) is None:
+            skipped.append(cell)
             continue
         rows = [Row()] if t >= g else []
         if len(timing.periods) > 2:
@@ -181,7 +227,6 @@ def did(
                 absorbs=tuple(filter(None, (name, time, owner))),
                 axis="periods since adoption",
                 cluster=None if unit is None else owner,
-                note=note,
             )
         )
     if not any(Row() in effect.rows for effect in effects):
@@ -190,4 +235,5 @@ def did(
             f"untreated rows to compare with. {name!r} must be 1 only while a unit is treated: "
             "for a group dummy, multiply it by the dummy for the later periods."
         )
-    return effects
+    note = _note(timing, not_yet, skipped)
+    return [replace(effect, note=note) for effect in effects]

@@ -18,6 +18,9 @@ from rieszreg.data.columns import Rows
 
 PerRow = Callable[[Rows], np.ndarray]
 
+MIN_ROWS = 10
+MIN_ARM = 5
+
 
 class Piece(NamedTuple):
     """coefficient × f(the row with these columns changed). Each is a scalar or a value a row."""
@@ -54,7 +57,7 @@ class Profile:
 
 @dataclass(frozen=True, eq=False)
 class Effect:
-    """θ = E[weight · (m(W, γ) + direct · Y)] / E[weight], with m the sum of the pieces."""
+    """θ = E[weight · m(W, γ) + direct · Y] / E[weight], with m the sum of the pieces."""
 
     form: Callable[[Rows], list[Piece]]
     moves: tuple[str, ...]  # the columns that the pieces change

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from rieszreg.data import columns
-from rieszreg.exceptions import FormulaError
+from rieszreg.data.columns import show
+from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.functionals.discrete import contrast
 from rieszreg.functionals.effect import Effect, PerRow, Piece, Row, indicator
 from rieszreg.functionals.inputs import Inputs
@@ -31,13 +32,21 @@ def _amount(data: Inputs, d: Any, ref: Any, binary: bool) -> tuple[str, PerRow, 
 @builtin
 def late(data: Inputs, d: Any, z: Any, ref: Any = None) -> list[Effect]:
     name, amount, label = _amount(data, d, ref, binary=False)
+    if (count := len(columns.levels(data.sample.column(data.name(z))))) > 2:
+        raise DataError(
+            f"{data.call} needs an instrument with two levels, but {data.name(z)!r} has "
+            f"{count:,}. Keep two of them, or split it at a threshold first."
+        )
     instrument = data.arms(z)
     if instrument.name == name:
         raise FormulaError(f"In {data.call} the treatment is its own instrument. Use ate({name}).")
     # The ratio is the same whichever level of the instrument comes first.
-    on, off, _ = instrument.pair(instrument.levels[0], data.call)
-    effect = contrast(instrument.name, on, off, label)
-    return [replace(effect, per=(name, amount(data.sample.gather([name]))), absorbs=(name,))]
+    off, on = instrument.levels
+    note = (
+        f"The first stage is the effect on {name} of {instrument.name} = {show(on)} vs {show(off)}."
+    )
+    per = (name, amount(data.sample.gather([name])))
+    return [replace(contrast(instrument.name, on, off, label), per=per, absorbs=(name,), note=note)]
 
 
 def _partial_out(data: Inputs, d: Any, ref: Any, binary: bool) -> Effect:

@@ -21,6 +21,8 @@ class JointTest:
     method: str
     statistic: float
     pvalue: float
+    df_num: int | None = None  # for a Wald test, the number of restrictions
+    df_denom: float = np.inf
 
     def __repr__(self) -> str:
         p = "p < 0.001" if self.pvalue < 0.001 else f"p = {self.pvalue:.3f}"
@@ -35,6 +37,8 @@ def wald_statistic(contrasts: Inference) -> tuple[float, int]:
     if not kept.any():
         raise RieszError("The hypothesis restricts nothing that varies. Name at least one row.")
     rotated = (contrasts.values / size) @ vectors[:, kept]
+    if len(rotated) == 1 and contrasts.denominators is not None:
+        return float(np.max(contrasts.statistics**2)), 1
     return float(rotated**2 @ (1 / roots[kept])), int(kept.sum())
 
 
@@ -42,9 +46,10 @@ def wald_test(contrasts: Inference, hypothesis: str) -> JointTest:
     statistic, rank = wald_statistic(contrasts)
     df = contrasts.df.min()
     if np.isinf(df):
-        return JointTest(hypothesis, f"chi2({rank})", statistic, float(chdtrc(rank, statistic)))
+        pvalue = float(chdtrc(rank, statistic))
+        return JointTest(hypothesis, f"chi2({rank})", statistic, pvalue, rank)
     pvalue = float(fdtrc(rank, df, statistic / rank))
-    return JointTest(hypothesis, f"F({rank}, {df:.0f})", statistic / rank, pvalue)
+    return JointTest(hypothesis, f"F({rank}, {df:.0f})", statistic / rank, pvalue, rank, df)
 
 
 def sup_test(contrasts: Inference, hypothesis: str) -> JointTest:
@@ -57,6 +62,23 @@ def sup_test(contrasts: Inference, hypothesis: str) -> JointTest:
     )
 
 
+def check_consistent(matrix: np.ndarray, target: np.ndarray) -> None:
+    solution = np.linalg.lstsq(matrix, target)[0]
+    if not np.allclose(matrix @ solution, target, rtol=0, atol=1e-8 * np.abs(target).max()):
+        raise RieszError("The restrictions contradict each other. Test them apart, with t_test.")
+
+
+def _with_plain_names(text: str, labels: list[str], names: list[str]) -> str:
+    """Spaces inside a label don't matter, and nor do the brackets of a functional's only row."""
+    stems = [label[: label.rfind(")[") + 1] for label in labels]
+    known = {s: name for s, name in zip(stems, names, strict=True) if s and stems.count(s) == 1}
+    known |= dict(zip(labels, names, strict=True))
+    longest_first = sorted(known, key=len, reverse=True)
+    patterns = (r"\s*".join(map(re.escape, "".join(label.split()))) for label in longest_first)
+    pattern = r"(?<!\w)(?:" + "|".join(f"({each})" for each in patterns) + r")(?![\w\[])"
+    return re.sub(pattern, lambda match: known[longest_first[(match.lastindex or 1) - 1]], text)
+
+
 def restrictions(hypothesis: Any, labels: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """R and q of Rθ = q, from text, a matrix or a pair (R, q), as in statsmodels."""
     from formulaic.errors import FormulaicError
@@ -67,9 +89,7 @@ def restrictions(hypothesis: Any, labels: list[str]) -> tuple[np.ndarray, np.nda
         hypothesis = ", ".join(hypothesis)
     specification = hypothesis
     if isinstance(hypothesis, str):
-        longest_first = sorted(labels, key=len, reverse=True)
-        pattern = r"(?<!\w)(?:" + "|".join(map(re.escape, longest_first)) + r")(?!\w)"
-        specification = re.sub(pattern, lambda match: names[labels.index(match[0])], hypothesis)
+        specification = _with_plain_names(hypothesis, labels, names)
     try:
         parsed = LinearConstraints.from_spec(specification, variable_names=names)
         matrix = np.asarray(parsed.constraint_matrix, float)

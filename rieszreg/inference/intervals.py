@@ -76,10 +76,17 @@ class Inference:
         )
 
     def mapped(self, jacobian: np.ndarray, values: np.ndarray | None = None) -> Inference:
-        """Linear combinations, or by the delta method the functions with these values."""
+        """Linear combinations, or by the delta method the functions with these values.
+
+        A function of one ratio alone keeps that ratio's denominator.
+        """
         df = np.where(jacobian != 0, self.df, np.inf).min(axis=1)
         values = jacobian @ self.values if values is None else values
-        return Inference(values, jacobian @ self.covariance @ jacobian.T, df)
+        noisy = self.denominators
+        if noisy is not None:
+            alone = jacobian * (np.count_nonzero(jacobian, axis=1) == 1)[:, None]
+            noisy = Denominators((alone != 0) @ noisy.variance, alone @ noisy.covariance)
+        return Inference(values, jacobian @ self.covariance @ jacobian.T, df, noisy)
 
     @property
     def statistics(self) -> np.ndarray:

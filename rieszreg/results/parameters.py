@@ -162,28 +162,33 @@ class Parameters(TableInterop):
         rows = pd.DataFrame(self._inference.band(alpha), index=labels)
         return plot_forest(rows, xlabel=xlabel, alpha=alpha, ax=ax)
 
-    def _restricted(self, hypothesis: Any) -> tuple[Inference, np.ndarray]:
-        matrix, target = hypotheses.restrictions(hypothesis, self._labels)
-        return self._inference.mapped(matrix), target
+    def _departures(self, matrix: np.ndarray, target: np.ndarray) -> Inference:
+        return self._inference.mapped(matrix, matrix @ self._inference.values - target)
 
     def t_test(self, hypothesis: Any) -> ContrastResults:
         """Test each linear restriction alone, as in `"ate(a) - ate(b) = 0"`, or give a matrix."""
         from statsmodels.stats.contrast import ContrastResults
 
-        contrasts, target = self._restricted(hypothesis)
-        statistic, df = (contrasts.values - target) / contrasts.se, contrasts.df.min()
+        matrix, target = hypotheses.restrictions(hypothesis, self._labels)
+        contrasts, departures = self._inference.mapped(matrix), self._departures(matrix, target)
+        statistic, df = departures.statistics, contrasts.df.min()
         reference = {"distribution": "norm"} if np.isinf(df) else {"t": statistic, "df_denom": df}
-        return ContrastResults(
+        test = ContrastResults(
             effect=contrasts.values, statistic=statistic, sd=contrasts.se, **reference
         )
+        # statsmodels knows neither Fieller's intervals nor degrees of freedom that vary by row.
+        test.pvalue = np.squeeze(departures.pvalues)
+        test.conf_int = lambda alpha=0.05: np.column_stack(contrasts.limits(alpha))
+        return test
 
     def wald_test(self, hypothesis: Any = None) -> JointTest:
         """Test linear restrictions together. By default, that every row is zero."""
-        everything = np.eye(len(self._places))
-        contrasts, target = self._restricted(everything if hypothesis is None else hypothesis)
+        stated = np.eye(len(self._places)) if hypothesis is None else hypothesis
+        matrix, target = hypotheses.restrictions(stated, self._labels)
+        hypotheses.check_consistent(matrix, target)
         text = "every row is zero" if hypothesis is None else "the restrictions hold"
         text = hypothesis if isinstance(hypothesis, str) else text
-        return hypotheses.wald_test(replace(contrasts, values=contrasts.values - target), text)
+        return hypotheses.wald_test(self._departures(matrix, target), text)
 
     def _from_their_mean(self, keys: list[object]) -> Inference | None:
         """Each row less the mean of the rows with its key. Rows without a key are left out."""
@@ -220,10 +225,14 @@ class Parameters(TableInterop):
         """
         labels, values, jacobian = delta_method(function, self.params, self._inference.se, name)
         note = "Standard errors are by the delta method."
+        if (noisy := self._inference.denominators) is not None and jacobian[
+            :, noisy.variance > 0
+        ].any():
+            note += " It needs a strong instrument: check the first stage."
         about = replace(self._description, notes=[*self._description.notes, note])
-        scores = self._scores
+        scores, known = self._scores, dict(zip(self._labels, self._places, strict=True))
         return Parameters(
-            [Place(label) for label in labels],
+            [known.get(label, Place(label)) for label in labels],
             self._inference.mapped(jacobian, values),
             lambda: jacobian @ scores(),
             about,
