@@ -36,7 +36,7 @@ def _with_required_clusters(intake: Intake, estimands: list[Estimand]) -> Intake
     return intake
 
 
-def fit_targets(intake: Intake, options: Options) -> tuple[Intake, list[Target]]:
+def build_estimands(intake: Intake, options: Options) -> tuple[list[Estimand], Intake]:
     """The intake comes back with the columns and clusters that the functionals added."""
     estimands = []
     for call in intake.calls:
@@ -44,7 +44,11 @@ def fit_targets(intake: Intake, options: Options) -> tuple[Intake, list[Target]]
             call, intake, not isinstance(options.regression, Selector)
         )
         estimands.append(estimand)
-    intake = _with_required_clusters(intake, estimands)
+    return estimands, _with_required_clusters(intake, estimands)
+
+
+def fit_targets(intake: Intake, options: Options) -> tuple[Intake, list[Target]]:
+    estimands, intake = build_estimands(intake, options)
     sampling = intake.sampling()
     groups = share_dictionaries(estimands)
     repeats = 1 if intake.folds else options.repeats

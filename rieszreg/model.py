@@ -15,6 +15,7 @@ from rieszreg.fitting import fit_targets
 from rieszreg.planning.intake import Intake, read_inputs
 from rieszreg.planning.options import MAX_COLUMNS, Options
 from rieszreg.results.results import Results
+from rieszreg.trimming import trimmed
 
 _LASSO = Lasso()
 
@@ -42,6 +43,7 @@ class DML:
         cluster: Any = None,
         weights: Any = None,
         missing: str = "drop",
+        trim: float | bool | None = None,
         dictionary: str = "auto",
         folds: Any = 5,
         repeats: int | str = "auto",
@@ -60,6 +62,8 @@ class DML:
             cluster: A column name or an array, or a list of two for two-way clusters.
             weights: Sampling weights, as a column name or an array. Their scale does not matter.
             missing: `"drop"` rows with a missing value in a used column, or `"raise"`.
+            trim: Drop the rows whose cross-fitted chance of an arm is below this cut-off, which
+                changes the target. `True` picks the cut-off with the smallest variance.
             dictionary: `"auto"` adds products with the treatment and lets continuous controls
                 bend. `"linear"` omits the bends. `"as_written"` adds nothing.
             folds: The number of folds, or the name of a column of fold labels.
@@ -86,6 +90,7 @@ class DML:
             regression=regression,
             max_columns=max_columns,
             progress=progress,
+            trim=trim,
         )
         intake = read_inputs(
             formula,
@@ -101,8 +106,11 @@ class DML:
 
     def fit(self) -> Results:
         """Cross-fit the regression and the representer."""
-        intake, targets = fit_targets(self._intake, self._options)
-        return Results(intake, self._options, targets)
+        intake, options = self._intake, self._options
+        if options.trim:
+            intake, options = trimmed(intake, options)
+        intake, targets = fit_targets(intake, options)
+        return Results(intake, options, targets)
 
 
 def dml(formula: str, data: Any, **options: Any) -> Results:

@@ -13,7 +13,7 @@ from rieszreg.dictionary.matrices import dense
 from rieszreg.exceptions import listing
 from rieszreg.overlap import gaps
 from rieszreg.overlap.controls import Controls
-from rieszreg.overlap.gaps import NEARLY_ALL, Gap, Need
+from rieszreg.overlap.gaps import Gap, Need
 from rieszreg.overlap.propensity import Index, relatedness
 
 MATERIAL_SHARE = 0.15

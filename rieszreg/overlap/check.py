@@ -71,7 +71,8 @@ def _arms_error(label: str, effect: Effect, needs: list[Need], finding: Finding)
     return OverlapError(f"{cause} {remedy}")
 
 
-def check_overlap(plan: Plan) -> None:
+def check_overlap(plan: Plan, material: float = MATERIAL_SHARE) -> None:
+    """`material` is the least share of rows without a needed arm that is refused."""
     study = plan.study
     if study.task.dictionary.static.width == 1:
         return
@@ -94,7 +95,7 @@ def check_overlap(plan: Plan) -> None:
 
     for estimand, effect in plan.members:
         if needs := needed_arms(study, effect):
-            check_arms(estimand, effect, needs, MATERIAL_SHARE)
+            check_arms(estimand, effect, needs, material)
         amounts = {name: name for name in effect.moves if name not in discrete}
         if effect.per and not effect.moves:
             name, column = effect.per[0], study.task.outcomes[1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from rieszreg.crossfit.learner import check_learner
@@ -42,6 +42,7 @@ class Options:
     regression: Any
     max_columns: int
     progress: bool | str
+    trim: float | bool | None = None
 
     def __post_init__(self) -> None:
         _check_choice("missing", self.missing, ("drop", "raise"))
@@ -58,6 +59,12 @@ class Options:
                     f"repeats={self.repeats} cannot redraw folds that a column fixes. "
                     "Leave one of the two out."
                 )
+        cutoff = isinstance(self.trim, Real) and 0 <= float(self.trim) < 0.5
+        if not (cutoff or self.trim is None or self.trim is True):
+            raise RieszError(
+                f"trim={self.trim!r} must be a propensity score below 0.5, such as 0.05 to keep "
+                "scores from 0.05 to 0.95, or True to have one chosen."
+            )
         if not isinstance(self.riesz, Selector):
             raise RieszError(
                 f"riesz={self.riesz!r} is not known. The representer is learned by Lasso() or "

@@ -145,6 +145,19 @@ class Summary:
         return lines
 
 
+class Summarized:
+    """A report that prints as its summary."""
+
+    def summary(self) -> Summary:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+
 def _facts_html(facts: list[Fact]) -> str:
     value_cell = (
         '<td colspan="3" style="text-align:left;max-width:40em;overflow-wrap:anywhere">'

@@ -56,6 +56,14 @@ def describe(
     )
     table_facts |= {"Dictionary size": size, "Method": f"DML ({options.method})"}
     notes = list(dict.fromkeys(filter(None, (member.effect.note for member in members))))
+    if options.trim:
+        lost = intake.dropped.get("trimmed", 0)
+        table_facts["Trimmed at"] = facts["Trimmed at"] = f"{options.trim:g}"
+        notes.append(
+            f"Trimming changes the target to the rows whose cross-fitted propensity score for each "
+            f"arm is at least {options.trim:g}. That leaves out {lost:,} rows "
+            f"({lost / (lost + sampling.n):.1%}). Standard errors take the rows kept as given."
+        )
     if len(studies[0].clusters) < len(sampling.clusters):
         notes.append(
             "The controls hold cluster dummies, so folds split rows inside those clusters."

@@ -6,35 +6,30 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from numbers import Real
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from rieszreg.exceptions import RieszError
 from rieszreg.functionals.did import GROUP_TIME
-from rieszreg.inference import hypotheses
-from rieszreg.inference.hypotheses import JointTest
-from rieszreg.planning.estimands import check_bandwidth
 from rieszreg.planning.intake import Intake
 from rieszreg.planning.options import Options
-from rieszreg.report.plots import plot_curves
 from rieszreg.report.summary import Summary
 from rieszreg.results import description
 from rieszreg.results.assembly import FIRST_STAGE, Assembled, assemble
+from rieszreg.results.curves import Curves
+from rieszreg.results.diagnostics import Diagnostics
+from rieszreg.results.functions import by_row
 from rieszreg.results.parameters import Parameters
 from rieszreg.results.projection import project
+from rieszreg.results.sensitivity import Benchmarks, Scenario, Sensitivity, analyse
 from rieszreg.scores import Fitted, Score, averaged
 from rieszreg.targets import Part, Target
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _ROWS_OF_A_CURVE = 7
 
 
-class Results(Parameters):
+class Results(Curves):
     """Debiased estimates, with the cross-fitted functions behind them."""
 
     def __init__(self, intake: Intake, options: Options, targets: list[Target]) -> None:
@@ -71,17 +66,7 @@ class Results(Parameters):
     def _by_row(
         self, values: Callable[[Target, Fitted], np.ndarray], shared: bool
     ) -> pd.Series | pd.DataFrame:
-        """A Series, or a column for each function where there are several."""
-        found: dict[int, tuple[str, np.ndarray]] = {}
-        for target in self._targets:
-            for member in target.members:
-                spread = np.full(self.nobs, np.nan)
-                positions = member.study.positions
-                spread[slice(None) if positions is None else positions] = values(target, member)
-                label = target.place().label if positions is None else member.effect.moves[0]
-                found.setdefault(id(member.study if shared else member.effect), (label, spread))
-        frame = pd.DataFrame(dict(found.values()), index=self._description.index)
-        return frame.iloc[:, 0] if frame.shape[1] == 1 else frame
+        return by_row(self._targets, self._description.index, values, shared)
 
     @property
     def riesz(self) -> pd.Series | pd.DataFrame:
@@ -114,65 +99,35 @@ class Results(Parameters):
         columns = {"plug_in": column(Fitted.plug_in), "weighting": column(Fitted.weighted_outcome)}
         return pd.DataFrame(columns | {"doubly_robust": self.params, "se": self.bse})
 
-    @property
-    def _curve(self) -> np.ndarray:
-        return np.flatnonzero([place.point is not None for place in self._places])
+    def diagnostics(self) -> Diagnostics:
+        """Balance, the distribution of α̂, influential rows, out-of-fold fit and selected terms."""
+        return Diagnostics(self._targets, self._all, self._description)
 
-    def _require_curve(self) -> np.ndarray:
-        if not len(self._curve):
-            raise RieszError("These results hold no curve. Add along=v to the functional.")
-        return self._curve
-
-    def band(
+    def sensitivity(
         self,
-        alpha: float = 0.05,
+        cf_y: float = 0.03,
+        cf_d: float = 0.03,
+        rho: float = 1.0,
         *,
-        bandwidth: float | None = None,
-        smoothness: float | None = None,
-    ) -> pd.DataFrame:
-        """Simultaneous (`lower`, `upper`) and pointwise limits at each point or group.
+        benchmark: Benchmarks = None,
+        alpha: float = 0.05,
+        null: float = 0.0,
+        refine: bool = True,
+    ) -> Sensitivity:
+        """Bounds on each average under an unobserved confounder, and its robustness value.
 
         Args:
-            alpha: One minus the level.
-            bandwidth: The half-width of the windows, in place of the data-driven one.
-            smoothness: A bound M on |θ″|. The band then allows for the worst bias of such a curve.
+            cf_y: The share of the outcome's residual variance that the confounder explains.
+            cf_d: The share of the representer's variance that it accounts for.
+            rho: The correlation of the two errors that it causes. 1 is the worst case.
+            benchmark: Controls to refit without, one at a time. An inner list goes out together.
+            alpha: One minus the level of each one-sided confidence limit.
+            null: The value that the robustness value is measured against.
+            refine: Let α̂ bend in a second stage. Without it the bounds tend to be too tight.
         """
-        smoothed = any(part.smoother for part in self._parts)
-        if not smoothed and (bandwidth is not None or smoothness is not None):
-            raise RieszError("bandwidth= and smoothness= need a smooth curve. Add along=v.")
-        parts, assembled = self._parts, self._all
-        if check_bandwidth(bandwidth) is not None:
-            parts = [part for target in self._targets for part in target.parts(bandwidth)]
-            assembled = assemble(parts, assembled.sampling)
-        rows = assembled.panel("")
-        on_curve = [i for i in rows if assembled.places[i].point is not None]
-        rows = np.array(on_curve) if on_curve else rows
-        places = [assembled.places[i] for i in rows]
-        bias = None if smoothness is None else _worst_biases(parts, smoothness)[rows]
-        points = [p.point if on_curve else p.group or p.label for p in places]
-        band = pd.DataFrame({"point": points} | assembled.inference.subset(rows).band(alpha, bias))
-        families, groups = {p.family for p in places}, {p.group for p in places}
-        if len(families) > 1 or (on_curve and len(groups) > 1):
-            named = len(families) > 1
-            band["curve"] = [
-                ", ".join(filter(None, [p.family * named, p.group * bool(on_curve)]))
-                for p in places
-            ]
-        return band
-
-    def test_zero(self) -> JointTest:
-        """A sup-t test that the curve is zero at every point."""
-        return hypotheses.sup_test(
-            self._inference.subset(self._require_curve()), "the curve is zero"
-        )
-
-    def test_constant(self) -> JointTest:
-        """A sup-t test that each curve is flat."""
-        self._require_curve()
-        keys = [None if p.point is None else (p.family, p.group) for p in self._places]
-        if (contrasts := self._from_their_mean(keys)) is None:
-            raise RieszError("A curve at one point is always constant. Give at= more points.")
-        return hypotheses.sup_test(contrasts, "the curve is constant")
+        scenario = Scenario(cf_y, cf_d, rho, alpha, null)
+        fit = (self._intake, self._options, self._targets, self.df)
+        return analyse(*fit, scenario, benchmark, refine)
 
     def project(self, terms: str) -> Parameters:
         """The best linear projection of the effect on some controls, such as `"age + educ"`."""
@@ -186,7 +141,8 @@ class Results(Parameters):
             project(target, terms, self._intake, caller, prefix)
             for target, prefix in zip(targets, prefixes, strict=True)
         ]
-        title = f"Best linear projection of {', '.join(dict.fromkeys(t.estimand.label for t in targets))}"
+        labels = ", ".join(dict.fromkeys(target.estimand.label for target in targets))
+        title = f"Best linear projection of {labels}"
         return self._panel(assemble(parts, self._all.sampling), "", title)
 
     def summary(self, alpha: float = 0.05) -> Summary:
@@ -212,68 +168,9 @@ class Results(Parameters):
             notes += [repr(self.test_zero()), repr(self.test_constant())]
         return self._summary(panels, description.bandwidth_fact(self._parts), notes, alpha)
 
-    def plot(
-        self,
-        alpha: float = 0.05,
-        ax: Axes | None = None,
-        *,
-        bandwidth: float | None = None,
-        smoothness: float | None = None,
-    ) -> Axes:
-        """A curve with both bands and the data's density, or else a forest plot."""
-        if not len(self._curve) and bandwidth is None and smoothness is None:
-            return super().plot(alpha, ax)
-        band = self.band(alpha, bandwidth=bandwidth, smoothness=smoothness)
-        places = [self._places[i] for i in self._curve]
-        if len(axes := {place.axis for place in places}) > 1:
-            raise RieszError("The curves run along different variables. Fit and plot each alone.")
-        families = {place.family for place in places}
-        ylabel = f"{families.pop()} on {self.outcome}" if len(families) == 1 else self.outcome
-        smoothed = [t for t in self._targets if t.estimand.along]
-        smooth = any(p.smoother and p.smoother.bandwidths.any() for p in self._parts)
-        discrete = not smooth or any(
-            t.estimand.at is not None and len(t.estimand.at) < 12 for t in smoothed
-        )
-        density = _density(smoothed[0], band["point"]) if smooth else None
-        return plot_curves(
-            band,
-            xlabel=axes.pop(),
-            ylabel=ylabel,
-            density=density,
-            discrete=discrete,
-            alpha=alpha,
-            ax=ax,
-        )
-
 
 def _unlisted(part: Part) -> list:
     if part.smoother is None or len(part.places) <= 20:
         return []
     shown = np.linspace(0, len(part.places) - 1, _ROWS_OF_A_CURVE).round()
     return [place for i, place in enumerate(part.places) if i not in shown]
-
-
-def _worst_biases(parts: list[Part], smoothness: float) -> np.ndarray:
-    if not isinstance(smoothness, Real) or not 0 <= smoothness < np.inf:
-        raise RieszError(f"smoothness={smoothness!r} must be a bound on |θ″|: zero or more.")
-    each = [
-        part.smoother.worst_bias(part.score)
-        if part.smoother and part.score
-        else [0.0] * len(part.places)
-        for part in parts
-    ]
-    return smoothness * np.concatenate(each)
-
-
-def _density(target: Target, points: pd.Series) -> pd.DataFrame | None:
-    if points.min() == points.max():
-        return None
-    from scipy.ndimage import gaussian_filter1d
-
-    span = (points.min(), points.max())
-    counts, edges = np.histogram(target.v, 100, span, weights=target.sampling.weights)
-    width = max(40 * target.sampling.n**-0.25, 50 / len(np.unique(points)))
-    centres = np.linspace(edges[0], edges[-1], len(counts))
-    return pd.DataFrame(
-        {"point": centres, "density": gaussian_filter1d(counts / counts.sum(), width)}
-    )

@@ -1,0 +1,148 @@
+"""Bands, tests and plots for the rows of a result that form curves."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.exceptions import RieszError
+from rieszreg.inference import hypotheses
+from rieszreg.inference.hypotheses import JointTest
+from rieszreg.planning.estimands import check_bandwidth
+from rieszreg.report.plots import plot_curves
+from rieszreg.results.assembly import Assembled, assemble
+from rieszreg.results.parameters import Parameters
+from rieszreg.targets import Part, Target
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Curves(Parameters):
+    """Estimates that keep their scores, so that a curve can be smoothed again."""
+
+    _targets: list[Target]
+    _parts: list[Part]
+    _all: Assembled
+
+    @property
+    def _curve(self) -> np.ndarray:
+        return np.flatnonzero([place.point is not None for place in self._places])
+
+    def _require_curve(self) -> np.ndarray:
+        if not len(self._curve):
+            raise RieszError("These results hold no curve. Add along=v to the functional.")
+        return self._curve
+
+    def band(
+        self,
+        alpha: float = 0.05,
+        *,
+        bandwidth: float | None = None,
+        smoothness: float | None = None,
+    ) -> pd.DataFrame:
+        """Simultaneous (`lower`, `upper`) and pointwise limits at each point or group.
+
+        Args:
+            alpha: One minus the level.
+            bandwidth: The half-width of the windows, in place of the data-driven one.
+            smoothness: A bound M on |θ″|. The band then allows for the worst bias of such a curve.
+        """
+        smoothed = any(part.smoother for part in self._parts)
+        if not smoothed and (bandwidth is not None or smoothness is not None):
+            raise RieszError("bandwidth= and smoothness= need a smooth curve. Add along=v.")
+        parts, assembled = self._parts, self._all
+        if check_bandwidth(bandwidth) is not None:
+            parts = [part for target in self._targets for part in target.parts(bandwidth)]
+            assembled = assemble(parts, assembled.sampling)
+        rows = assembled.panel("")
+        on_curve = [i for i in rows if assembled.places[i].point is not None]
+        rows = np.array(on_curve) if on_curve else rows
+        places = [assembled.places[i] for i in rows]
+        bias = None if smoothness is None else _worst_biases(parts, smoothness)[rows]
+        points = [p.point if on_curve else p.group or p.label for p in places]
+        band = pd.DataFrame({"point": points} | assembled.inference.subset(rows).band(alpha, bias))
+        families, groups = {p.family for p in places}, {p.group for p in places}
+        if len(families) > 1 or (on_curve and len(groups) > 1):
+            named = len(families) > 1
+            band["curve"] = [
+                ", ".join(filter(None, [p.family * named, p.group * bool(on_curve)]))
+                for p in places
+            ]
+        return band
+
+    def test_zero(self) -> JointTest:
+        """A sup-t test that the curve is zero at every point."""
+        return hypotheses.sup_test(
+            self._inference.subset(self._require_curve()), "the curve is zero"
+        )
+
+    def test_constant(self) -> JointTest:
+        """A sup-t test that each curve is flat."""
+        self._require_curve()
+        keys = [None if p.point is None else (p.family, p.group) for p in self._places]
+        if (contrasts := self._from_their_mean(keys)) is None:
+            raise RieszError("A curve at one point is always constant. Give at= more points.")
+        return hypotheses.sup_test(contrasts, "the curve is constant")
+
+    def plot(
+        self,
+        alpha: float = 0.05,
+        ax: Axes | None = None,
+        *,
+        bandwidth: float | None = None,
+        smoothness: float | None = None,
+    ) -> Axes:
+        """A curve with both bands and the data's density, or else a forest plot."""
+        if not len(self._curve) and bandwidth is None and smoothness is None:
+            return super().plot(alpha, ax)
+        band = self.band(alpha, bandwidth=bandwidth, smoothness=smoothness)
+        places = [self._places[i] for i in self._curve]
+        if len(axes := {place.axis for place in places}) > 1:
+            raise RieszError("The curves run along different variables. Fit and plot each alone.")
+        families = {place.family for place in places}
+        ylabel = f"{families.pop()} on {self.outcome}" if len(families) == 1 else self.outcome
+        smoothed = [t for t in self._targets if t.estimand.along]
+        smooth = any(p.smoother and p.smoother.bandwidths.any() for p in self._parts)
+        discrete = not smooth or any(
+            t.estimand.at is not None and len(t.estimand.at) < 12 for t in smoothed
+        )
+        density = _density(smoothed[0], band["point"]) if smooth else None
+        return plot_curves(
+            band,
+            xlabel=axes.pop(),
+            ylabel=ylabel,
+            density=density,
+            discrete=discrete,
+            alpha=alpha,
+            ax=ax,
+        )
+
+
+def _worst_biases(parts: list[Part], smoothness: float) -> np.ndarray:
+    if not isinstance(smoothness, Real) or not 0 <= float(smoothness) < np.inf:
+        raise RieszError(f"smoothness={smoothness!r} must be a bound on |θ″|: zero or more.")
+    each = [
+        part.smoother.worst_bias(part.score)
+        if part.smoother and part.score
+        else [0.0] * len(part.places)
+        for part in parts
+    ]
+    return smoothness * np.concatenate(each)
+
+
+def _density(target: Target, points: pd.Series) -> pd.DataFrame | None:
+    if points.min() == points.max():
+        return None
+    from scipy.ndimage import gaussian_filter1d
+
+    span = (points.min(), points.max())
+    counts, edges = np.histogram(target.v, 100, span, weights=target.sampling.weights)
+    width = max(40 * target.sampling.n**-0.25, 50 / len(np.unique(points)))
+    centres = np.linspace(edges[0], edges[-1], len(counts))
+    return pd.DataFrame(
+        {"point": centres, "density": gaussian_filter1d(counts / counts.sum(), width)}
+    )

@@ -1,0 +1,151 @@
+"""What a referee asks of a fit: balance, weights, influence, fit and selection."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.exceptions import RieszError, suggest
+from rieszreg.report import diagnostic_plots as plots
+from rieszreg.report.summary import Summarized, Summary
+from rieszreg.results import measures
+from rieszreg.results.assembly import Assembled
+from rieszreg.results.balance import Unadjusted, balance
+from rieszreg.results.functions import named_members
+from rieszreg.results.parameters import Description
+from rieszreg.scores import Fitted
+from rieszreg.targets import Target
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+KINDS = ("balance", "riesz", "influence", "fit", "terms")
+_SHOWN_CONTROLS = 12
+_SHOWN_ROWS = 5
+_SHOWN_TERMS = 5
+
+
+def _by_arm(member: Fitted) -> dict[str, np.ndarray]:
+    arms = member.study.compared_arms(member.index) or {"all": np.ones(member.study.sample.n, bool)}
+    # A cell's arms are named after the cell, which labels the row already.
+    own = "" if member.study.positions is None else f"{member.effect.moves[0]} = "
+    return {label.removeprefix(own): rows for label, rows in arms.items()}
+
+
+class Diagnostics(Summarized):
+    """Checks on the two fitted functions. Tables are indexed first by functional.
+
+    Attributes:
+        balance: Each control's imbalance `before` and `after` weighting by α̂.
+        riesz: The quantiles of α̂ in each arm, with its `rows` and `effective` size.
+        influence: The rows whose removal would `change` an estimate most.
+        fit: Out-of-fold `r2` and `rmse` of the regression, and the representer's `riesz_loss`
+            beside the `unadjusted_loss` of one that ignores the controls.
+        terms: For each function, the share of fits that `selected` a term, and its mean coefficient.
+    """
+
+    def __init__(self, targets: Sequence[Target], assembled: Assembled, about: Description) -> None:
+        self._members, self._about = named_members(targets, shared=False), about
+        balances, spreads, fits, terms = {}, {}, {}, {}
+        for label, (target, member) in self._members.items():
+            weights, alpha = self._weights(label), target.representer(member)
+            rows = slice(None) if member.study.positions is None else member.study.positions
+            plain = Unadjusted.of(member, weights)
+            fits[label] = measures.held_out_fit(member, weights, plain)
+            mass = weights if target.tilt is None else weights * target.tilt[rows]
+            plain = plain if target.tilt is None else Unadjusted.of(member, mass)
+            balances[label] = balance(member, mass, plain)
+            for arm, own in _by_arm(member).items():
+                spreads[label, arm] = measures.distribution(alpha[own], weights[own])
+            problems = {"representer": member.index, "regression": len(member.study.task.effects)}
+            for function, problem in problems.items():
+                if problem in member.repeats[0].coefficients:
+                    terms[label, function] = measures.selected_terms(member, problem)
+        self.balance = pd.concat(balances, names=["functional"])
+        self.riesz = pd.DataFrame.from_dict(spreads, "index").rename_axis(["functional", "arm"])
+        self.fit = pd.DataFrame.from_dict(fits, "index").rename_axis("functional")
+        self.terms = pd.concat(terms, names=["functional", "function"])
+        self.influence = measures.influential_rows(assembled, about.index)
+
+    @property
+    def effective_size(self) -> pd.Series:
+        """The effective sample size of each arm."""
+        return self.riesz["effective"]
+
+    def _weights(self, label: str) -> np.ndarray:
+        study = self._members[label][1].study
+        name = study.task.weight
+        return np.ones(study.sample.n) if name is None else study.sample.column(name)
+
+    def summary(self) -> Summary:
+        """The head of each table, as text, HTML, LaTeX or Markdown."""
+        worst = np.argsort(-self.balance.abs().max(axis=1).to_numpy(), kind="stable")
+        counts = self.terms.groupby(level=[0, 1], sort=False)["selected"].sum().round(1)
+        fit = self.fit.set_axis(["R-squared", "RMSE", "Riesz loss", "unadjusted"], axis=1)
+        influence = self.influence.head(_SHOWN_ROWS).rename(columns={"in_se": "in std err"})
+        panels = {
+            "Balance": self._short(self.balance.iloc[worst[:_SHOWN_CONTROLS]].round(3)),
+            "Representer": self._short(self.riesz.round({"effective": 0})),
+            "Most influential rows": influence,
+            "Out-of-fold fit": fit.round({"R-squared": 3}),
+            "Selected terms": self._short(counts.to_frame("terms in the average fit")),
+        }
+        notes = [
+            "Balance is the difference in means between arms or samples, in standard deviations of "
+            "the control; for a continuous or partialled-out treatment, it is their correlation.",
+            "A row's change is about what dropping it would do to the estimate. A lower Riesz loss "
+            "is better, and 'unadjusted' is that of a representer without controls.",
+        ]
+        if len(self.balance) > _SHOWN_CONTROLS:
+            notes[0] += f" These are the worst {_SHOWN_CONTROLS} of {len(self.balance):,} rows."
+        if len(self._members) == 1:
+            chosen = self._short(self.terms[self.terms["penalized"]])
+            for function, rows in chosen.groupby(level=0, sort=False):
+                names = ", ".join(rows.index.get_level_values("term")[:_SHOWN_TERMS])
+                notes.append(f"Selected most often for the {function}: {names}.")
+        facts = {name: self._about.facts[name] for name in ("Formula", "No. observations")}
+        return Summary("Diagnostics", facts, {k: v for k, v in panels.items() if len(v)}, notes)
+
+    def _short(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table.droplevel(0) if len(self._members) == 1 else table
+
+    def plot(
+        self, kind: str | None = None, *, of: str | None = None, ax: Axes | None = None
+    ) -> Axes | Figure:
+        """One plot on its axes, or without `kind` a figure with the first four.
+
+        Args:
+            kind: "balance", "riesz", "influence", "fit" or "terms".
+            of: The functional, as the tables label it. The default is the first.
+            ax: Axes to draw one kind on.
+        """
+        of = next(iter(self._members)) if of is None else of
+        if of not in self._members:
+            raise RieszError(f"No functional is labelled {of!r}. {suggest(str(of), self._members)}")
+        if kind is None and ax is None:
+            figure, axes = plots.new_grid(of)
+            for each, panel in zip(KINDS, axes, strict=False):
+                self.plot(each, of=of, ax=panel)
+            return figure
+        target, member = self._members[of]
+
+        def own(table: pd.DataFrame) -> pd.DataFrame:
+            return table[table.index.get_level_values(0) == of].droplevel(0)
+
+        if kind == "balance":
+            return plots.plot_balance(own(self.balance), ax)
+        if kind == "riesz":
+            alpha = target.representer(member)
+            return plots.plot_riesz({arm: alpha[rows] for arm, rows in _by_arm(member).items()}, ax)
+        if kind == "influence":
+            return plots.plot_influence(self.influence["in_se"], ax)
+        if kind == "fit":
+            bins = measures.calibration(member, self._weights(of))
+            return plots.plot_calibration(bins, self._about.outcome, ax)
+        if kind == "terms":
+            return plots.plot_terms(own(self.terms), ax)
+        raise RieszError(f"kind={kind!r} names no single plot. {suggest(str(kind), KINDS)}")
