@@ -3,35 +3,55 @@
 from __future__ import annotations
 
 import sys
-import time
+import threading
 from typing import Any
 
 DELAY = 2.0
+_TICKS = 1_000
+_LAYOUT = "{desc}: {percentage:3.0f}%|{bar}| {remaining} left"
+
+
+def _is_watched() -> bool:
+    """Whether messages go to a terminal or a notebook, and not to a file or a pipe."""
+    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    return in_notebook or getattr(sys.stderr, "isatty", bool)()
 
 
 class Progress:
-    """Counts shares of the whole job. "auto" is silent where the output is a file or a pipe."""
+    """Counts shares of the whole job. With "auto", a timer shows the bar, even in a long step."""
 
     def __init__(self, show: bool | str = False) -> None:
-        watched = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
-        self._wanted = watched if show == "auto" else bool(show)
-        self._due = time.monotonic() + (DELAY if show == "auto" else 0)
+        self.scale = 1.0  # the share of the job that the current part is
         self._done = 0.0
         self._bar: Any = None
-        self.scale = 1.0  # the share of the job that the current part is
+        self._timer: threading.Timer | None = None
+        if show != "auto":
+            if show:
+                self._show()
+        elif _is_watched():
+            self._timer = threading.Timer(DELAY, self._show)
+            self._timer.daemon = True
+            self._timer.start()
+
+    @property
+    def _ticks(self) -> int:
+        return min(round(self._done * _TICKS), _TICKS)
+
+    def _show(self) -> None:
+        from tqdm import tqdm
+
+        self._bar = tqdm(
+            desc="rieszreg", total=_TICKS, initial=self._ticks, bar_format=_LAYOUT, leave=False
+        )
 
     def advance(self, share: float) -> None:
-        self._done = min(self._done + share * self.scale, 1.0)
-        if self._bar is None and self._wanted and time.monotonic() >= self._due:
-            from tqdm import tqdm
-
-            layout = "{desc}: {percentage:3.0f}%|{bar}| {remaining} left"
-            self._bar = tqdm(
-                desc="rieszreg", total=1.0, initial=self._done, bar_format=layout, leave=False
-            )
-        elif self._bar is not None:
-            self._bar.update(self._done - self._bar.n)
+        self._done += share * self.scale
+        if self._bar is not None:
+            self._bar.update(self._ticks - self._bar.n)
 
     def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer.join()  # it may be drawing the bar just now
         if self._bar is not None:
             self._bar.close()
