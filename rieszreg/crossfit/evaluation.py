@@ -58,7 +58,7 @@ def evaluate_block(
     found: Evaluated = {}
     width = block.task.dictionary.moving.width
     own = (fold.astype(np.intp) * width + np.arange(width)[:, None]) * block.n + np.arange(block.n)
-    every = block.task.dictionary.slopes(coefficients, block.static)
+    every = block.task.dictionary.slopes(coefficients, *block.parts)
     for by_fold, (problem, effects) in zip(every, request.problems.items(), strict=True):
         slopes = by_fold.take(own)
         found[problem, "observed", 0] = _along_moving(slopes, block.moving)
@@ -91,24 +91,25 @@ def evaluate_partition(
     )
 
 
-def _bases(dictionary: Dictionary, rows: Rows) -> Iterator[tuple[slice, np.ndarray, Matrix]]:
+def _bases(dictionary: Dictionary, rows: Rows) -> Iterator[tuple[slice, np.ndarray, list[Matrix]]]:
     for span in block_spans(dictionary, columns.length(rows)):
         part, n = columns.take(rows, span), span.stop - span.start
         moving = np.broadcast_to(dictionary.moved(part, {}), (dictionary.moving.width, n))
-        yield span, moving, dictionary.static.matrix(part, n)
+        yield span, moving, dictionary.static.parts(part, n)
 
 
 def column_totals(dictionary: Dictionary, weight: str, rows: Rows) -> np.ndarray:
     """Σ w·b on another sample's rows."""
     totals = np.zeros(dictionary.size)
-    for span, moving, static in _bases(dictionary, rows):
-        totals += dictionary.select((moving * rows[weight][span]) @ static.T)
+    for span, moving, parts in _bases(dictionary, rows):
+        weighted = moving * rows[weight][span]
+        totals += dictionary.select(np.hstack([weighted @ part.T for part in parts]))
     return totals
 
 
 def values_by_fold(dictionary: Dictionary, coefficients: np.ndarray, rows: Rows) -> np.ndarray:
     """Each fold's function on another sample's rows."""
     values = np.empty((len(coefficients), columns.length(rows)))
-    for span, moving, static in _bases(dictionary, rows):
-        values[:, span] = np.einsum("kan,an->kn", dictionary.slopes(coefficients, static), moving)
+    for span, moving, parts in _bases(dictionary, rows):
+        values[:, span] = np.einsum("kan,an->kn", dictionary.slopes(coefficients, *parts), moving)
     return values

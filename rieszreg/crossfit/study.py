@@ -25,6 +25,7 @@ from rieszreg.data.sample import Sample
 from rieszreg.progress import Progress
 
 SHARE = "\0share"
+_PASS, _SOLVING = 0.35, 0.3  # rough shares of a split's time: two passes, and the solvers
 
 
 @dataclass(frozen=True)
@@ -89,15 +90,16 @@ class Study:
 
     def _map(self, function: Callable[[Rows], Any], split: Split, progress: Progress) -> Iterator:
         sample = self.sample.assign({FOLD: split.fold})
+        share = _PASS / sample.partitions
         for part in sample.map(function, [*self.task.reads, FOLD]):
-            progress.advance(0.35 / sample.source.partitions)
+            progress.advance(share)
             yield part
 
     def sums(self, split: Split, progress: Progress) -> Sums:
         if self.pilot.n == self.sample.n:
             total = Sums.empty(self.task, split.count)
             total.add(self.pilot, split.fold)
-            progress.advance(0.35)
+            progress.advance(_PASS)
             return total
         summing = partial(sum_partition, self.task.portable, split.count)
         parts = self._map(summing, split, progress)
@@ -116,7 +118,7 @@ class Study:
         request = Request({problem: wanted[problem] for problem in coefficients}, split.train)
         stacked = np.array(list(coefficients.values()))
         if self.pilot.n == self.sample.n:
-            progress.advance(0.35)
+            progress.advance(_PASS)
             return evaluation.evaluate_block(self.pilot, split.fold, stacked, request)
         function = partial(evaluation.evaluate_partition, self.task.portable, stacked, request)
         return evaluation.join(self._map(function, split, progress))
@@ -177,7 +179,7 @@ class Study:
             coefficients[problem] = fit_folds(
                 selector, automatic, training, moments[problem], loadings, problem
             )
-            progress.advance(0.3 / len(moments))
+            progress.advance(_SOLVING / len(moments))
         del training
         wanted = self._wanted(traced)
         values = self.evaluate(split, coefficients, wanted, progress)
@@ -193,6 +195,7 @@ class Study:
             by_fold = partial(evaluation.values_by_fold, task.dictionary, coefficients[first])
         else:
             by_fold = self._learn(regression, split, seed, wanted, values)
+            progress.advance(_SOLVING * len(task.outcomes) / len(moments))
         outside = {
             effect: [np.hstack(list(o.sample.map(by_fold, task.dictionary.reads))) for o in each]
             for effect, each in self.outside.items()

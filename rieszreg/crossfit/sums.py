@@ -4,20 +4,22 @@ those of its folds."""
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
+from rieszreg.crossfit.grams import Grams
 from rieszreg.crossfit.task import FOLD, Block, Task
 from rieszreg.data.columns import Rows
 from rieszreg.dictionary.dictionary import Dictionary
-from rieszreg.dictionary.matrices import add_gram, observations, times
+from rieszreg.dictionary.matrices import Matrix, observations, stack, times
 
 
 @dataclass
 class Sums:
-    # Over (folds, arms, columns, columns). Where the arms decide the moving columns, these are
-    # Grams of the static columns alone, at a quarter of the cost.
-    grams: np.ndarray
+    # Where the arms decide the moving columns, these are each arm's Grams of the static columns
+    # alone, at a quarter of the cost. Otherwise they are those of the whole dictionary.
+    grams: Grams
     moments: np.ndarray  # over (folds, problems × moving, static)
     weight: np.ndarray
     count: np.ndarray
@@ -25,11 +27,10 @@ class Sums:
     @classmethod
     def empty(cls, task: Task, folds: int) -> Sums:
         dictionary = task.dictionary
-        patterns, static = dictionary.patterns, dictionary.static.width
-        arms, width = (1, dictionary.size) if patterns is None else (patterns.shape[1], static)
+        arms = 1 if dictionary.patterns is None else dictionary.patterns.shape[1]
         drives = (len(task.effects) + len(task.outcomes)) * dictionary.moving.width
-        grams = np.zeros((folds, arms, width, width))
-        return cls(grams, np.zeros((folds, drives, static)), np.zeros(folds), np.zeros(folds))
+        moments = np.zeros((folds, drives, dictionary.static.width))
+        return cls(Grams(folds, arms), moments, np.zeros(folds), np.zeros(folds))
 
     def __iadd__(self, other: Sums) -> Sums:
         self.grams += other.grams
@@ -40,46 +41,62 @@ class Sums:
 
     def add(self, block: Block, fold: np.ndarray) -> None:
         dictionary = block.task.dictionary
-        folds, arms = self.grams.shape[:2]
+        folds, arms = self.grams.folds, self.grams.arms
         cell = fold if dictionary.patterns is None else (fold * arms + block.arms).astype(np.int16)
         order = np.argsort(cell, kind="stable")
         ends = np.searchsorted(cell[order], np.arange(folds * arms + 1))
-        static = observations(block.static, order)
+        parts = [observations(part, order) for part in block.parts]
         drives = block.drives.reshape(-1, block.n).take(order, axis=1)
         if block.weights is not None:
             root = np.sqrt(block.weights[order])
-            static, drives = times(static, root), drives * root
-        matrix = static
-        if dictionary.patterns is None:
-            matrix = dictionary.product(block.moving.take(order, axis=1), static)
-        for i in np.flatnonzero(np.diff(ends)):
-            add_gram(self.grams[divmod(i, arms)], matrix[:, ends[i] : ends[i + 1]])
+            parts, drives = [times(part, root) for part in parts], drives * root
         for k in range(folds):
             span = slice(ends[k * arms], ends[(k + 1) * arms])
-            self.moments[k] += drives[:, span] @ static[:, span].T
+            self.moments[k] += np.hstack([drives[:, span] @ part[:, span].T for part in parts])
+        if dictionary.patterns is None:
+            parts = _products(dictionary, block.moving.take(order, axis=1), parts)
+        self.grams.add(parts, ends)
         self.weight += np.bincount(fold, block.weights, folds)
         self.count += np.bincount(fold, minlength=folds)
 
     def fold_grams(self, dictionary: Dictionary) -> np.ndarray:
         """Σ w·b·b′ for each fold."""
-        patterns = dictionary.patterns
+        folds, patterns, width = self.grams.folds, dictionary.patterns, dictionary.static.width
+        result = np.zeros((folds, dictionary.size, dictionary.size))
         if patterns is None:
-            return self.grams[:, 0]
-        folds, arms, width, _ = self.grams.shape
-        result = np.empty((folds, dictionary.size, dictionary.size))
-        by_arm = self.grams.reshape(folds, arms, -1)
+            return self.grams.write(np.ones(1), result)
         for i, a in enumerate(dictionary.segments):
             for b in dictionary.segments[: i + 1]:
-                mixed = (patterns[a.moving] * patterns[b.moving]) @ by_arm
-                block = mixed.reshape(folds, width, width)[:, a.static][:, :, b.static]
-                result[:, a.span, b.span] = block
-                result[:, b.span, a.span] = block.transpose(0, 2, 1)
+                mix, block = patterns[a.moving] * patterns[b.moving], result[:, a.span, b.span]
+                if block.shape[1:] == (width, width):
+                    self.grams.write(mix, block)
+                else:
+                    whole = self.grams.write(mix, np.zeros((folds, width, width)))
+                    block[:] = whole[:, a.static][:, :, b.static]
+                if a is not b:
+                    result[:, b.span, a.span] = block.transpose(0, 2, 1)
         return result
 
     def fold_moments(self, dictionary: Dictionary) -> np.ndarray:
         """Σ w·m(W, b) or Σ w·Y·b, over (problems, folds, dictionary)."""
         shape = (len(self.moments), -1, dictionary.moving.width, dictionary.static.width)
         return dictionary.select(self.moments.reshape(shape)).transpose(1, 0, 2)
+
+
+def _products(dictionary: Dictionary, moving: np.ndarray, parts: list[Matrix]) -> list[Matrix]:
+    """b(X) itself, as runs of dense and of sparse columns."""
+    if len(parts) == 1:
+        return [dictionary.product(moving, parts[0])]
+    width, products = len(parts[0]), []
+    for segment in dictionary.segments:
+        chosen = dictionary.pairs[segment.span, 1]
+        by_part = chosen[chosen < width], chosen[chosen >= width] - width
+        for part, own in zip(parts, by_part, strict=True):
+            if len(own):
+                used = part if len(own) == part.shape[0] else part[own]
+                products.append(times(used, moving[segment.moving]))
+    runs = [list(run) for _, run in groupby(products, type)]
+    return [run[0] if len(run) == 1 else stack(run) for run in runs]
 
 
 def sum_partition(task: Task, folds: int, rows: Rows) -> Sums:

@@ -11,7 +11,7 @@ import numpy as np
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.dictionary.dictionary import Dictionary
-from rieszreg.dictionary.matrices import Matrix
+from rieszreg.dictionary.matrices import Matrix, stack
 from rieszreg.functionals.effect import Effect, Piece
 
 FOLD = "\0fold"
@@ -60,11 +60,15 @@ class Block:
 
     def __init__(self, task: Task, rows: Rows) -> None:
         self.task, self.rows, self.n = task, rows, columns.length(rows)
-        self.static: Matrix = task.dictionary.static.matrix(rows, self.n)
+        self.parts = task.dictionary.static.parts(rows, self.n)  # dense, then any sparse columns
         self.moving = np.broadcast_to(
             task.dictionary.moved(rows, {}), (task.dictionary.moving.width, self.n)
         )
         self.weights: np.ndarray | None = None if task.weight is None else rows[task.weight]
+
+    @cached_property
+    def static(self) -> Matrix:
+        return self.parts[0] if len(self.parts) == 1 else stack(self.parts)
 
     @cached_property
     def pieces(self) -> list[list[tuple[Piece, np.ndarray]]]:

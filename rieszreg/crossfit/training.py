@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg.lapack import dpstrf, dtrtrs
 
 from rieszreg.crossfit.folds import Split
 from rieszreg.crossfit.selectors import Selector
@@ -28,37 +29,49 @@ class Training:
         flat = self.averaging @ self.held_out.reshape(split.count, -1)
         self.grams = flat.reshape(self.held_out.shape)
         self.count = split.train @ sums.count
-        free = np.flatnonzero(self.free)
         self.diagonal = np.einsum("kjj->kj", self.grams)
-        self._cross = self.grams[:, free]
-        size = np.sqrt(np.where(self.diagonal > 0, self.diagonal, 1.0))[:, free, None]
-        unit = self._cross[:, :, free] / size / size.transpose(0, 2, 1)
-        self._slopes = _solve_singular(unit, self._cross / size) / size
-        self.variance = self.diagonal - np.einsum("kuj,kuj->kj", self._cross, self._slopes)
+        self._products, self._twins = _products_and_twins(dictionary)
+        self.variance = np.zeros_like(self.diagonal)
+        self._covariance = self.grams[:, self._twins, self._products]
+        place = np.cumsum(~self.free) - 1
+        for k, gram in enumerate(self.grams):
+            explained = _on_free_columns(gram, self.free)
+            squares = np.einsum("uj,uj->j", explained, explained)
+            self.variance[k, ~self.free] = self.diagonal[k, ~self.free] - squares
+            pair = explained[:, place[self._twins]], explained[:, place[self._products]]
+            self._covariance[k] -= np.einsum("uj,uj->j", *pair)
         self.spanned = ~self.free & (self.variance <= _SPANNED * self.diagonal)
         self.scale = np.sqrt(np.where(self.free | self.spanned, 0.0, self.variance))
 
     @cached_property
     def one_armed(self) -> np.ndarray:
         """Products d·z that are a multiple of z, as when a rare dummy has no treated row."""
-        pairs = self.dictionary.pairs
-        plain = np.full(self.dictionary.static.width, -1)
-        plain[pairs[pairs[:, 0] == 0, 1]] = np.flatnonzero(pairs[:, 0] == 0)
-        products = np.flatnonzero((pairs[:, 0] > 0) & (plain[pairs[:, 1]] >= 0) & ~self.free)
-        twins = plain[pairs[products, 1]]
-        explained = np.einsum("kuj,kuj->kj", self._cross[..., twins], self._slopes[..., products])
-        covariance = self.grams[:, twins, products] - explained
-        both = self.scale[:, twins] * self.scale[:, products]
+        both = self.scale[:, self._twins] * self.scale[:, self._products]
         result = np.zeros_like(self.spanned)
-        result[:, products] = (both > 0) & (np.abs(covariance) >= (1 - 1e-9) * both)
+        result[:, self._products] = (both > 0) & (np.abs(self._covariance) >= (1 - 1e-9) * both)
         return result
 
 
-def _solve_singular(unit: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Regression slopes where columns may be collinear. The ridge's bias is refined away."""
-    inverse = np.linalg.inv(unit + 1e-9 * np.eye(unit.shape[-1]))
-    slopes = inverse @ right
-    return slopes + inverse @ (right - unit @ slopes)
+def _products_and_twins(dictionary: Dictionary) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of each product d·z and of its z, where both are penalized."""
+    moving, static = dictionary.pairs.T
+    alone = np.flatnonzero((moving == 0) & ~dictionary.free)
+    twin = np.full(dictionary.static.width, -1)
+    twin[static[alone]] = alone
+    products = np.flatnonzero((moving > 0) & (twin[static] >= 0) & ~dictionary.free)
+    return products, twin[static[products]]
+
+
+def _on_free_columns(gram: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """Each penalized column's coordinates in an orthonormal basis of the unpenalized ones."""
+    spanning = np.flatnonzero(free & (gram.diagonal() > 0))
+    if not len(spanning) or free.all():
+        return np.zeros((0, np.count_nonzero(~free)))
+    size = np.sqrt(gram.diagonal()[spanning])
+    rows = gram[spanning] / size[:, None]
+    # Pivoting leaves out the columns that others span, such as one dummy of a factor.
+    factor, order, rank, _ = dpstrf(rows[:, spanning] / size, tol=_SPANNED, lower=1)
+    return dtrtrs(factor[:rank, :rank], rows[:, ~free][order[:rank] - 1], lower=1)[0]
 
 
 class FoldProblem:

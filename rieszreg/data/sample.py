@@ -48,6 +48,16 @@ class Sample:
         index = pd.RangeIndex(self.total) if self.source.index is None else self.source.index
         return index if self.kept is None else index[self.kept]
 
+    @property
+    def _starts(self) -> np.ndarray:
+        """Where each partition starts among the kept rows, and the end."""
+        return self.bounds if self.kept is None else np.searchsorted(self.kept, self.bounds)
+
+    @property
+    def partitions(self) -> int:
+        """How many hold any row."""
+        return int(np.count_nonzero(np.diff(self._starts)))
+
     def assign(self, new: Mapping[str, Values]) -> Sample:
         copies = {name: stored for name, stored in self.copies.items() if name not in new}
         if not self.in_memory:
@@ -65,7 +75,7 @@ class Sample:
     def map(self, function: Callable[[Rows], Any], names: Iterable[str]) -> Iterator[Any]:
         """Yield function(rows) for each partition that has any."""
         names = list(dict.fromkeys(names))
-        starts = self.bounds if self.kept is None else np.searchsorted(self.kept, self.bounds)
+        starts = self._starts
         copies = {name: self.copies[name] for name in names if name in self.copies}
         extra = {n: self.held[n] for n in names if n in self.derived and n not in copies}
         arguments = {}
