@@ -123,6 +123,13 @@ def heaped_curve(rng):
     return Case(CATE, effect_along(rng, v, jump), jump)
 
 
+def heavy_tailed_curve(rng):
+    """The noise is log-normal, as wealth is."""
+    data = effect_along(rng, rng.uniform(-1, 1, 3000), wave)
+    data["y"] += 2 * rng.lognormal(sigma=1.2, size=3000)
+    return Case(CATE, data, wave)
+
+
 def transport_curve(rng):
     data = frame(rng, 2000)
     data["d"] = 0.6 * data.x1 + 0.8 * rng.standard_normal(2000)
@@ -172,6 +179,7 @@ SETS = {
         "weighted_curve": weighted_curve,
         "skewed_curve": skewed_curve,
         "heaped_curve": heaped_curve,
+        "heavy_tailed_curve": heavy_tailed_curve,
         "transport_curve": transport_curve,
         "worst_curve": worst_curve,
     },

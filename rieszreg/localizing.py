@@ -50,7 +50,7 @@ def _points(axis: Axis, arms: list[np.ndarray], at: np.ndarray | None, width: fl
     if at is not None:
         axis.check(points := at)
     elif len(axis.rows):
-        points = np.union1d(np.setdiff1d(axis.grid(width), list(axis.heaps)), usable)
+        points = np.union1d(axis.grid(width), usable)
     else:
         points = np.array(usable or list(axis.heaps))
     if thin := [point for point in points if point in axis.heaps and point not in usable]:

@@ -98,7 +98,7 @@ class Moved:
         mix = dense(smoother.weights(score) @ applied.T) @ inverse
         left = averaged(self.residuals) - averaged(corrections) @ observed
         left /= 1 - (_quadratic_forms(observed, inverse) * weights).clip(0, 0.9)
-        return Estimates(local.by_repeat, [*local.parts, (mix, times(observed, weights * left))])
+        return replace(local, parts=[*local.parts, (mix, times(observed, weights * left))])
 
 
 def _sorted(points: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -154,7 +154,7 @@ class Traced:
 
     def estimates(self, smoother: Smoother) -> Estimates:
         local = smoother.estimates(self.score)
-        return Estimates(local.by_repeat, [*local.parts, (self.mix(smoother.points).T, self.part)])
+        return replace(local, parts=[*local.parts, (self.mix(smoother.points).T, self.part)])
 
 
 Localized = Unmoved | Moved | Traced

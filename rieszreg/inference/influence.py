@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +12,8 @@ from scipy import sparse
 from rieszreg.dictionary.matrices import Matrix, dense, one_hot
 
 _CHUNK_CELLS = 1 << 19
+_PLENTY_OF_DF = 300
+_OUTLIER = 4.0  # in root mean squares
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Estimates:
     by_repeat: np.ndarray  # over (repeats, k)
     parts: Sequence[tuple[np.ndarray | None, Matrix]]  # (mix, part); no mix is the identity
     outside: dict[int, np.ndarray] = field(default_factory=dict)  # k × rows of another sample
+    support: np.ndarray | None = None  # how many rows each estimate rests on, if not all
 
     @property
     def values(self) -> np.ndarray:
@@ -86,25 +89,40 @@ def _chunks(groups: Sequence[Estimates], n: int) -> Iterator[np.ndarray]:
         yield np.concatenate([group.influence(slice(start, start + size)) for group in by_row])
 
 
-def _moments(chunks: Iterator[np.ndarray] | list[np.ndarray], units: int) -> Spread:
-    covariance, fourth = np.zeros(1), np.zeros(1)
-    for chunk in chunks:
-        covariance = covariance + chunk @ chunk.T
+def _effective_df(squares: Iterable[np.ndarray]) -> np.ndarray:
+    second, fourth = np.sum([[s.sum(axis=1), np.einsum("ij,ij->i", s, s)] for s in squares], axis=0)
+    return np.maximum(2 * second**2 / np.where(fourth > 0, fourth, 1.0), 2.0)
+
+
+def _moments(chunks: Callable[[], Iterable[np.ndarray]], units: int, support: np.ndarray) -> Spread:
+    covariance = np.zeros((len(support), len(support)))
+    fourth = np.zeros(len(support))
+    for chunk in chunks():
+        covariance += chunk @ chunk.T
         squares = chunk * chunk
-        fourth = fourth + np.einsum("ij,ij->i", squares, squares)
-    df = 2 * np.diag(covariance) ** 2 / np.where(fourth > 0, fourth, 1.0)
-    return Spread(covariance * units / max(units - 1, 1), np.maximum(df, 2.0))
+        fourth += np.einsum("ij,ij->i", squares, squares)
+    variance = np.diag(covariance)
+    df = 2 * variance**2 / np.where(fourth > 0, fourth, 1.0)
+    if df.min() < _PLENTY_OF_DF:
+        # An outlier inflates the standard error along with the estimate, so it needs no heavier
+        # tails as well. Capping it leaves the count of rows that the design rests on.
+        ceiling = _OUTLIER**2 * (variance / np.maximum(support, 1))[:, None]
+        df = _effective_df(np.minimum(chunk * chunk, ceiling) for chunk in chunks())
+    return Spread(covariance * units / max(units - 1, 1), df)
 
 
 def _clustered(groups: Sequence[Estimates], cluster: np.ndarray) -> Spread:
     count = int(cluster.max()) + 1
     membership = one_hot(cluster, count).T
-    return _moments([np.concatenate([g.cluster_totals(membership) for g in groups])], count)
+    totals = np.concatenate([group.cluster_totals(membership) for group in groups])
+    return _moments(lambda: [totals], count, np.count_nonzero(totals, axis=1))
 
 
 def _from_sampling(groups: Sequence[Estimates], sampling: Sampling) -> Spread:
     if not sampling.clusters:
-        return _moments(_chunks(groups, sampling.n), sampling.n)
+        n = sampling.n
+        support = [np.full(len(g.values), n) if g.support is None else g.support for g in groups]
+        return _moments(lambda: _chunks(groups, n), n, np.concatenate(support))
     ways = [_clustered(groups, cluster) for cluster in sampling.clusters]
     if len(ways) == 1:
         return ways[0]
@@ -129,7 +147,8 @@ def joint_spread(groups: Sequence[Estimates], sampling: Sampling) -> Spread:
     sizes = {key: part.shape[1] for group in groups for key, part in group.outside.items()}
     for key, size in sizes.items():
         parts = [g.outside.get(key, np.zeros((g.by_repeat.shape[1], size))) for g in groups]
-        covariance = covariance + _moments([np.concatenate(parts)], size).covariance
+        influence = np.concatenate(parts)
+        covariance = covariance + influence @ influence.T * size / (size - 1)
     by_repeat = np.hstack([group.by_repeat for group in groups])
     deviations = by_repeat - by_repeat.mean(axis=0)
     return Spread(covariance + deviations.T @ deviations / len(by_repeat), spread.effective_df)

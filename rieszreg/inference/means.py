@@ -55,9 +55,8 @@ def group_means(
     order = np.argsort(group.astype(np.int16), kind="stable")
     members = np.split(order, np.searchsorted(group[order], np.arange(len(labels))))[1:]
     mean = averaged(influence)
-    return Estimates(
-        by_repeat, [(None, sparse_rows(members, [mean[m] for m in members], len(mean)))]
-    )
+    part = sparse_rows(members, [mean[rows] for rows in members], len(mean))
+    return Estimates(by_repeat, [(None, part)], support=np.diff(part.indptr))
 
 
 def projection(score: Score, sampling: Sampling, design: np.ndarray, names: list[str]) -> Estimates:

@@ -92,9 +92,8 @@ class Smoother:
         rows, influence, by_repeat = zip(
             *((w.rows, w.influence, w.by_repeat) for w in self._windows(score)), strict=True
         )
-        return Estimates(
-            np.array(by_repeat).T, [(None, sparse_rows(rows, influence, self.sampling.n))]
-        )
+        part = sparse_rows(rows, influence, self.sampling.n)
+        return Estimates(np.array(by_repeat).T, [(None, part)], support=np.diff(part.indptr))
 
     def weights(self, score: Score) -> Matrix:
         """Points by rows: the estimates are this times the numerator."""

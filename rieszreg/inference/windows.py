@@ -12,8 +12,10 @@ from rieszreg.exceptions import DataError
 FEW_VALUES = 20
 NEIGHBOURS = 21
 GRID_POINTS = (51, 201)
-_HEAP_SHARE = 0.02
+_HEAP_SHARE = 0.05
+_CORNER_SHARE = 0.01  # zeros and top codes stand apart sooner than values heaped by rounding
 _HEAP_RATIO = 5
+_TIED = 1e-9  # of the range: 0.1 + 0.2 and 0.3 are one value
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,11 @@ class Axis:
         """With `heaped`, a value that many rows share is estimated from those rows alone."""
         rows = rows[np.argsort(v[rows])]
         values = v[rows]
-        starts = np.flatnonzero(np.append(True, values[1:] != values[:-1]))
+        starts = np.flatnonzero(np.append(True, np.diff(values) > _TIED * np.ptp(values)))
         counts = np.diff(starts, append=len(values))
-        is_heap = counts >= max(_HEAP_SHARE * len(rows), NEIGHBOURS) if heaped else counts < 0
+        is_heap = heaped & (counts >= max(_CORNER_SHARE * len(rows), NEIGHBOURS))
+        corner = np.isin(values[starts[is_heap]], (values[0], 0, values[-1]))
+        is_heap[is_heap] = corner | (counts[is_heap] >= _HEAP_SHARE * len(rows))
         for i in np.flatnonzero(is_heap):
             around = np.r_[counts[max(i - 3, 0) : i], counts[i + 1 : i + 4]]
             is_heap[i] = not len(around) or counts[i] >= _HEAP_RATIO * np.median(around)
@@ -81,10 +85,12 @@ class Axis:
         """Smooth points from the 5th to the 95th percentile: observed values, if those are few."""
         low, high = self.quantile(np.array([0.05, 0.95]))
         observed = self.distinct[(self.distinct >= low) & (self.distinct <= high)]
-        if len(observed) <= 2 * GRID_POINTS[0] and len(self.distinct) < len(self.values) / 4:
+        if 0 < len(observed) <= 2 * GRID_POINTS[0] and len(self.distinct) < len(self.values) / 4:
             return observed
         count = int(np.clip(2 * (high - low) / bandwidth + 1, *GRID_POINTS))
-        return np.linspace(low, high, count)
+        points, step = np.linspace(low, high, count, retstep=True)
+        beside_heap = np.abs(points[:, None] - np.array(list(self.heaps))) < step / 4
+        return points[~beside_heap.any(axis=1)]
 
     def widened(self, points: np.ndarray, bandwidths: np.ndarray) -> np.ndarray:
         """Each window holds enough rows of each arm, and enough distinct values for a quadratic."""
@@ -129,14 +135,20 @@ class Bandwidths:
         powers = np.vander(u, 5, increasing=True).T
         top = numerator[axis.rows[inner]]
         below = 1.0 if denominator is None else denominator[axis.rows[inner]]
-        quartic = np.linalg.lstsq((powers * below) @ powers.T, powers @ top)[0]
-        noise = np.mean((top - below * (quartic @ powers)) ** 2) / max(np.mean(below) ** 2, 1e-300)
-        curvature = (stop - start) * np.mean(((quartic[2:] * [2, 6, 12]) @ powers[:3]) ** 2)
-        curvature = max(curvature, 1e-100 * noise, 1e-300)
+        inverse = np.linalg.pinv((powers * below) @ powers.T)
+        quartic = inverse @ (powers @ top)
+        errors = top - below * (quartic @ powers)
+        noise = np.mean(errors**2) / max(np.mean(below) ** 2, 1e-300)
+        bends = (powers[:3] @ powers[:3].T) * np.outer([2, 6, 12], [2, 6, 12])
+        bends *= (stop - start) / len(u)
+        curvature = max(quartic[2:] @ bends @ quartic[2:], 1e-100 * noise, 1e-300)  # Σ θ″²
+        # A slope's scores are so noisy that much of the fitted curvature is noise too.
+        spurious = np.vdot(bends, inverse[2:, 2:]) * noise * np.mean(below)
         half = (high - low) / 2
         pilot = max(
             1.719 * (2 * noise / curvature) ** (1 / 5),
-            1.963 * (2 * slope_noise / half**2 / curvature) ** (1 / 7),
+            1.963
+            * (2 * slope_noise / half**2 / max(curvature - spurious, curvature / 4)) ** (1 / 7),
         )
         # Both are the rule 2.34·sd(v)·n^(−rate) as a share of the rows: for an even v, and for a
         # slope, whose noise hides more bias, at the centre of a normal one.
