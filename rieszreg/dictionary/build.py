@@ -24,6 +24,7 @@ from rieszreg.formula.terms import BEND, Terms, too_many_columns
 STYLES = ("auto", "linear", "as_written")
 CONTROL_KNOTS = 5
 TREATMENT_KNOTS = 7
+GROUP_SLOPES = 300
 ONE = Term()
 
 
@@ -155,6 +156,8 @@ class _Builder:
         extras += [Term(a.factors + b.factors) for a, b in combinations(mains, 2)]
         products = dict.fromkeys([(term, ONE) for term in extras], False) | products
         controls = list(dict.fromkeys([b for _, b in products] + joined))
+        if layout.style == "auto":
+            controls += _slopes_by_group(groups, controls)
         self.check_size(
             sum(term.width for term in controls) * (1 + sum(main.width for main in mains))
             + sum(a.width * b.width for a, b in products if a.factors and a not in mains),
@@ -196,6 +199,19 @@ class _Builder:
         terms = [Term((factor,)) for factor in bends if factor is not None]
         static.extend(terms)
         return len(terms)
+
+
+def _slopes_by_group(groups: list[Term], controls: list[Term]) -> list[Term]:
+    """Confounding that cancels over all rows need not cancel within a group, so each group gets
+    its own slopes, where those are few enough to fit quickly."""
+    plain = [t for t in controls if len(t.factors) == 1 and not t.factors[0].is_bend]
+    slopes = [
+        Term(group.factors + term.factors)
+        for group in groups
+        for term in plain
+        if term.variables != group.variables
+    ]
+    return slopes if sum(term.width for term in slopes) <= GROUP_SLOPES else []
 
 
 def _takes_many_values(x: np.ndarray) -> bool:
