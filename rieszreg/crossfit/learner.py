@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,8 @@ def _weight_keyword(learner: Any) -> str:
         return f"{steps[-1][0]}__{_weight_keyword(steps[-1][1])}"
     if has_fit_parameter(learner, "sample_weight"):
         return "sample_weight"
+    if getattr(learner, "regressor", None) is not None:  # one that transforms the target
+        return _weight_keyword(learner.regressor)
     if hasattr(learner, "scoring") and hasattr(learner, "estimator"):  # a grid search passes it on
         return _weight_keyword(learner.estimator)
     raise RieszError(
@@ -52,6 +55,14 @@ def _features(dictionary: Dictionary, rows: Rows, changes: Mapping[str, Any]) ->
     names = names.str.replace(r'[][<>{}:,"]+', "_", regex=True)
     names = names.where(~names.duplicated(), names + pd.RangeIndex(len(names)).astype(str))
     return pd.DataFrame(np.concatenate(matrices).T, columns=names)
+
+
+@contextmanager
+def _blaming(learner: Any, action: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise RieszError(f"{type(learner).__name__} could not {action} a fold: {error}") from error
 
 
 class FoldLearners:
@@ -84,18 +95,19 @@ class FoldLearners:
             ]
             model.set_params(**dict.fromkeys(unseeded, seed + k))
             options = {keyword: weights[train] for keyword, weights in weighting.items()}
-            try:
-                self.models.append(model.fit(features[train], target[train], **options))
-            except ValueError as error:
-                raise RieszError(
-                    f"{type(learner).__name__} could not be fitted on a fold: {error}"
-                ) from error
+            with _blaming(learner, "be fitted on"):
+                model.fit(features[train], target[train], **options)
+            self.models.append(model)
 
     def _predict(self, model: Any, features: pd.DataFrame) -> np.ndarray:
-        if not self.classifies:
-            return np.ravel(model.predict(features))
-        share = model.predict_proba(features) @ model.classes_
-        return self.values[0] + share * (self.values[1] - self.values[0])
+        with _blaming(model, "predict on"):
+            if self.classifies:
+                values = model.predict_proba(features) @ self.values[model.classes_]
+            else:
+                values = np.ravel(model.predict(features))
+            if not np.isfinite(values).all():
+                raise ValueError("some predictions are missing or infinite. Check its settings.")
+        return values
 
     def held_out(self, changes: Mapping[str, Any]) -> np.ndarray:
         features = _features(self.task.dictionary, self.rows, changes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from rieszreg.exceptions import DataError, FormulaError, RieszError, suggest
 from rieszreg.formula.expression import Expression, as_series
 from rieszreg.functionals.effect import Effect, Piece
 from rieszreg.functionals.inputs import Inputs
-from rieszreg.functionals.registry import REGISTRY, SHORT_FORMS, Entry
+from rieszreg.functionals.registry import OPTIONS, REGISTRY, SHORT_FORMS, Entry
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 MAX_CALLS = 100
@@ -39,6 +40,11 @@ def register(function: Function) -> Function:
         raise FormulaError(f"Cannot register {function!r}: write it as a function with `def`.")
     if name in SHORT_FORMS or (name in REGISTRY and REGISTRY[name].written is None):
         raise FormulaError(f"{name!r} is a built-in functional. Give yours another name.")
+    if taken := set(inspect.signature(function).parameters).intersection(OPTIONS):
+        raise FormulaError(
+            f"{name} has a parameter {min(taken)!r}, but every functional takes that as an option. "
+            "Give the parameter another name."
+        )
 
     def build(data: Inputs, /, *arguments: Any, **keywords: Any) -> list[Effect]:
         return [_Traced(function, arguments, keywords, data.call).effect(data)]

@@ -44,4 +44,9 @@ def delta_method(
         / (2 * step.sum())
         for step in np.diag(steps)
     ]
+    if not np.any(slopes):
+        raise RieszError(
+            "The transform does not vary with the estimates, so it has no standard error. "
+            "Use a smooth function, without rounding or comparisons."
+        )
     return [str(label) for label in values.index], values.to_numpy(), np.column_stack(slopes)

@@ -93,9 +93,10 @@ def restrictions(hypothesis: Any, labels: list[str]) -> tuple[np.ndarray, np.nda
     try:
         parsed = LinearConstraints.from_spec(specification, variable_names=names)
         matrix = np.asarray(parsed.constraint_matrix, float)
-        if not matrix.any(axis=1).all() or not len(matrix):
-            raise ValueError("empty restriction")
-        return matrix, np.asarray(parsed.constraint_values, float)
+        target = np.asarray(parsed.constraint_values, float)
+        if not (len(matrix) and matrix.any(axis=1).all() and np.isfinite(matrix.T + target).all()):
+            raise ValueError("unusable restriction")
+        return matrix, target
     except (FormulaicError, KeyError, ValueError, TypeError, RuntimeError, AttributeError):
         raise RieszError(
             f"Cannot read the hypothesis {hypothesis!r}. Write linear equations in the rows "

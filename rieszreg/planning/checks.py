@@ -98,6 +98,12 @@ def check_effect(study: Study, index: int, label: str) -> None:
                 f"The term {factor.label} is a step in {min(both)}, so {label} does not exist. "
                 "Remove the term, or use transport(...) for a finite change."
             )
+    if (weight := study.effect_weight(index)) is not None and not weight.any():
+        where = f" where {effect.rows[0].group}" if effect.rows[0].group else ""
+        raise FormulaError(
+            f"{label} has no meaning{where}: none of the rows that it averages over carry weight. "
+            "Use another variable in by= or tilt=."
+        )
     used = np.unique(dictionary.pairs[:, 0])
     if not effect.samples and not study.pilot.drives[index, used].any():
         raise FormulaError(

@@ -194,6 +194,11 @@ def build_estimand(call: BoundCall, intake: Intake, rough: bool) -> tuple[Estima
     weights = None if intake.weights is None else sample.column(WEIGHT)
     inputs = Inputs(sample, intake.scope, weights, call.label, rough)
     effects = call.entry.build(inputs, *call.arguments, **call.keywords)
+    if set(intake.outcome.variables) <= set(effects[0].moves):
+        raise FormulaError(
+            f"{call.label} changes the outcome {intake.outcome.label}, which is no argument of the "
+            "regression. Change a treatment or a control."
+        )
     given = _variables(call, inputs, effects)
     derived = [value for value in given.values() if not value.plain]
     sample = sample.assign(
