@@ -41,12 +41,3 @@ def observations(matrix: Matrix, positions: np.ndarray) -> Matrix:
 def one_hot(codes: np.ndarray, size: int) -> sparse.csc_array:
     n = len(codes)
     return sparse.csc_array((np.ones(n), codes, np.arange(n + 1)), shape=(size, n))
-
-
-def add_gram(total: np.ndarray, matrix: Matrix) -> None:
-    gram = matrix @ matrix.T
-    if isinstance(gram, np.ndarray):
-        total += gram
-    else:
-        entries = gram.tocoo()
-        total[entries.row, entries.col] += entries.data
