@@ -27,12 +27,12 @@ def _with_required_clusters(intake: Intake, estimands: list[Estimand]) -> Intake
             intake = replace(intake, clusters=(name,))
             continue
         unit = cluster_codes(intake.sample.column(name), name)
-        clusters = intake.sampling().clusters
-        if all(combine([unit, cluster], len(unit)).max() > unit.max() for cluster in clusters):
-            raise DataError(
-                f"cluster={intake.clusters[0]!r} splits the rows of one {name}. Cluster by "
-                f"{name!r}, or by a variable that is constant within it."
-            )
+        for label, cluster in zip(intake.clusters, intake.sampling().clusters, strict=True):
+            if combine([unit, cluster], len(unit)).max() > unit.max():
+                raise DataError(
+                    f"cluster={label!r} splits the rows of one {name}. Cluster by {name!r}, or "
+                    "by variables that are constant within it."
+                )
     return intake
 
 

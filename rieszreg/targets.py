@@ -117,7 +117,8 @@ class Target:
         labels = [""] if by is None else by.labels
         if self.members[0].study.positions is None:
             return np.arange(len(labels))
-        carrying = np.any([m.on_all_rows(m.score().denominator, n) for m in self.members], (0, 1))
+        below = self.score.mean_denominator()
+        carrying = np.ones(n, bool) if below is None else below != 0
         codes = 0 if by is None else by.codes
         enough = np.array(
             [

@@ -202,6 +202,7 @@ def test_staggered_cross_sections_adjust_for_the_controls():
         ("did(d, time=time, unit=unit, tilt=d)", {}, {}, "no meaning"),
         ("did(d, time=time, unit=unit, control='all')", {}, {}, "'never' or 'not_yet'"),
         (DID, {}, {"cluster": "time"}, "splits the rows of one unit"),
+        (DID, {}, {"cluster": ["unit", "time"]}, "'time' splits the rows of one unit"),
         (DID, {"d": lambda data: data.d * (data.time < 4)}, {}, "switches off"),
         (DID, {"d": lambda data: data.groupby("unit").d.transform("max")}, {}, "group dummy"),
         (DID, {"unit": lambda data: data.unit // 2}, {}, "appears twice"),

@@ -12,6 +12,7 @@ from rieszreg.exceptions import RieszError, listing
 
 
 def _evaluate(function: Any, params: pd.Series, name: str | None) -> pd.Series:
+    value: Any
     try:
         with np.errstate(all="ignore"):
             if isinstance(function, Mapping):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -190,7 +190,7 @@ class Parameters(TableInterop):
         text = hypothesis if isinstance(hypothesis, str) else text
         return hypotheses.wald_test(self._departures(matrix, target), text)
 
-    def _from_their_mean(self, keys: list[object]) -> Inference | None:
+    def _from_their_mean(self, keys: Sequence[object]) -> Inference | None:
         """Each row less the mean of the rows with its key. Rows without a key are left out."""
         codes = pd.factorize(pd.Series(keys, dtype=object))[0]
         together = (codes[:, None] == codes) & (codes >= 0)
