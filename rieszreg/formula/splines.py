@@ -31,9 +31,14 @@ class NaturalSpline:
     def _truncated_powers(self, u: np.ndarray) -> np.ndarray:
         knots = self.knots[:-1, None]
         within = np.minimum(u, 1.0)
-        rise = np.maximum(within - knots, 0.0)
-        cubes = rise * rise * (rise + 3 * (u - within)) / (1 - knots)
+        # This is the inner loop of a large fit, where fresh temporaries cost more than arithmetic.
         powers = np.empty((len(self.knots), len(u)))
+        cubes = within - knots
+        np.maximum(cubes, 0.0, out=cubes)
+        line = np.add(cubes, 3 * (u - within), out=powers[1:])
+        cubes *= cubes
+        cubes *= line
+        cubes /= 1 - knots
         powers[0], powers[1] = 1.0, u
         np.subtract(cubes[:-1], cubes[-1], out=powers[2:])
         return powers
