@@ -47,6 +47,8 @@ def _solve(folds: list[FoldProblem], bounds: np.ndarray) -> np.ndarray:
 def _times(grams: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
     """Gt for each fold, from the rows in use."""
     used = np.flatnonzero(coefficients.any(axis=0))
+    if 4 * len(used) > coefficients.shape[1]:  # copying so many rows costs more than reading all
+        return (coefficients[:, None] @ grams)[:, 0]
     return (coefficients[:, None, used] @ grams[:, used])[:, 0]
 
 
