@@ -15,7 +15,7 @@ from rieszreg.data.columns import level_codes
 from rieszreg.progress import Progress
 from rieszreg.scores import Fitted, averaged
 
-_REACH = 3.0  # standard deviations of α̂, past which the second stage stops bending
+_REACH = 6.0  # standard deviations of α̂, past which the second stage stops bending
 
 Transform = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of α̂ and the arm
 

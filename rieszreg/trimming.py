@@ -79,7 +79,7 @@ def _arms_and_chances(intake: Intake, options: Options) -> tuple[dict[str, np.nd
     if not arms:
         raise RieszError(
             f"trim= has no meaning for {estimands[0].label}, which does not move rows between the "
-            "arms of a discrete treatment. Leave it out; tilt= can restrict an average to some rows."
+            "arms of a discrete treatment. Leave it out; tilt= can restrict an average."
         )
     return arms, np.array(chances)
 
@@ -92,7 +92,7 @@ def trimmed(intake: Intake, options: Options) -> tuple[Intake, Options]:
     for label, arm in arms.items():
         if (count := np.count_nonzero(arm & kept)) < min(MIN_ROWS, arm.sum()):
             raise OverlapError(
-                f"trim={cutoff:g} keeps {kept.sum():,} of {len(kept):,} rows, and only {count} with "
+                f"trim={cutoff:g} keeps {kept.sum():,} of {len(kept):,} rows, only {count} with "
                 f"{label}. Use a lower cut-off, or trim=True to have one chosen."
             )
     return intake.subset(np.flatnonzero(kept), "trimmed"), replace(options, trim=cutoff or None)

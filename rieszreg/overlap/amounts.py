@@ -47,7 +47,7 @@ def determined_by(controls: Controls, amount: np.ndarray) -> tuple[str, float] |
         slopes = least_squares(values @ values.T, values @ amount, np.ones(len(columns), bool))
     else:
         (slopes,) = rough_coefficients(values, amount[None])
-    spare = len(rows) - 1 - np.count_nonzero(slopes)
+    spare = len(rows) - 1 - int(np.count_nonzero(slopes))
     residual = amount - slopes @ values
     if spare >= _SPARE_ROWS and (left := residual @ residual / spare) < LEAST_VARIANCE:
         sizes = np.abs(slopes) * values.std(axis=1)

@@ -83,9 +83,10 @@ class ArmSearch:
                 # Least squares blurs a sharp boundary, which a logit finds.
                 index = index.logistic(controls.static, arm)
                 (gap,) = gaps.along(index(controls.static)[None], needs, mass, self._unit)
-            # The index was fitted to these rows: allow for the number of ways it can cut them.
-            units = max(controls.n / self._unit, size)
-            if counts(gap, size * (1 + np.log(units / size))):
+            # The index was fitted to these rows: allow for the ways to choose its columns, and
+            # for the ways in which those can cut the rows.
+            choices = (controls.static.shape[0], max(controls.n / self._unit, size))
+            if counts(gap, sum(size * (1 + np.log(count / size)) for count in choices)):
                 sizes = np.abs(index.slopes) * dense(controls.static[index.columns]).std(axis=1)
                 yield Finding(gap, f"at values of {controls.combination(index.columns, sizes)}")
 

@@ -12,7 +12,8 @@ import numpy as np
 
 _END_EVIDENCE = 3.0
 _LEVEL_EVIDENCE = 7.0
-# Stretches between an arm's rows are many, so one counts only if it is long.
+# Stretches between an arm's rows are many, so one counts only if it is long, or holds
+# every other row.
 _INNER_EVIDENCE, _INNER_SHARE = 25.0, 0.04
 NEARLY_ALL = 0.97
 
@@ -54,7 +55,7 @@ def along(
     for a, need in enumerate(needs):
         per_row = need.surprise / rows_per_unit
         own = np.sort(values.compress(need.members, axis=1), axis=1)
-        shortest = max(_INNER_EVIDENCE / per_row, _INNER_SHARE * n)
+        shortest = min(max(_INNER_EVIDENCE / per_row, _INNER_SHARE * n), n - own.shape[1])
         for j, line in enumerate(values):
             below = ordered[j].searchsorted(own[j], "left")
             through = ordered[j].searchsorted(own[j], "right")

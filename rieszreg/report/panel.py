@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -18,7 +19,7 @@ from rieszreg.report.numbers import (
 )
 
 
-def panel_grid(panel: pd.DataFrame, alpha: float, statistic: str) -> Grid:
+def panel_grid(panel: pd.DataFrame, alpha: float, statistic: str, fixed: Mapping[str, int]) -> Grid:
     headings = {
         "estimate": "coef",
         "se": "std err",
@@ -40,7 +41,10 @@ def panel_grid(panel: pd.DataFrame, alpha: float, statistic: str) -> Grid:
     columns: list[list[Cell]] = [[_row_label(label) for label in panel.index]]
     align = ["left"]
     for name, column in zip(names, values, strict=True):
-        texts = _format(name, floats[name], decimals)
+        if name in fixed:
+            texts = [format_number(value, fixed[name]) for value in floats[name]]
+        else:
+            texts = _format(name, floats[name], decimals)
         cells = [
             Number(text) if _is_number(value) else _word(value)
             for value, text in zip(column, texts, strict=True)

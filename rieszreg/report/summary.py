@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
@@ -44,6 +44,7 @@ class Summary:
     notes: list[str]
     alpha: float = 0.05
     statistic: str = "z"
+    decimals: dict[str, int] = field(default_factory=dict)  # for columns on a fixed scale
 
     def __post_init__(self) -> None:
         check_alpha(self.alpha)
@@ -119,7 +120,7 @@ class Summary:
 
     def _grids(self) -> dict[str, Grid]:
         return {
-            subtitle: panel_grid(panel, self.alpha, self.statistic)
+            subtitle: panel_grid(panel, self.alpha, self.statistic, self.decimals)
             for subtitle, panel in self.panels.items()
         }
 

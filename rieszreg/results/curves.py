@@ -83,7 +83,9 @@ class Curves(Parameters):
     def test_constant(self) -> JointTest:
         """A sup-t test that each curve is flat."""
         self._require_curve()
-        keys = [None if p.point is None else (p.family, p.group) for p in self._places]
+        keys: list[object] = [
+            None if p.point is None else (p.family, p.group) for p in self._places
+        ]
         if (contrasts := self._from_their_mean(keys)) is None:
             raise RieszError("A curve at one point is always constant. Give at= more points.")
         return hypotheses.sup_test(contrasts, "the curve is constant")

@@ -31,6 +31,8 @@ _SHOWN_TERMS = 5
 
 def _by_arm(member: Fitted) -> dict[str, np.ndarray]:
     arms = member.study.compared_arms(member.index) or {"all": np.ones(member.study.sample.n, bool)}
+    if len(every := member.arms()) > len(arms):
+        arms["own outcomes"] = every[-1]
     # A cell's arms are named after the cell, which labels the row already.
     own = "" if member.study.positions is None else f"{member.effect.moves[0]} = "
     return {label.removeprefix(own): rows for label, rows in arms.items()}
@@ -45,7 +47,7 @@ class Diagnostics(Summarized):
         influence: The rows whose removal would `change` an estimate most.
         fit: Out-of-fold `r2` and `rmse` of the regression, and the representer's `riesz_loss`
             beside the `unadjusted_loss` of one that ignores the controls.
-        terms: For each function, the share of fits that `selected` a term, and its mean coefficient.
+        terms: The share of each function's fits that `selected` a term, and its mean coefficient.
     """
 
     def __init__(self, targets: Sequence[Target], assembled: Assembled, about: Description) -> None:
@@ -84,14 +86,14 @@ class Diagnostics(Summarized):
     def summary(self) -> Summary:
         """The head of each table, as text, HTML, LaTeX or Markdown."""
         worst = np.argsort(-self.balance.abs().max(axis=1).to_numpy(), kind="stable")
-        counts = self.terms.groupby(level=[0, 1], sort=False)["selected"].sum().round(1)
+        counts = self.terms.groupby(level=[0, 1], sort=False)["selected"].sum()
         fit = self.fit.set_axis(["R-squared", "RMSE", "Riesz loss", "unadjusted"], axis=1)
         influence = self.influence.head(_SHOWN_ROWS).rename(columns={"in_se": "in std err"})
         panels = {
-            "Balance": self._short(self.balance.iloc[worst[:_SHOWN_CONTROLS]].round(3)),
+            "Balance": self._short(self.balance.iloc[worst[:_SHOWN_CONTROLS]]),
             "Representer": self._short(self.riesz.round({"effective": 0})),
             "Most influential rows": influence,
-            "Out-of-fold fit": fit.round({"R-squared": 3}),
+            "Out-of-fold fit": fit,
             "Selected terms": self._short(counts.to_frame("terms in the average fit")),
         }
         notes = [
@@ -108,7 +110,10 @@ class Diagnostics(Summarized):
                 names = ", ".join(rows.index.get_level_values("term")[:_SHOWN_TERMS])
                 notes.append(f"Selected most often for the {function}: {names}.")
         facts = {name: self._about.facts[name] for name in ("Formula", "No. observations")}
-        return Summary("Diagnostics", facts, {k: v for k, v in panels.items() if len(v)}, notes)
+        filled = {name: panel for name, panel in panels.items() if len(panel)}
+        decimals = dict.fromkeys(["before", "after", "R-squared", "in std err"], 3)
+        decimals["terms in the average fit"] = 1
+        return Summary("Diagnostics", facts, filled, notes, decimals=decimals)
 
     def _short(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.droplevel(0) if len(self._members) == 1 else table

@@ -76,7 +76,9 @@ def _second_moments(member: Fitted, refine: bool) -> tuple[np.ndarray, np.ndarra
     if member.effect.per:
         return squares, squares
     alpha = Representer.of(member)
-    return alpha.second_moments(alpha.refined() if refine else alpha.clipped), squares
+    moments = alpha.second_moments(alpha.refined() if refine else alpha.clipped)
+    # Rows that enter by their own outcome lie in an arm that the pieces do not reach.
+    return moments + member.direct() ** 2, squares
 
 
 def exposure(targets: Sequence[Target], df: np.ndarray, refine: bool) -> Exposure:

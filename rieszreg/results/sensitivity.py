@@ -39,9 +39,8 @@ class Scenario:
 
     def __post_init__(self) -> None:
         check_alpha(self.alpha)
-        share = "a share from 0 to below 1, such as 0.03 for 3%"
         _check("cf_y", self.cf_y, 0, 1, "a share from 0 to 1, such as 0.03 for 3%")
-        _check("cf_d", self.cf_d, 0, 1 - 1e-12, share)
+        _check("cf_d", self.cf_d, 0, 1 - 1e-12, "a share from 0 to below 1, such as 0.03 for 3%")
         _check("rho", self.rho, -1, 1, "a correlation, from −1 to 1")
         _check("null", self.null, -1e300, 1e300, "a finite number")
 
@@ -107,7 +106,7 @@ class Sensitivity(Summarized):
         limits = {"ci_lower": "limit lower", "ci_upper": "limit upper"}
         panels = {
             "": self.bounds.rename(columns=names | limits),
-            "Robustness values": pd.DataFrame(robustness).mul(100).round(2).assign(**scales),
+            "Robustness values": pd.DataFrame(robustness).mul(100).assign(**scales),
         }
         notes = [
             "The bounds allow a confounder that explains the share cf_y of the outcome's residual "
@@ -116,15 +115,15 @@ class Sensitivity(Summarized):
             "RV is the least cf_y = cf_d at which a bound, or its limit, reaches the null.",
         ]
         if len(self.benchmarks):
-            shown = self.benchmarks.round({"cf_y": 4, "cf_d": 4, "rho": 3})
+            shown = self.benchmarks.droplevel(1) if len(self._labels) == 1 else self.benchmarks
             panels["Benchmarks"] = shown.rename(columns=names)
             notes.append(
                 "A benchmark refits without a control, which moves the estimate by 'change'. Its "
                 "bounds are for a confounder with the same cf_y and cf_d."
             )
-        return Summary(
-            "Sensitivity to an unobserved confounder", facts, panels, notes + self._notes
-        )
+        decimals = dict.fromkeys(robustness, 2) | {"cf_y": 4, "cf_d": 4, "rho": 3}
+        title = "Sensitivity to an unobserved confounder"
+        return Summary(title, facts, panels, notes + self._notes, decimals=decimals)
 
     def plot(self, row: str | None = None, *, limit: bool = False, ax: Axes | None = None) -> Axes:
         """Contours of the bound nearer the null, or with `limit` of its confidence limit.
