@@ -12,6 +12,7 @@ from scipy import sparse
 from rieszreg.dictionary.matrices import Matrix, dense, one_hot
 
 _CHUNK_CELLS = 1 << 19
+_MANY_ROWS = 50_000
 _PLENTY_OF_DF = 300
 _OUTLIER = 4.0  # in root mean squares
 
@@ -47,6 +48,8 @@ class Estimates:
     parts: Sequence[tuple[np.ndarray | None, Matrix]]  # (mix, part); no mix is the identity
     outside: dict[int, np.ndarray] = field(default_factory=dict)  # k × rows of another sample
     support: np.ndarray | None = None  # how many rows each estimate rests on, if not all
+    # Where each line of the first part begins, if all are runs of one ordering of the rows.
+    starts: np.ndarray | None = None
 
     @property
     def values(self) -> np.ndarray:
@@ -111,6 +114,19 @@ def _moments(chunks: Callable[[], Iterable[np.ndarray]], units: int, support: np
     return Spread(covariance * units / max(units - 1, 1), df)
 
 
+def _from_windows(part: Matrix, starts: np.ndarray) -> Spread:
+    """`_moments` for a curve on many rows: two windows covary only where they overlap."""
+    lines = np.split(part.data, part.indptr[1:-1])
+    stops, n = starts + np.diff(part.indptr), part.shape[1]
+    low, high = np.maximum.outer(starts, starts), np.minimum.outer(stops, stops)
+    covariance = np.zeros(low.shape)
+    for i, j in np.argwhere(np.tril(low < high)):
+        a, b = (lines[k][low[i, j] - starts[k] : high[i, j] - starts[k]] for k in (i, j))
+        covariance[i, j] = covariance[j, i] = a @ b
+    df = np.hstack([_effective_df([line[None] ** 2]) for line in lines])
+    return Spread(covariance * n / (n - 1), df)
+
+
 def _clustered(groups: Sequence[Estimates], cluster: np.ndarray) -> Spread:
     count = int(cluster.max()) + 1
     membership = one_hot(cluster, count).T
@@ -120,7 +136,11 @@ def _clustered(groups: Sequence[Estimates], cluster: np.ndarray) -> Spread:
 
 def _from_sampling(groups: Sequence[Estimates], sampling: Sampling) -> Spread:
     if not sampling.clusters:
-        n = sampling.n
+        n, (first, *others) = sampling.n, groups
+        if n > _MANY_ROWS and not others and first.starts is not None and len(first.parts) == 1:
+            spread = _from_windows(first.parts[0][1], first.starts)
+            if spread.effective_df.min() >= _PLENTY_OF_DF:
+                return spread
         support = [np.full(len(g.values), n) if g.support is None else g.support for g in groups]
         return _moments(lambda: _chunks(groups, n), n, np.concatenate(support))
     ways = [_clustered(groups, cluster) for cluster in sampling.clusters]
