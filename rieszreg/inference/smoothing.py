@@ -93,7 +93,13 @@ class Smoother:
             *((w.rows, w.influence, w.by_repeat) for w in self._windows(score)), strict=True
         )
         part = sparse_rows(rows, influence, self.sampling.n)
-        return Estimates(np.array(by_repeat).T, [(None, part)], support=np.diff(part.indptr))
+        starts = np.searchsorted(self.axis.values, self.points - self.bandwidths)
+        return Estimates(
+            np.array(by_repeat).T,
+            [(None, part)],
+            support=np.diff(part.indptr),
+            starts=starts if self.bandwidths.all() else None,  # heaps are not on the axis
+        )
 
     def weights(self, score: Score) -> Matrix:
         """Points by rows: the estimates are this times the numerator."""
