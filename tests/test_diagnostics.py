@@ -1,5 +1,7 @@
 """Diagnostics, against the same figures computed from the data and the public results."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -133,6 +135,11 @@ def test_partitions_give_the_figures_of_one_frame():
     assert whole.nobs == parts.nobs < len(data)
     pd.testing.assert_frame_equal(whole.diagnostics().balance, parts.diagnostics().balance)
     pd.testing.assert_frame_equal(whole.sensitivity().bounds, parts.sensitivity().bounds)
+
+
+def test_diagnostics_survive_pickling(result):
+    found = result.diagnostics()
+    assert repr(pickle.loads(pickle.dumps(found))) == repr(found)
 
 
 def test_unknown_plots_are_named(result):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 
@@ -72,6 +73,13 @@ class Diagnostics(Summarized):
         self.fit = pd.DataFrame.from_dict(fits, "index").rename_axis("functional")
         self.terms = pd.concat(terms, names=["functional", "function"])
         self.influence = measures.influential_rows(assembled, about.index)
+
+    def __getstate__(self) -> bytes:
+        # The plots need the fitted effects, whose closures plain pickle refuses.
+        return cloudpickle.dumps(self.__dict__)
+
+    def __setstate__(self, state: bytes) -> None:
+        self.__dict__.update(cloudpickle.loads(state))
 
     @property
     def effective_size(self) -> pd.Series:
