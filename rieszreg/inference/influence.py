@@ -136,9 +136,9 @@ def _clustered(groups: Sequence[Estimates], cluster: np.ndarray) -> Spread:
 
 def _from_sampling(groups: Sequence[Estimates], sampling: Sampling) -> Spread:
     if not sampling.clusters:
-        n, (first, *others) = sampling.n, groups
-        if n > _MANY_ROWS and not others and first.starts is not None and len(first.parts) == 1:
-            spread = _from_windows(first.parts[0][1], first.starts)
+        n, (curve, *others) = sampling.n, groups
+        if n > _MANY_ROWS and not others and curve.starts is not None and len(curve.parts) == 1:
+            spread = _from_windows(curve.parts[0][1], curve.starts)
             if spread.effective_df.min() >= _PLENTY_OF_DF:
                 return spread
         support = [np.full(len(g.values), n) if g.support is None else g.support for g in groups]
