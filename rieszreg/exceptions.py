@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import islice
+from numbers import Real
 
 
 class RieszError(ValueError):
@@ -39,3 +40,10 @@ def listing(values: Iterable[object], most: int = 8) -> str:
     """The first few values, quoted."""
     shown = [repr(str(value)) for value in islice(values, most + 1)]
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
+
+
+def check_alpha(alpha: float) -> None:
+    if not isinstance(alpha, Real) or not 0 < alpha < 1:
+        raise RieszError(
+            f"alpha must lie between 0 and 1, but is {alpha!r}. Use alpha=0.05 for 95% intervals."
+        )

@@ -130,6 +130,12 @@ def test_codes_with_leading_zeros_are_labels(clean):
     assert same(fit(DATA.assign(g=DATA.g.map({"east": "01", "north": "06", "west": "36"}))), clean)
 
 
+@pytest.mark.parametrize("code", [lambda i: 10**17 + i, lambda i: str(10**22 + i)])
+def test_long_codes_stay_apart(code, clean):
+    data = DATA.assign(g=DATA.g.map({"east": code(0), "north": code(1), "west": code(2)}))
+    assert same(fit(data, "y ~ ate(d) | x + z + k + C(g)"), clean)
+
+
 def test_a_stata_file(clean):
     file = io.BytesIO()
     labelled = DATA.assign(d=2 - DATA.d).astype({"d": "int8", "k": "int8", "g": "category"})
@@ -199,8 +205,11 @@ def test_outside_arrays_lose_the_rows_that_the_frame_loses():
 
 @pytest.mark.parametrize(
     "written",
-    ["`my col`", 'Q("my col")', "a.b", "np.x", "año", "µg", "class", "lambda", "None", "`2020`"]
-    + ["dose", "C", "log", "I", "ate", "flex", "df", "`a|b ~ c`", "`it's #1`", "`x^2`"],
+    [
+        *("`my col`", 'Q("my col")', "a.b", "np.x", "año", "µg", "class", "lambda", "None"),
+        *("dose", "C", "log", "I", "ate", "flex", "df"),
+        *("`2020`", "`a|b ~ c`", "`it's #1`", "`x^2`"),
+    ],
 )
 @pytest.mark.parametrize("role", ["y", "d", "x"])
 def test_awkward_column_names(written, role):
@@ -218,10 +227,14 @@ def test_constant_and_duplicated_controls(clean):
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1e12])
-@pytest.mark.parametrize("controls", ["x + z + k + g", "flex(x, z) + I(x**3)", "bs(x) + poly(z, 2)"])
+@pytest.mark.parametrize(
+    "controls", ["x + z + k + g", "flex(x, z) + I(x**3)", "bs(x) + poly(z, 2)"]
+)
 def test_extreme_units(unit, controls):
     formula = f"y ~ ate(d) | {controls}"
-    assert same(fit(DATA.assign(x=DATA.x * unit, z=DATA.z / unit), formula), fit(DATA, formula), 0.01)
+    assert same(
+        fit(DATA.assign(x=DATA.x * unit, z=DATA.z / unit), formula), fit(DATA, formula), 0.01
+    )
 
 
 @pytest.mark.parametrize("dictionary", ["auto", "linear"])
@@ -250,8 +263,14 @@ DATES = {
 @pytest.mark.parametrize("kind", DATES)
 def test_dates_are_day_counts(kind):
     dated = DATA.assign(k=DATES[kind].mask(DATA.index == 3))
-    for formula in (FORMULA, "y ~ ate(d) | x + ns(k, 3)"):
+    for formula in (FORMULA, "y ~ ate(d) | x + ns(k, 3)", "y ~ ate(d) | x + k + I(k**2)"):
         assert same(fit(dated, formula), fit(DATA.drop(index=3), formula), 0.01)
+
+
+def test_zoned_times_are_local():
+    times = pd.Timestamp("2021-03-01") + pd.to_timedelta(DATA.k, unit="h")
+    zoned, formula = times.dt.tz_localize("Asia/Tokyo"), "y ~ ate(d) | x + I(k.dt.day)"
+    assert same(fit(DATA.assign(k=zoned), formula), fit(DATA.assign(k=times), formula))
 
 
 def test_rows_of_zero_weight_count_for_nothing():

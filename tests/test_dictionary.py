@@ -79,7 +79,8 @@ PATSY = [
     "d * C(g, levels=['west', 'east', 'north'])",
     "d * C(g, contrast) + C(h, theirs)",
     "d + C(firm) + d:x",
-    "d + (x + g):(z + h) + (0 + k)",
+    "d + (x + g):(z + h)",
+    "d + (0 + k) + x",
 ]
 
 

@@ -47,6 +47,7 @@ ROW = DATA.index.to_series()
         ("I(x * (d == d.max()))", "other rows"),
         ("frame.d:x", "outside the data"),
         ("I(x * frame['z'])", "outside the data"),
+        ("I(x.fillna(0)) + I(x.isna())", "dropped before.*assign"),
         ("I(k & 4)", "conditions"),
         ("C(g, Treatment('south'))", "'east', 'north', 'west'"),
         ("I(x.mean())", "value for each row"),
@@ -81,6 +82,9 @@ def test_bad_controls(controls, message):
         ("y ~ transport(g='south') | x", "'south'.*'east', 'north', 'west'"),
         ("y ~ transport(p=p.mean() + 0 * p) | x", "mixes rows"),
         ("y ~ deriv(p) | I(p > 1)", "step in p"),
+        ("y ~ ate(d) | I(g == 'North')", "'g' with 'North'.*Did you mean 'north'"),
+        ("y ~ ate(d, by=1 != g) | x", "'g' with 1.*'east'"),
+        ("I(k == '30') ~ ate(d) | x", "'k' with '30'.*quotes"),
         ("g ~ ate(d) | x", "outcome 'g' must be numeric"),
     ],
 )
@@ -108,6 +112,9 @@ BAD_COLUMNS = {
     "case": ("d", np.where(ROW == 7, "Yes", np.where(DATA.d, "yes", "no")), "'d'.*only by case"),
     "spaces": ("d", np.where(ROW == 7, "no ", np.where(DATA.d, "yes", "no")), "'no '.*strip"),
     "case in a control": ("g", one_changed("g", "West"), "'g'.*only by case"),
+    "wide letters": ("g", one_changed("g", "ｗｅｓｔ"), "'g'.*typography"),
+    "a full stop": ("g", one_changed("g", "west."), r"'west\.'.*typography"),
+    "typeset minus": ("x", [f"{x:.3f}".replace("-", "−") for x in DATA.x], "such as '−"),
     "no order": ("d", np.where(DATA.d, "treated", "untreated"), "'d'.*no order.*ref="),
     "one level": ("d", 1, "'d' has one level"),
     "small arm": ("d", ROW < 3, "d = 1 has 3"),
@@ -146,6 +153,14 @@ def test_an_identifier_taken_in_by_the_dot(name, values):
     with pytest.raises(DataError, match=f"'{name}'.*identifier"):
         fit(data, "y ~ ate(d) | .")
     assert same(fit(data, f"y ~ ate(d) | . - `{name}`"), fit(DATA, "y ~ ate(d) | ."))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"), [(DATA.k + 1e15, "rounding"), (DATA.p * 1e300, "size")]
+)
+def test_a_continuous_treatment_beyond_floating_point(values, message):
+    with pytest.raises(DataError, match=f"'p'.*{message}"):
+        fit(DATA.assign(p=values), "y ~ deriv(p) | x")
 
 
 def test_a_stored_square_of_the_treatment():

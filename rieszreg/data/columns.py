@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -10,13 +11,13 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from rieszreg.exceptions import DataError, listing
+from rieszreg.exceptions import DataError, listing, suggest
 
 # A NumPy array of numbers, booleans or dates, or a pandas Categorical.
 Values: TypeAlias = Any
 Rows: TypeAlias = dict[str, Values]
 
-_CODE_WITH_LEADING_ZERO = re.compile(r"0\d+")
+_CODE = re.compile(r"0\d+|\d{19,}")
 _WRITTEN_NUMBER = re.compile(r"[^\w<>]*\d[\d\s.,'’/:-]*(e[+-]?\d+)?[^\w+]*", re.IGNORECASE)
 _SEPARATED_DIGITS = re.compile(
     r"[^\w<>]*\d+([,'’\s]\d+)+(\.\d+)?\W*|[$€£]\s*[\d.]+|[\d.]+\s*[$€£%]"
@@ -32,7 +33,7 @@ def clean(values: Any, name: str) -> Values:
     """Convert one column. Plain NumPy numbers pass through without a copy."""
     dtype = values.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "biufMm":
-        plain = np.asarray(values)
+        plain = values.to_numpy() if isinstance(values, pd.Series) else np.asarray(values)
         if dtype.kind == "f" and dtype.itemsize not in (4, 8):
             return plain.astype(np.float64)  # pandas cannot index half or long floats
         return plain if dtype.isnative else plain.astype(dtype.newbyteorder())
@@ -45,6 +46,8 @@ def clean(values: Any, name: str) -> Values:
         return _without_blanks(_with_plain_categories(series.array))
     if isinstance(dtype, pd.PeriodDtype):
         return series.dt.to_timestamp().to_numpy()
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        return series.dt.tz_localize(None).to_numpy()  # local time, as .dt.hour should give
     if types.is_bool_dtype(dtype) and not series.hasnans:
         return series.to_numpy(bool)
     if dtype.kind in "iu" and not series.hasnans:
@@ -101,8 +104,8 @@ def _without_blanks(labels: pd.Categorical) -> pd.Categorical:
 
 def _parsed_numbers(labels: pd.Index) -> pd.Index | None:
     text = [str(label).strip() for label in labels]
-    if any(_CODE_WITH_LEADING_ZERO.fullmatch(item) for item in text):
-        return None  # "01" and "02134" are codes
+    if any(_CODE.fullmatch(item) for item in text):
+        return None  # "01" and "02134" are codes, and so are digits too many for an integer
     words = {"true": "1", "false": "0", "nan": ""}
     try:
         return pd.Index(pd.to_numeric([words.get(item.casefold(), item) for item in text]))
@@ -121,8 +124,10 @@ def natural_order(labels: Sequence[Any]) -> list[Any]:
 
 
 def folded(label: object) -> str:
-    """A label without the differences of case and spacing that typing brings."""
-    return " ".join(str(label).split()).casefold()
+    """A label without the differences that typing brings: of case, spacing, the encoding of
+    accents, and a final full stop."""
+    text = " ".join(unicodedata.normalize("NFKC", str(label)).split()).casefold()
+    return text.removesuffix(".") or text
 
 
 def is_labels(values: Values) -> bool:
@@ -169,12 +174,15 @@ def codes(values: Values, among: pd.Index) -> np.ndarray:
     if is_labels(values):
         return np.append(among.get_indexer(values.categories), -1)[values.codes]
     if values.dtype.kind in "biuf" and len(among) == 2 and among.dtype.kind in "iuf":
-        return 2 * (values == among[1]).astype(np.intp) + (values == among[0]) - 1
+        first, second = among.to_numpy()
+        return 2 * (values == second).astype(np.intp) + (values == first) - 1
     return among.get_indexer(values.astype(np.int64) if values.dtype == bool else values)
 
 
 def level_codes(value: Any, among: pd.Index) -> np.ndarray:
     """The distinct codes of one value, or of a value a row."""
+    if np.isscalar(value) and value in among:
+        return np.array([among.get_loc(value)])
     return np.unique(codes(clean(pd.Series(value if np.ndim(value) else [value]), ""), among))
 
 
@@ -202,9 +210,21 @@ def check_distinct_labels(labels: pd.Index, name: str) -> None:
     for label in labels:
         if (first := seen.setdefault(folded(label), label)) is not label:
             raise DataError(
-                f"{name} has the levels {first!r} and {label!r}, which differ only by case or "
-                "spaces. Merge them with .str.strip().str.lower(), or rename them if they differ."
+                f"{name} has the levels {first!r} and {label!r}, which differ only by case, "
+                "spaces or typography. Merge them with .str.strip().str.lower() or .replace(), or "
+                "rename them if they differ."
             )
+
+
+def check_comparable(values: Values, constant: object, name: str) -> None:
+    """Refuse a comparison such as g == 'North' that a slip makes false on every row."""
+    if is_labels(values) and constant not in values.categories:
+        hint = suggest(str(constant), values.categories)
+    elif not is_labels(values) and values.dtype.kind in "biuf" and isinstance(constant, str):
+        hint = "The column holds numbers, so leave out the quotes."
+    else:
+        return
+    raise DataError(f"The formula compares {name!r} with {constant!r}, which it never is. {hint}")
 
 
 def check_not_numbers_as_text(labels: pd.Index, name: str) -> None:
@@ -221,9 +241,10 @@ def check_not_numbers_as_text(labels: pd.Index, name: str) -> None:
     separated = [item for item in text if _SEPARATED_DIGITS.fullmatch(item)]
     marks = [item for item in others if _MISSING_MARK.fullmatch(item)]
     if separated or marks or len(text) > _FEW_LABELS:
+        unreadable = list(np.array(text, object)[pd.isna(pd.to_numeric(text, errors="coerce"))])
         raise DataError(
             f"{name} looks like numbers or dates stored as text: it has {len(text)} distinct "
-            f"values, such as {listing(marks + separated or others or text, 3)}. Read the file "
+            f"values, such as {listing(unreadable or text, 3)}. Read the file "
             "with pandas' decimal=, thousands= or na_values=, or convert the column with "
             "pd.to_numeric or pd.to_datetime. If these are categories, wrap the name in C()."
         )

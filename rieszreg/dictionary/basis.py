@@ -132,7 +132,7 @@ class Basis:
         placed.centre = centre = block.mean(axis=1, keepdims=True)
         block -= centre
         size = np.sqrt(np.einsum("ij,ij->i", block, block))
-        flat = size <= 1e-13 * np.sqrt(block.shape[1]) * np.abs(centre[:, 0])
+        flat = size <= 1e-14 * np.sqrt(block.shape[1]) * np.abs(centre[:, 0])
         earlier = dict.fromkeys(t for name in sorted(term.roots) for t in self._by_variable[name])
         placed.parents = [t for t in earlier if t.roots <= term.roots]
         for name in term.roots:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +48,7 @@ class Dictionary:
 
     @property
     def intercept(self) -> np.ndarray:
-        return ~self.pairs.any(axis=1)
+        return self.pairs.sum(axis=1) == 0
 
     @cached_property
     def factors(self) -> list[Factor]:
@@ -76,13 +77,14 @@ class Dictionary:
     @cached_property
     def patterns(self) -> np.ndarray | None:
         """The moving columns in each combination of arms, where the arms alone decide them."""
-        levels = {factor.label: factor.levels for factor in self.arms}
-        count = np.prod([len(level) for level in levels.values()])
+        levels = {f.label: f.levels for f in self.arms if f.levels is not None}
+        shape = [len(level) for level in levels.values()]
+        count = prod(shape)
         if not self.arms or count > MAX_PATTERNS or not set(self.moving_reads) <= set(levels):
             return None
-        grid = pd.MultiIndex.from_product(list(levels.values()))
-        rows = {n: columns.clean(grid.get_level_values(i), n) for i, n in enumerate(levels)}
-        return dense(self.moving.matrix(rows, len(grid)))
+        grid = np.unravel_index(np.arange(count), shape)
+        rows = {n: columns.clean(levels[n], n)[at] for n, at in zip(levels, grid, strict=True)}
+        return dense(self.moving.matrix(rows, count))
 
     def arm_codes(self, rows: Rows) -> np.ndarray:
         """Each row's combination of arms, in the order of `patterns`."""

@@ -39,7 +39,7 @@ def _shrunk(values: np.ndarray) -> np.ndarray:
 
 def _directions(values: np.ndarray) -> np.ndarray:
     centred = values - values.mean(axis=1, keepdims=True)
-    size = np.linalg.norm(centred, axis=1, keepdims=True)
+    size = np.sqrt(np.einsum("ij,ij->i", centred, centred))[:, None]
     return centred / np.where(size > 0, size, 1.0)
 
 

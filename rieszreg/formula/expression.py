@@ -9,6 +9,7 @@ import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,11 @@ from rieszreg.data.columns import Rows, Values
 from rieszreg.exceptions import DataError, FormulaError, RieszError, suggest
 from rieszreg.formula import text as formula_text
 from rieszreg.formula.text import excerpt, readable
-from rieszreg.formula.transforms import TRANSFORMS, Categories, find_transform
+from rieszreg.formula.transforms import TRANSFORMS, Categories, categories, find_transform
 
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow)
+_ON_MISSING = ("isna", "isnull", "isnan", "notna", "notnull", "fillna", "nan_to_num")
+_EXACT = "_exact_"  # before a column's name, it keeps integers from becoming floats
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,12 @@ def _as_arithmetic(value: Any) -> Any:
     return value * 1.0 if getattr(value, "dtype", None) == np.bool_ else value
 
 
+def _as_base(value: Any) -> Any:
+    """A power of a date is that of its day count."""
+    dated = getattr(getattr(value, "dtype", None), "kind", "") in ("M", "m")
+    return pd.Series(columns.numbers(value)) if dated else _as_arithmetic(value)
+
+
 def _as_condition(value: Any) -> Any:
     if not np.isin(np.asarray(value), (0, 1)).all():
         raise FormulaError("&, | and ! need conditions, as in I(x > 0 & z > 0), or 0/1 columns.")
@@ -108,6 +117,7 @@ class _Binder(ast.NodeTransformer):
         self.variables: dict[str, str] = {}
         self.objects: dict[str, Any] = {}
         self.local: set[str] = set()
+        self.compared: list[tuple[str, object]] = []
 
     def bind(self, value: Any) -> ast.Name:
         name = f"_object_{len(self.objects)}"
@@ -122,7 +132,27 @@ class _Binder(ast.NodeTransformer):
             return node
         return self.bind(self.scope.lookup(node.id, called=False))
 
+    def column_of(self, node: ast.expr) -> str | None:
+        return self.variables.get(node.id) if isinstance(node, ast.Name) else None
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if node.attr in _ON_MISSING:
+            raise FormulaError(
+                f"{node.attr}() would find nothing: rows with missing values are dropped before "
+                "the formula is evaluated. Make that column first, with data.assign(...)."
+            )
+        return self.generic_visit(node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.Compare:
+        self.generic_visit(node)
+        if isinstance(node.ops[0], ast.Eq | ast.NotEq):
+            for one, other in permutations([node.left, node.comparators[0]]):
+                if (name := self.column_of(one)) and isinstance(other, ast.Constant):
+                    self.compared.append((name, other.value))
+        return node
+
     def visit_Call(self, node: ast.Call) -> ast.Call:
+        function = None
         if isinstance(node.func, ast.Name) and node.func.id not in self.local:
             function = self.scope.lookup(node.func.id, called=True)
             if getattr(function, "__is_stateful_transform__", False):
@@ -131,13 +161,18 @@ class _Binder(ast.NodeTransformer):
         else:
             node.func = self.visit(node.func)
         node.args = [self.visit(argument) for argument in node.args]
+        if function is categories and node.args and (name := self.column_of(node.args[0])):
+            node.args[0] = ast.Name(key := _EXACT + formula_text.identifier(name), ast.Load())
+            self.variables[key] = name
         node.keywords = [self.visit(keyword) for keyword in node.keywords]
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.BinOp:
         self.generic_visit(node)
         if isinstance(node.op, _ARITHMETIC):
-            node.left = self.call(_as_arithmetic, node.left)
+            node.left = self.call(
+                _as_base if isinstance(node.op, ast.Pow) else _as_arithmetic, node.left
+            )
         return node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
@@ -165,9 +200,10 @@ class Expression:
         self._code: Any = None
         self._variables = {text: self.label}
         self._objects: dict[str, Any] = {}
+        self.compared: list[tuple[str, object]] = []  # each column == constant
         if not self.plain:
             self._compile(scope)
-        self.variables = tuple(self._variables.values())
+        self.variables = tuple(dict.fromkeys(self._variables.values()))
 
     def _compile(self, scope: Scope) -> None:
         tree = parse_python(self.text)
@@ -183,6 +219,7 @@ class Expression:
         except (RecursionError, SyntaxError):
             raise too_long(self.text) from None
         self._variables, self._objects = binder.variables, binder.objects
+        self.compared = binder.compared
 
     @classmethod
     def column(cls, name: str) -> Expression:
@@ -196,7 +233,10 @@ class Expression:
     def __call__(self, rows: Rows) -> Any:
         if self.plain:
             return rows[self.label]
-        names = {key: as_series(rows[name]) for key, name in self._variables.items()}
+        names = {
+            key: pd.Series(rows[name]) if key.startswith(_EXACT) else as_series(rows[name])
+            for key, name in self._variables.items()
+        }
         try:
             with np.errstate(all="ignore"):
                 return eval(self._code, self._objects | names)

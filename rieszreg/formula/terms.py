@@ -52,6 +52,7 @@ class _Algebra:
     def __init__(self, dot: Sequence[str], limit: int) -> None:
         self.dot, self.limit = dot, limit
         self.named: set[str] = set()
+        self.has_dot = False
 
     def check_size(self, count: int, text: str) -> None:
         if count > self.limit + 1:
@@ -61,7 +62,6 @@ class _Algebra:
         terms: Terms = {}
         previous = ""
         pieces = split(text, "+", "-")
-        has_dot = any(piece == "." for _, piece in pieces)
         for i, (sign, piece) in enumerate(pieces, 1):
             if not piece and sign != "-" and i < len(pieces):
                 continue  # the next term has a sign of its own, as in "x + -1"
@@ -70,7 +70,11 @@ class _Algebra:
             more = self.product(piece, text)
             if sign != "-":
                 _merge(terms, more)
-            elif piece == "1" or (has_dot and piece.isidentifier()) or terms.keys() & more.keys():
+            elif (
+                piece == "1"
+                or (self.has_dot and piece.isidentifier())
+                or terms.keys() & more.keys()
+            ):
                 for term in more:
                     terms.pop(term, None)
             else:
@@ -135,6 +139,7 @@ class _Algebra:
             if text == "1":
                 return {(): False}
             if text == ".":
+                self.has_dot = True
                 return {(name,): False for name in self.dot}
             if not text or re.fullmatch(r"[\d.]+", text):
                 raise FormulaError(

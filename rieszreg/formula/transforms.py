@@ -113,11 +113,13 @@ def bs(
 
 @stateful
 def ns(x: Any, df: int = 4, knots: Sequence[float] | None = None, *, _state: State) -> np.ndarray:
-    """Natural splines with R's knots, and so R's span."""
+    """Natural splines with R's knots, and so R's span. The columns run from smooth to wiggly, so
+    that the lasso's choice does not depend on the direction of the scale."""
     x = numbers(x)
     if not _state:
         placed = _knots(x, knots, df - 1)
-        _state["spline"] = NaturalSpline(placed, np.eye(len(placed))[:, 1:])
+        angles = np.outer(np.linspace(0, np.pi, len(placed)), np.arange(1, len(placed)))
+        _state["spline"] = NaturalSpline(placed, 1 - np.cos(angles))
     return _state["spline"](x).T
 
 

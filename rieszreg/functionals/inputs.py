@@ -16,6 +16,7 @@ from rieszreg.formula.expression import Expression, Scope
 
 MAX_NUMERIC_ARMS = 10
 MAX_ARMS = 50
+_RESOLUTION = 1e-7
 _NO_AND_YES = [("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("0", "1")]
 
 
@@ -41,8 +42,15 @@ class Inputs:
 
     def numbers(self, name: str) -> np.ndarray:
         values = columns.numbers(self.sample.column(name), repr(name))
-        if values.min() == values.max():
+        low, high = values.min(), values.max()
+        if low == high:
             raise _one_level(name, values[0])
+        columns.check_magnitude(size := max(high, -low), repr(name))
+        if high - low < _RESOLUTION * size:
+            raise DataError(
+                f"{name!r} varies by only {show(high - low)} around {show(low)}, so a small change "
+                "in it is lost to rounding. Subtract its mean first."
+            )
         return values
 
     def arms(self, argument: Any) -> Arms:

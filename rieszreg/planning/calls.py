@@ -59,10 +59,13 @@ class BoundCall:
         return cls(label, entry, arguments, keywords, options, keyed)
 
     @property
-    def variables(self) -> list[str]:
+    def expressions(self) -> list[Expression]:
         given = [*self.arguments, *self.keywords.values(), *self.options.values()]
-        expressions = [item for item in given if isinstance(item, Expression)]
-        return [*self.keyed, *(name for item in expressions for name in item.variables)]
+        return [item for item in given if isinstance(item, Expression)]
+
+    @property
+    def variables(self) -> list[str]:
+        return [*self.keyed, *(name for item in self.expressions for name in item.variables)]
 
 
 def _unquoted(value: Any, text: str) -> str:

@@ -125,7 +125,7 @@ def _check_arm(rows: np.ndarray, arm: str, where: str, clusters: Iterable[np.nda
             f"Too few rows in an arm: {arm} has {count}{where}, and needs {MIN_ARM}. {remedy}"
         )
     for cluster in clusters:
-        if (count := np.count_nonzero(np.bincount(cluster[rows]))) < MIN_ARM_CLUSTERS:
+        if (count := int(np.count_nonzero(np.bincount(cluster[rows])))) < MIN_ARM_CLUSTERS:
             raise DataError(
                 f"Too few clusters in an arm: {arm} occurs in {count}{where}, and needs "
                 f"{MIN_ARM_CLUSTERS}. Cluster at a finer level."

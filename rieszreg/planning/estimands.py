@@ -22,6 +22,7 @@ from rieszreg.planning.intake import WEIGHT, Intake
 
 MAX_GROUPS = 200
 MAX_POINTS = 1_000
+_VARIABLE_OPTIONS: tuple[str, ...] = ("tilt", "by", "along")
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def check_bandwidth(bandwidth: Any) -> float | None:
         isinstance(bandwidth, Real) and 0 < float(bandwidth) < np.inf
     ):
         raise RieszError(f"bandwidth={bandwidth!r} must be a positive number, in the units of v.")
-    return bandwidth and float(bandwidth)
+    return None if bandwidth is None else float(bandwidth)
 
 
 def _points(at: Any, label: str) -> np.ndarray:
@@ -99,8 +100,10 @@ def _groups(expression: Expression, sample: Sample) -> Groups:
 
 def _for_each_group(effects: list[Effect], groups: Groups, as_points: bool) -> list[Effect]:
     def within(effect: Effect, level: Any, label: str) -> Effect:
-        place = {"point": float(level)} if as_points else {}
-        rows = tuple(row._replace(group=label, **place) for row in effect.rows)
+        rows = tuple(
+            row._replace(group=label, point=float(level) if as_points else row.point)
+            for row in effect.rows
+        )
         weighted = effect.weighted(indicator(groups.name, level), groups.name)
         return replace(weighted, rows=rows, axis=groups.name if as_points else effect.axis)
 
@@ -159,7 +162,7 @@ def _with_curve(estimand: Estimand, sample: Sample) -> Estimand:
 
 
 def _variables(call: BoundCall, inputs: Inputs, effects: list[Effect]) -> dict[str, Expression]:
-    given = {key: call.options[key] for key in ("tilt", "by", "along") if key in call.options}
+    given = {key: call.options[key] for key in _VARIABLE_OPTIONS if key in call.options}
     for key, value in given.items():
         if not isinstance(value, Expression):
             inputs.name(value)

@@ -222,6 +222,13 @@ def read_inputs(
     _check_outcome_is_apart(outcome, places)
     read_all = any(call.entry.written for call in calls)
     sample = binder.sample(used + in_controls, scope, read_all, options.missing)
+    in_use = [
+        outcome,
+        *map(expressions.__getitem__, texts),
+        *(e for c in calls for e in c.expressions),
+    ]
+    for name, constant in (pair for expression in in_use for pair in expression.compared):
+        columns.check_comparable(sample.column(name), constant, name)
     dropped = {"missing": sample.total - sample.n} if sample.n < sample.total else {}
     shown = " ".join(formula.split())
     intake = Intake(

@@ -50,7 +50,8 @@ def has_arms(name: str, effects: Sequence[Effect], sample: Sample, pilot: Rows) 
 
 def joining(estimands: Sequence[Estimand], treatments: list[str]) -> tuple[list[str], list[str]]:
     """The columns that options add to the controls: as dummies, and with a spline."""
-    groups, smooth = [], []
+    groups: list[str] = []
+    smooth: list[str] = []
     for key, value in (item for estimand in estimands for item in estimand.given.items()):
         if key == "tilt" or not set(value.variables).isdisjoint(treatments):
             smooth += [name for name in value.variables if name not in treatments]

@@ -120,7 +120,8 @@ def plan_study(
     dictionary = build_dictionary(layout, maker, pilot[OUTCOME])
 
     rows = None if first.subsample is None else first.subsample.positions
-    whole, strata = [], []
+    whole: list[np.ndarray] = []
+    strata: list[np.ndarray] = []
     for cluster in sampling.clusters:
         cluster = cluster if rows is None else pd.factorize(cluster[rows])[0]
         dummies = cluster_dummies(dictionary, pilot, cluster[positions])
