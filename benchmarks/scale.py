@@ -29,6 +29,8 @@ from rieszreg import dml, register
 
 MILLION = 1_000_000
 FILE_ROWS = 250_000
+# As docs/large-data.md advises. By default, workers fetch every temporary array from the system.
+KEEP_FREED_MEMORY = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 FUNCTIONALS = [
     "ate(d)",
@@ -148,6 +150,7 @@ def _peak_memory(dask_worker: Any) -> int:
 
 
 def on_dask(options: argparse.Namespace) -> Iterator[Figure]:
+    import dask
     import dask.dataframe as dd
     import psutil
     from distributed import Client, LocalCluster
@@ -163,6 +166,7 @@ def on_dask(options: argparse.Namespace) -> Iterator[Figure]:
             part = simulate(min(FILE_ROWS, n - start), 10, seed=i)
             part.to_parquet(Path(folder) / f"{i:05}.parquet", use_dictionary=False)
         with (
+            dask.config.set(KEEP_FREED_MEMORY),
             cluster(n_workers=2, threads_per_worker=1, memory_limit="1GB") as workers,
             Client(workers) as client,
         ):

@@ -8,10 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rieszreg import dml
+from rieszreg import Dantzig, Lasso, dml
+from rieszreg.crossfit import training
+from rieszreg.crossfit.partialled import Partialled
 from rieszreg.crossfit.study import Study
 from rieszreg.crossfit.task import FOLD, Block
 from rieszreg.dictionary.matrices import dense
+from rieszreg.inference import influence
 from rieszreg.progress import Progress
 
 ROWS = 22_000  # more than the pilot holds
@@ -108,3 +111,44 @@ def test_importing_loads_no_heavy_optional_library():
     )
     heavy = {"dask", "distributed", "matplotlib", "sklearn", "statsmodels", "highspy", "tqdm"}
     assert heavy.isdisjoint(loaded.stdout.split())
+
+
+def test_overlapping_windows_give_the_covariance_of_dense_influences(monkeypatch, data):
+    def fit(many_rows):
+        monkeypatch.setattr(influence, "_MANY_ROWS", many_rows)
+        return dml("y ~ ate(d, along=x2) | x1", data, weights="w", repeats=1)
+
+    monkeypatch.setattr(influence, "_PLENTY_OF_DF", 0)
+    expected = fit(ROWS)
+    monkeypatch.delattr(influence, "_chunks")  # so that the dense path cannot be taken
+    found = fit(0)
+    np.testing.assert_allclose(found.cov_params(), expected.cov_params(), atol=1e-14)
+    pd.testing.assert_frame_equal(found.band(), expected.band(), rtol=1e-3)
+
+
+@pytest.mark.parametrize("selector", [Lasso(), Dantzig()], ids=["lasso", "dantzig"])
+@pytest.mark.parametrize("functional", ["ate(d)", "deriv(t)"])
+def test_partialling_out_cluster_dummies_changes_nothing(monkeypatch, data, functional, selector):
+    # Groups this small often lack an arm, or any row, in a training fold.
+    rows = data[::30].assign(level=lambda frame: np.cos(frame.many))
+    made = []
+
+    def fit(many_free):
+        monkeypatch.setattr(training, "_MANY_FREE", many_free)
+        formula = f"y ~ {functional} | x1 + x2 + level + C(many)"
+        return dml(formula, rows, cluster="many", riesz=selector, regression=selector, repeats=1)
+
+    monkeypatch.setattr(training, "Partialled", lambda *a: made.append(1) or Partialled(*a))
+    expected = fit(1_000)
+    assert not made
+    found = fit(10)
+    assert made
+    np.testing.assert_allclose(found.scores, expected.scores, rtol=1e-6, atol=1e-6)
+
+
+def test_a_wide_frame_of_mixed_types_keeps_each_column_with_its_name(data):
+    rows = data[:300].astype({"x2": "float32", "t": "Float64", "few": "category"})
+    filler = pd.DataFrame(np.ones((300, 40))).add_prefix("unused")
+    wide = pd.concat([filler.iloc[:, :20], rows, filler.iloc[:, 20:]], axis=1)
+    formula = "y ~ ate(d) | x1 + x2 + abs(t) + few + patchy"
+    pd.testing.assert_series_equal(dml(formula, wide).params, dml(formula, rows).params)

@@ -133,12 +133,13 @@ class Study:
     def _outside_means(self) -> dict[int, np.ndarray]:
         dictionary = self.task.dictionary
         totals = partial(evaluation.column_totals, dictionary, SHARE)
-        return {
-            effect: sum(
-                o.sign * sum(o.sample.map(totals, [*dictionary.reads, SHARE])) for o in each
-            )
-            for effect, each in self.outside.items()
-        }
+        means = {effect: np.zeros(dictionary.size) for effect in self.outside}
+        for effect, each in self.outside.items():
+            for other in each:
+                means[effect] += other.sign * sum(
+                    other.sample.map(totals, [*dictionary.reads, SHARE])
+                )
+        return means
 
     def _moments(self, sums: Sums, split: Split) -> np.ndarray:
         moments = sums.fold_moments(self.task.dictionary)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.linalg.lapack import dpstrf, dtrtrs
 
 from rieszreg.crossfit.folds import Split
+from rieszreg.crossfit.partialled import Partialled, Residuals
 from rieszreg.crossfit.selectors import Selector
 from rieszreg.crossfit.sums import Sums
 from rieszreg.dictionary.dictionary import Dictionary
@@ -17,6 +19,7 @@ from rieszreg.solvers import Unbounded, least_squares
 
 _SPANNED = 1e-10
 _MOST_EXCLUSIONS = 30
+_MANY_FREE = 200  # unpenalized columns, past which it pays to partial them out
 
 
 class Training:
@@ -42,6 +45,10 @@ class Training:
             self._covariance[k] -= np.einsum("uj,uj->j", *pair)
         self.spanned = ~self.free & (self.variance <= _SPANNED * self.diagonal)
         self.scale = np.sqrt(np.where(self.free | self.spanned, 0.0, self.variance))
+
+    @cached_property
+    def residuals(self) -> list[Residuals]:
+        return [Residuals.of(gram, self.free) for gram in self.grams]
 
     @cached_property
     def one_armed(self) -> np.ndarray:
@@ -93,18 +100,29 @@ class FoldProblem:
             self.excluded = self.excluded | training.one_armed[fold]
         self._exclusions = 0
         costs = np.ones_like(self.scale) if published else self.scale
-        self._program = selector.program(self.gram, moments, costs)
+        self._partialled: Partialled | None = None
+        gram, free = self.gram, training.free
+        if self.adaptive and _MANY_FREE < free.sum() < len(free):
+            with suppress(Unbounded):  # the whole problem then fails too, and names the columns
+                self._partialled = part = Partialled(training.residuals[fold], gram, moments, free)
+                gram, moments, costs = part.gram, part.moments, costs[~free]
+        self._program = selector.program(gram, moments, costs)
+        self._least_squares = partial(least_squares, gram, moments)
 
     def solve(self, bounds: np.ndarray) -> np.ndarray:
-        return self._retry(lambda: self._program.solve(np.where(self.excluded, np.inf, bounds)))
+        return self._retry(self._program.solve, lambda: np.where(self.excluded, np.inf, bounds))
 
     def refit(self, support: np.ndarray) -> np.ndarray:
-        return self._retry(lambda: least_squares(self.gram, self.moments, support & ~self.excluded))
+        return self._retry(self._least_squares, lambda: support & ~self.excluded)
 
-    def _retry(self, attempt: Callable[[], np.ndarray]) -> np.ndarray:
+    def _retry(
+        self, solver: Callable[[np.ndarray], np.ndarray], given: Callable[[], np.ndarray]
+    ) -> np.ndarray:
         while True:
             try:
-                return attempt()
+                if self._partialled is None:
+                    return solver(given())
+                return self._partialled.solve(solver, given())
             except Unbounded as proof:
                 self._exclude(proof.direction)
 

@@ -79,9 +79,9 @@ class Sample:
         copies = {name: self.copies[name] for name in names if name in self.copies}
         extra = {n: self.held[n] for n in names if n in self.derived and n not in copies}
         arguments = {}
-        for i in np.flatnonzero(np.diff(starts)):
+        for i in np.flatnonzero(np.diff(starts)).tolist():
             span = slice(starts[i], starts[i + 1])
-            arguments[int(i)] = (self._kept_bits(i, span), columns.take(extra, span))
+            arguments[i] = (self._kept_bits(i, span), columns.take(extra, span))
         plain = [name for name in names if name not in self.derived]
         stored = list(dict.fromkeys([*plain, *copies.values()]))
         return self.source.map(partial(_on_kept, function, plain, copies), stored, arguments)

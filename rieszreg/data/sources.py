@@ -14,6 +14,9 @@ from rieszreg.data.columns import Rows, Values, clean
 from rieszreg.exceptions import DataError
 
 PARTITION_ROWS = 1 << 17
+_MANY_COLUMNS = 30
+_FEW_CELLS = 1 << 20
+_FLOAT = np.dtype(np.float64)
 
 
 class Source(Protocol):
@@ -51,7 +54,16 @@ class MemorySource:
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame) -> MemorySource:
-        return cls([(str(name), values) for name, values in frame.items()], frame.index)
+        values: list[Values]
+        if frame.shape[1] > _MANY_COLUMNS and frame.size <= _FEW_CELLS:
+            # On small, wide data, one copy of the floats is far quicker than a Series for each.
+            floats = np.array([dtype == _FLOAT for dtype in frame.dtypes])
+            copies = iter(np.ascontiguousarray(frame.iloc[:, floats].to_numpy().T))
+            others = (column for _, column in frame.iloc[:, ~floats].items())
+            values = [next(copies if is_float else others) for is_float in floats]
+        else:
+            values = [column for _, column in frame.items()]
+        return cls(list(zip(map(str, frame.columns), values, strict=True)), frame.index)
 
     def restricted(self, names: Sequence[str], spare: Sequence[str] = ()) -> MemorySource:
         check_unique(self.names, names)
