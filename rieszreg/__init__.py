@@ -6,20 +6,24 @@ from rieszreg.exceptions import DataError, FormulaError, OverlapError, RieszErro
 from rieszreg.functionals import register
 from rieszreg.model import DML, dml
 from rieszreg.report.table import table
+from rieszreg.results.diagnostics import Diagnostics
 from rieszreg.results.parameters import Parameters
 from rieszreg.results.results import Results
+from rieszreg.results.sensitivity import Sensitivity
 
 __version__ = "0.1.0"
 __all__ = [
     "DML",
     "Dantzig",
     "DataError",
+    "Diagnostics",
     "FormulaError",
     "Lasso",
     "OverlapError",
     "Parameters",
     "Results",
     "RieszError",
+    "Sensitivity",
     "SizeError",
     "datasets",
     "dml",

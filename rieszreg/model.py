@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections import ChainMap
 from collections.abc import Mapping
@@ -122,3 +123,9 @@ def dml(formula: str, data: Any, **options: Any) -> Results:
         >>> dml("y ~ ate(d) | x1 + x2 + bs(x3)", data).summary()
     """
     return DML.from_formula(formula, data, **options).fit()
+
+
+# So that help() and a notebook's completion list the options.
+dml.__signature__ = inspect.signature(DML.from_formula).replace(  # type: ignore[attr-defined]
+    return_annotation="Results"
+)

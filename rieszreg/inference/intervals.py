@@ -8,14 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
-from rieszreg.exceptions import RieszError
+from rieszreg.exceptions import check_alpha
 
 DRAWS = 10_000
-
-
-def check_alpha(alpha: float) -> None:
-    if not isinstance(alpha, float | np.floating) or not 0 < alpha < 1:
-        raise RieszError(f"alpha={alpha!r} must lie between 0 and 1: 0.05 gives 95% intervals.")
 
 
 def upper_tail(statistic: np.ndarray, df: np.ndarray) -> np.ndarray:

@@ -67,8 +67,8 @@ class Options:
             )
         if not isinstance(self.riesz, Selector):
             raise RieszError(
-                f"riesz={self.riesz!r} is not known. The representer is learned by Lasso() or "
-                "Dantzig() from rieszreg; other learners can serve as regression=."
+                f"riesz= must be rieszreg.Lasso() or rieszreg.Dantzig(), not {self.riesz!r} from "
+                f"{type(self.riesz).__module__}. Other learners can serve as regression=."
             )
         if not isinstance(self.regression, Selector):
             check_learner(self.regression)

@@ -3,18 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from numbers import Real
 
 import pandas as pd
 
 from rieszreg.exceptions import RieszError, listing
-
-
-def check_alpha(alpha: float) -> None:
-    if not isinstance(alpha, Real) or not 0 < alpha < 1:
-        raise RieszError(
-            f"alpha must lie between 0 and 1, but is {alpha!r}. Use alpha=0.05 for 95% intervals."
-        )
 
 
 def check_frame(frame: pd.DataFrame, name: str, columns: Iterable[str]) -> None:

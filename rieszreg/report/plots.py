@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from rieszreg.exceptions import check_alpha
 from rieszreg.report import canvas
 from rieszreg.report.canvas import COLOURS, INTERVAL_COLUMNS, LITERAL, Limits
-from rieszreg.report.checks import check_alpha, check_frame
+from rieszreg.report.checks import check_frame
 from rieszreg.report.numbers import format_level
 
 if TYPE_CHECKING:
@@ -36,7 +37,8 @@ def plot_curves(
 
     `band` has the columns point, estimate, lower, upper, pointwise_lower and pointwise_upper,
     and `curve` to tell several apart. `density` has point and density. With `discrete`, the
-    estimates are points with error bars. `alpha` is the level at which `band` was computed.
+    estimates are points with error bars, as are the rows marked in a column `apart`.
+    `alpha` is the level at which `band` was computed.
     """
     check_alpha(alpha)
     check_frame(band, "band", ["point", *INTERVAL_COLUMNS])
@@ -61,7 +63,11 @@ def plot_curves(
             )
         else:
             style = canvas.LINE_STYLES[number % len(canvas.LINE_STYLES)]
-            handle = _draw_band(ax, rows, limits, colour, style)
+            apart = rows["apart"].to_numpy() if "apart" in rows else np.zeros(len(rows), bool)
+            handle = _draw_band(ax, rows[~apart], limits, colour, style)
+            if apart.any():
+                at = rows["point"].to_numpy(dtype=float)[apart]
+                canvas.draw_intervals(ax, at, rows[apart], limits, vertical=True, colour=colour)
         handles.append(handle)
 
     if shows_zero:
@@ -70,7 +76,8 @@ def plot_curves(
         ax.set_xticks(points, [f"{point:.6g}".replace("-", "−") for point in points])
     else:
         canvas.group_thousands(ax.xaxis, (points[0], points[-1]))
-    margin = spacing / 2 if discrete else 0
+    any_apart = "apart" in band and band["apart"].any()
+    margin = spacing / 2 if discrete else 0.02 * np.ptp(points) * any_apart
     ax.set_xlim(points[0] - margin, points[-1] + margin)
     canvas.group_thousands(ax.yaxis, limits)
     ax.set_xlabel(xlabel, **LITERAL)
@@ -90,7 +97,12 @@ def plot_curves(
 
 
 def plot_forest(
-    rows: pd.DataFrame, *, xlabel: str = "", alpha: float = 0.05, ax: Axes | None = None
+    rows: pd.DataFrame,
+    *,
+    xlabel: str = "",
+    ylabel: str = "",
+    alpha: float = 0.05,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draw a point and both intervals for each row, the first on top, labelled by the index."""
     check_alpha(alpha)
@@ -106,6 +118,7 @@ def plot_forest(
     ax.set_xlim(*limits)
     canvas.group_thousands(ax.xaxis, limits)
     ax.set_xlabel(xlabel, **LITERAL)
+    ax.set_ylabel(ylabel, **LITERAL)
     keys, names = canvas.bar_keys(COLOURS[0]), _interval_names(alpha)
     if len(rows) == 1:  # the two intervals are one
         keys, names = keys[:1], [f"{format_level(alpha)} confidence interval"]

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from rieszreg.exceptions import RieszError
-from rieszreg.report.checks import check_alpha
+from rieszreg.exceptions import RieszError, check_alpha
 from rieszreg.report.escape import escape_html, escape_markdown, one_line
 from rieszreg.report.grid import (
     TEXT_WIDTH,

@@ -10,8 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from rieszreg.exceptions import RieszError, suggest
-from rieszreg.report.checks import check_alpha
+from rieszreg.exceptions import RieszError, check_alpha, suggest
 from rieszreg.report.fits import Fit, read_fit
 from rieszreg.report.grid import Cell, Grid, Row
 from rieszreg.report.numbers import (

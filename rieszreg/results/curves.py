@@ -113,8 +113,9 @@ class Curves(Parameters):
             t.estimand.at is not None and len(t.estimand.at) < 12 for t in smoothed
         )
         density = _density(smoothed[0], band["point"]) if smooth else None
+        heaps = [value for p in self._parts if p.smoother for value in p.smoother.axis.heaps]
         return plot_curves(
-            band,
+            band.assign(apart=band["point"].isin(heaps)),
             xlabel=axes.pop(),
             ylabel=ylabel,
             density=density,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 
@@ -17,6 +16,7 @@ from rieszreg.results.assembly import Assembled
 from rieszreg.results.balance import Unadjusted, balance
 from rieszreg.results.functions import named_members
 from rieszreg.results.parameters import Description
+from rieszreg.results.portable import Portable
 from rieszreg.scores import Fitted
 from rieszreg.targets import Target
 
@@ -39,7 +39,7 @@ def _by_arm(member: Fitted) -> dict[str, np.ndarray]:
     return {label.removeprefix(own): rows for label, rows in arms.items()}
 
 
-class Diagnostics(Summarized):
+class Diagnostics(Portable, Summarized):
     """Checks on the two fitted functions. Tables are indexed first by functional.
 
     Attributes:
@@ -73,13 +73,6 @@ class Diagnostics(Summarized):
         self.fit = pd.DataFrame.from_dict(fits, "index").rename_axis("functional")
         self.terms = pd.concat(terms, names=["functional", "function"])
         self.influence = measures.influential_rows(assembled, about.index)
-
-    def __getstate__(self) -> bytes:
-        # The plots need the fitted effects, whose closures plain pickle refuses.
-        return cloudpickle.dumps(self.__dict__)
-
-    def __setstate__(self, state: bytes) -> None:
-        self.__dict__.update(cloudpickle.loads(state))
 
     @property
     def effective_size(self) -> pd.Series:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 
@@ -17,7 +17,8 @@ from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.intervals import Inference
 from rieszreg.report.interop import TableInterop
 from rieszreg.report.plots import plot_forest
-from rieszreg.report.summary import Summary
+from rieszreg.report.summary import Summarized, Summary
+from rieszreg.results.portable import Portable
 from rieszreg.targets import Place
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Names(NamedTuple):
     exog_names: list[str]
 
 
-class Parameters(TableInterop):
+class Parameters(Portable, Summarized, TableInterop):
     """Estimates with their joint covariance."""
 
     def __init__(
@@ -58,19 +59,6 @@ class Parameters(TableInterop):
     ) -> None:
         self._places, self._inference = places, inference
         self._scores, self._description = scores, description
-
-    def __getstate__(self) -> bytes:
-        # A formula may hold lambdas and notebook functions, which plain pickle refuses.
-        return cloudpickle.dumps(self.__dict__)
-
-    def __setstate__(self, state: bytes) -> None:
-        self.__dict__.update(cloudpickle.loads(state))
-
-    def __repr__(self) -> str:
-        return self.summary().as_text()
-
-    def _repr_html_(self) -> str:
-        return self.summary().as_html()
 
     @property
     def _labels(self) -> list[str]:
@@ -154,13 +142,16 @@ class Parameters(TableInterop):
 
     def plot(self, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
         """A forest plot with pointwise and simultaneous intervals."""
-        labels = self._labels
+        labels, variable = self._labels, ""
         families = {place.family for place in self._places}
         xlabel = f"Estimate for {self.outcome}"
         if len(families) == 1 and all(place.group for place in self._places):
-            labels, xlabel = [p.group for p in self._places], f"{families.pop()} on {self.outcome}"
+            xlabel = f"{families.pop()} on {self.outcome}"
+            groups = [place.group for place in self._places]
+            variable = commonprefix(groups).rpartition("=")[0]  # noqa: RUF071  (not paths)
+            labels = [group.removeprefix(f"{variable}=") for group in groups]
         rows = pd.DataFrame(self._inference.band(alpha), index=labels)
-        return plot_forest(rows, xlabel=xlabel, alpha=alpha, ax=ax)
+        return plot_forest(rows, xlabel=xlabel, ylabel=variable, alpha=alpha, ax=ax)
 
     def _departures(self, matrix: np.ndarray, target: np.ndarray) -> Inference:
         return self._inference.mapped(matrix, matrix @ self._inference.values - target)

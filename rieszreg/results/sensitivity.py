@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from rieszreg.exceptions import RieszError, suggest
+from rieszreg.exceptions import RieszError, check_alpha, suggest
 from rieszreg.fitting import fit_targets
 from rieszreg.formula.terms import BEND
 from rieszreg.inference.sensitivity import Exposure, gains, strength
 from rieszreg.planning.intake import Intake
 from rieszreg.planning.options import Options
-from rieszreg.report.checks import check_alpha
 from rieszreg.report.contours import plot_contours
 from rieszreg.report.numbers import format_level
 from rieszreg.report.summary import Summarized, Summary
