@@ -29,6 +29,8 @@ def times(matrix: Matrix, per_row: np.ndarray) -> Matrix:
 def stack(parts: Sequence[Matrix]) -> Matrix:
     if all(isinstance(part, np.ndarray) for part in parts):
         return np.concatenate(parts)
+    if all(getattr(part, "format", None) == "csc" for part in parts):
+        return sparse.vstack(parts, format="csc")  # no transposes, which are slow on many rows
     return sparse.vstack([sparse.csr_array(part) for part in parts], format="csr").tocsc()
 
 
