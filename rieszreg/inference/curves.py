@@ -95,7 +95,9 @@ class Moved:
         corrections = (observed @ (self.residuals * weights).T).T @ inverse
         score = replace(self.score, numerator=self.plug_in * self.tilt + corrections @ applied)
         local = smoother.estimates(score)
-        mix = dense(smoother.weights(score) @ applied.T) @ inverse
+        # A dense line reads `applied` in order, where a sparse product would jump about in it.
+        lines = smoother.weights(score)
+        mix = np.array([applied @ dense(lines[[j]])[0] for j in range(lines.shape[0])]) @ inverse
         left = averaged(self.residuals) - averaged(corrections) @ observed
         left /= 1 - (_quadratic_forms(observed, inverse) * weights).clip(0, 0.9)
         return replace(local, parts=[*local.parts, (mix, times(observed, weights * left))])
@@ -107,7 +109,9 @@ def _sorted(points: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _inverse_gram(basis: Matrix, weights: np.ndarray) -> np.ndarray:
-    gram = dense(times(basis, weights) @ basis.T)
+    spans = [slice(i, i + 16384) for i in range(0, basis.shape[1], 16384)]
+    blocks = ((basis[:, span], weights[span]) for span in spans)
+    gram = reduce(add, (dense(times(block, own) @ block.T) for block, own in blocks))
     size = np.sqrt(np.diag(gram))
     size = np.where(size > 0, size, np.inf)
     return np.linalg.pinv(gram / size / size[:, None], 1e-10, hermitian=True) / size / size[:, None]
