@@ -106,7 +106,7 @@ def test_repeats_steady_the_estimate_and_add_their_spread():
         ({"folds": "fold", "repeats": 3}, "cannot redraw"),
         ({"repeats": 0}, "repeats=0"),
         ({"seed": None}, "seed=None"),
-        ({"riesz": DummyRegressor()}, "representer is learned by"),
+        ({"riesz": DummyRegressor()}, r"must be rieszreg\.Lasso"),
     ],
 )
 def test_bad_options_are_named(options, message):
