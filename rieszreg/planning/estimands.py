@@ -30,10 +30,11 @@ class Groups:
     name: str
     levels: pd.Index
     codes: np.ndarray
+    boolean: bool = False
 
     @property
     def labels(self) -> list[str]:
-        return [f"{self.name}={show(level)}" for level in self.levels]
+        return [f"{self.name}={show(bool(x) if self.boolean else x)}" for x in self.levels]
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def _groups(expression: Expression, sample: Sample) -> Groups:
             f"by={name} makes {len(levels):,} groups, past the limit of {MAX_GROUPS} or of one for "
             f"five rows. Use by=qcut({name}, 5) for quintiles, or along={name} for a curve."
         )
-    return Groups(name, levels, columns.codes(values, levels))
+    return Groups(name, levels, columns.codes(values, levels), values.dtype == bool)
 
 
 def _for_each_group(effects: list[Effect], groups: Groups, as_points: bool) -> list[Effect]:
