@@ -163,6 +163,11 @@ def test_a_continuous_treatment_beyond_floating_point(values, message):
         fit(DATA.assign(p=values), "y ~ deriv(p) | x")
 
 
+def test_a_shift_from_a_sample_to_itself():
+    with pytest.raises(FormulaError, match="with itself"):
+        fit(DATA, "y ~ dist_shift(to=other, base=other) | x", context={"other": DATA[::2]})
+
+
 def test_a_stored_square_of_the_treatment():
     with pytest.raises(RieszError, match="'psq'"):
         fit(DATA.assign(psq=DATA.p**2), "y ~ deriv(p) | x + psq")

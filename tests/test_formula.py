@@ -76,6 +76,11 @@ def test_the_algebra_of_terms(written, plain):
     assert same(fit(DATA, f"y ~ ate(d) | {written}"), fit(DATA, f"y ~ ate(d) | {plain}"))
 
 
+def test_the_summary_shows_a_formula_without_its_comments():
+    commented = fit(DATA, "y ~ ate(d) | x  # one\n + z  # two")
+    assert str(commented.summary()) == str(fit(DATA, "y ~ ate(d) | x + z").summary())
+
+
 def test_the_dot_leaves_out_every_column_with_another_part():
     data = DATA.assign(school=DATA.index // 4, fold=DATA.index // 4 % 3)
     options = {"weights": "p", "cluster": "school", "folds": "fold"}

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
+from sklearn.tree import DecisionTreeRegressor
 from test_data_support import study
 
 from rieszreg import Dantzig, Lasso, RieszError, dml, register
@@ -107,7 +108,7 @@ TERMS = [
 DISCRETE = [
     *("ate({0}", "att({0}", "atu({0}", "apo({0}", "ato({0}", "ate({0}, ref=1", "late({0}, i"),
     *("gate({0}, g", "cate({0}, {1}", "transport({0}=1", "did(on, t, group=unit"),
-    *("did(on, time=t, unit=unit", "dist_shift(to=other", "dist_shift(to=other, base=other"),
+    *("did(on, time=t, unit=unit", "dist_shift(to=other", "dist_shift(to=other, base=third"),
 ]
 CONTINUOUS = [
     *("deriv({0}", "deriv(log({0})", "deriv({0}=1, {1}=-0.5", "transport({0}={0} + 0.05"),
@@ -138,13 +139,13 @@ CHOICES = {
     "repeats": [2],
     "missing": ["raise"],
     "riesz": [Dantzig(), Lasso(penalty="plugin"), Lasso(penalty=0), Dantzig(penalty="paper")],
-    "regression": [Dantzig(), Lasso(penalty="cv"), Lasso(penalty=0.1)],
+    "regression": [Dantzig(), Lasso(penalty="cv"), Lasso(penalty=0.1), DecisionTreeRegressor()],
 }
 choices = st.sampled_from([(key, value) for key in CHOICES for value in CHOICES[key]])
 
 
 def check(formula, data, options):
-    context = {"other": data[::2]}
+    context = {"other": data[::2], "third": study(60)}
     try:
         result = dml(formula, data, context=context, **{"repeats": 1, "folds": 3} | options)
     except RieszError as error:

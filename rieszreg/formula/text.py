@@ -84,6 +84,14 @@ def normalize(formula: str, columns: Container[str]) -> str:
     return _TOKEN.sub(rewrite, formula).strip()
 
 
+def on_one_line(formula: str) -> str:
+    """The formula as written, without its comments and line breaks."""
+    kept = _TOKEN.sub(
+        lambda match: " " if match["comment"] or match["space"] else match[0], formula
+    )
+    return " ".join(kept.split())
+
+
 def _unquoted(literal: str) -> str:
     try:
         return ast.literal_eval(literal)

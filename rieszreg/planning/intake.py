@@ -18,7 +18,7 @@ from rieszreg.exceptions import DataError, FormulaError, RieszError, listing
 from rieszreg.formula.expression import Expression, Scope, shape_of
 from rieszreg.formula.parse import parse_formula
 from rieszreg.formula.terms import BEND, Controls, parse_controls
-from rieszreg.formula.text import identifier, names_in, normalize
+from rieszreg.formula.text import identifier, names_in, normalize, on_one_line
 from rieszreg.functionals.inputs import Arms
 from rieszreg.inference.influence import Sampling
 from rieszreg.planning.calls import BoundCall
@@ -230,9 +230,8 @@ def read_inputs(
     for name, constant in (pair for expression in in_use for pair in expression.compared):
         columns.check_comparable(sample.column(name), constant, name)
     dropped = {"missing": sample.total - sample.n} if sample.n < sample.total else {}
-    shown = " ".join(formula.split())
     intake = Intake(
-        shown,
+        on_one_line(formula),
         scope,
         outcome,
         calls,

@@ -50,6 +50,8 @@ def bind_samples(
 ) -> list[Outside]:
     """A sample's rows count equally, unless it has the column that weights= names."""
     dictionary, effect = study.task.dictionary, study.task.effects[index]
+    if len({id(frame) for _, frame in effect.samples}) < len(effect.samples):
+        raise FormulaError(f"{label} compares a sample with itself. Give base= another, or none.")
     derived = [expression for expression in derived if not expression.plain]
     mixing = [f.label for f in dictionary.factors if f.pinned]
     if mixing := mixing + [e.label for e in derived if not _rowwise(e, study)]:
