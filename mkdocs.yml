@@ -1,0 +1,58 @@
+site_name: rieszreg
+site_description: Debiased machine learning with formulas, regression tables and honest bands
+# Links name files, so the built site also opens from a folder.
+use_directory_urls: false
+
+theme:
+  name: material
+  font: false # the site fetches nothing from the network
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+
+nav:
+  - Home: index.md
+  - Estimating:
+      - Formulas: formulas.md
+      - Data: data.md
+      - Estimands: estimands.md
+      - Curves and bands: bands.md
+      - Your own functional: custom.md
+      - Large data: large-data.md
+  - Checking and reporting:
+      - Diagnostics and sensitivity: diagnostics.md
+      - Tables: tables.md
+  - Background:
+      - The method: method.md
+      - Benchmarks: benchmarks.md
+      - Coming from other packages: coming-from.md
+  - API: api.md
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - tables
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+
+validation:
+  omitted_files: warn
+  anchors: warn
