@@ -197,3 +197,34 @@ def test_overlap_weights_run_where_the_average_effect_does_not(steep):
 def test_trimming_says_why_it_cannot_be_done(functional, data, trim, message):
     with pytest.raises(RieszError, match=message):
         dml(f"y ~ {functional} | {CONTROLS}", data, trim=trim)
+
+
+@pytest.mark.parametrize(
+    ("functional", "where"),
+    [
+        ("ate(d, by=small)", "in the group small=True"),
+        ("ato(d, by=small)", "in the group small=True"),
+        ("ate(d, tilt=small)", "where its tilt is positive"),
+        ("deriv(t, by=small)", "in the group small=True"),
+    ],
+)
+def test_a_rule_confined_to_one_reported_group_raises(functional, where):
+    small = DATA.index % 10 == 0
+    amount = DATA.x1 + ~small * np.random.default_rng(0).standard_normal(len(DATA))
+    data = DATA.assign(small=small, d=np.where(small, DATA.x1 > 0, DATA.d), t=amount)
+    check(f"y ~ ate(d) + deriv(t) | {CONTROLS} + small", data)
+    with pytest.raises(OverlapError, match=f"{where} is not identified.*'x1'"):
+        check(f"y ~ {functional} | {CONTROLS}", data)
+
+
+def test_a_group_whose_treatment_never_varies_raises():
+    data = DATA.assign(g=DATA.index % 3, t=(DATA.index % 3 > 0) * DATA.x4)
+    with pytest.raises(OverlapError, match="group g=0 is not identified: 't' never varies"):
+        check("y ~ deriv(t, by=g) | x1 + x2", data)
+
+
+@pytest.mark.parametrize("by", ["qcut(x1, 4)", "g"])
+def test_ordinary_groups_pass(by):
+    for seed in range(10):
+        data = simulate_binary(2000, 4, selection=1.2, seed=seed).data
+        check(f"y ~ ate(d, by={by}) | {CONTROLS}", data.assign(g=data.index % 25))

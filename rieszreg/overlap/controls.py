@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import copy
 from functools import cached_property
 
 import numpy as np
 
 from rieszreg.crossfit.folds import combine
 from rieszreg.crossfit.study import Study
+from rieszreg.data.columns import take
 from rieszreg.dictionary.basis import Term
+from rieszreg.dictionary.matrices import observations
 from rieszreg.exceptions import listing
 from rieszreg.overlap.propensity import largest
 
@@ -20,6 +23,17 @@ class Controls:
     def __init__(self, study: Study) -> None:
         self.rows, self.n, self.static = study.pilot_rows, study.pilot.n, study.pilot.static
         self._basis = study.task.dictionary.static
+
+    def within(self, rows: np.ndarray) -> Controls:
+        if len(rows) == self.n:
+            return self
+        part = copy(self)
+        part.rows, part.n, part.static = (
+            take(self.rows, rows),
+            len(rows),
+            observations(self.static, rows),
+        )
+        return part
 
     @cached_property
     def _straight(self) -> np.ndarray:
@@ -43,9 +57,18 @@ class Controls:
         """Each term made of factors alone, with every row's cell."""
         for term in self._basis.terms:
             if all(factor.levels is not None for factor in term.factors):
-                yield term, combine([factor.codes(self.rows) for factor in term.factors], self.n)
+                cells = combine([factor.codes(self.rows) for factor in term.factors], self.n)
+                yield term, (np.cumsum(np.bincount(cells) > 0) - 1)[cells]  # none is empty
 
     def name(self, column: int) -> str:
+        """Within a group, its own slope on a control is that control."""
+        for term in self._basis.terms:
+            if len(term.factors) > 1 and column in self._basis.positions(term):
+                varying = [
+                    f for f in term.factors if f.levels is None or np.ptp(f.codes(self.rows))
+                ]
+                if 0 < len(varying) < len(term.factors):
+                    return ":".join(factor.label for factor in varying)
         return self._basis.names()[column]
 
     def combination(self, columns: np.ndarray, sizes: np.ndarray) -> str:
