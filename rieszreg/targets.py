@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from rieszreg.data.columns import numbers, show
+from rieszreg.data.columns import numbers
 from rieszreg.data.sample import Sample
 from rieszreg.exceptions import DataError
 from rieszreg.functionals.effect import MIN_ARM, Row
@@ -18,7 +18,8 @@ from rieszreg.inference.influence import Estimates, Sampling
 from rieszreg.inference.means import group_means, overall_mean
 from rieszreg.inference.smoothing import Smoother
 from rieszreg.inference.windows import Axis
-from rieszreg.localizing import compared_arms, moved_curve, place_windows
+from rieszreg.localizing import compared_arms, leaves_the_data, moved_curve, place_windows
+from rieszreg.overlap.gaps import rows_per_cluster
 from rieszreg.planning.checks import MIN_ARM_CLUSTERS, has_enough
 from rieszreg.planning.estimands import Estimand
 from rieszreg.scores import Fitted, Score, averaged, pool
@@ -34,6 +35,7 @@ class Place(NamedTuple):
     axis: str = ""
     panel: str = ""
     local: bool = False  # estimated from part of the rows
+    dated: bool = False  # the point is in days since 1970
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Target:
             return None
         return self.pooled(lambda member: Score(member.debiased(1), None))
 
-    def place(self, group: str = "", point: float | None = None) -> Place:
+    def place(self, group: str = "", point: float | None = None, shown: str = "") -> Place:
         row, along = self.row, self.estimand.along
         group = ", ".join(filter(None, [row.group, group]))
 
@@ -97,8 +99,9 @@ class Target:
             return self.estimand.label + (f"[{inner}]" if inner else "")
 
         if along is not None and point is not None:
-            text = label(row.contrast, group, f"{along.label}={show(point)}")
-            return Place(text, label(row.contrast), group, point, along.label, local=True)
+            text = label(row.contrast, group, f"{along.label}={shown}")
+            family = label(row.contrast)
+            return Place(text, family, group, point, along.label, local=True, dated=self._dated)
         on_axis = row.point is not None
         return Place(
             label(row.contrast, group),
@@ -134,6 +137,21 @@ class Target:
             )
         return np.flatnonzero(enough)
 
+    def is_identified(self) -> bool:
+        """A level of a variable with few values is skipped if the move takes it out of the data."""
+        estimand, first = self.estimand, self.members[0]
+        along = estimand.given.get("along")
+        if along is None or self.row.point is None or first.effect.differential:
+            return True
+        if not (estimand.moves(along) and leaves_the_data(first, along)):
+            return True
+        if estimand.at is not None:
+            raise DataError(
+                f"{self.place().label} is not identified: the move leaves the data. Choose other "
+                "points with at=."
+            )
+        return False
+
     def means(self, score: Score) -> tuple[list[Place], Estimates]:
         if (by := self.estimand.by) is None:
             return [self.place()], overall_mean(score, self.sampling, self.place().label)
@@ -152,8 +170,8 @@ class Target:
         for group, axis in self._axes.items():
             curve = self._localized(group)
             smoother = place_windows(axis, curve, self._arms, estimand.at, bandwidth, self.sampling)
-            places = [self.place(group, float(point)) for point in smoother.points]
-            places = _with_short_labels(places, smoother.points)
+            points = zip(smoother.points, _short_labels(axis, smoother.points), strict=True)
+            places = [self.place(group, float(point), shown) for point, shown in points]
             below = None if stage is None else smoother.estimates(stage)
             yield Part(places, curve.estimates(smoother), below, smoother, curve.score)
 
@@ -161,6 +179,11 @@ class Target:
     def v(self) -> np.ndarray:
         assert self.estimand.along is not None
         return numbers(self.sample.column(self.estimand.along.label))
+
+    @cached_property
+    def _dated(self) -> bool:
+        assert self.estimand.along is not None
+        return self.sample.column(self.estimand.along.label).dtype.kind == "M"
 
     def _members_of(self, group: str) -> np.ndarray:
         by, n = self.estimand.by, self.sampling.n
@@ -175,19 +198,19 @@ class Target:
 
     @cached_property
     def _axes(self) -> dict[str, Axis]:
-        along, by = self.estimand.along, self.estimand.by
+        along, by, arms = self.estimand.along, self.estimand.by, self._arms
         assert along is not None
-        heaped = not self.estimand.traces_representer
-        return {
-            group: Axis.of(
-                along.label + (f" in {group}" if group else ""),
-                self.v,
-                np.flatnonzero(self._members_of(group)),
-                self._arms,
-                heaped,
-            )
-            for group in ([""] if by is None else by.labels)
-        }
+        moved, axes = self.estimand.traces_representer, {}
+        varying = np.array([arm for arm in arms if not arm.all()])
+        clusters = self.sampling.clusters if len(varying) else ()
+        unit = max((rows_per_cluster(cluster, varying) for cluster in clusters), default=1.0)
+        for group in [""] if by is None else by.labels:
+            name = along.label + (f" in {group}" if group else "")
+            axis = Axis.of(name, self.v, np.flatnonzero(self._members_of(group)), arms, moved)
+            # A heap's rows say nothing of the slope there, and may jump from their neighbours.
+            heaps = {} if moved and self.members[0].effect.differential else axis.heaps
+            axes[group] = replace(axis, heaps=heaps, dated=self._dated).where_arms_meet(unit)
+        return axes
 
     def _localized(self, group: str) -> Localized:
         fitted, along = self.members[0], self.estimand.along
@@ -202,16 +225,12 @@ class Target:
         return moved_curve(fitted, self.score, along, self.v, tilt)
 
 
-def _with_short_labels(places: list[Place], points: np.ndarray) -> list[Place]:
-    """Round the points in the labels, as far as keeps them apart."""
-    gap = np.diff(np.sort(points)).min(initial=np.inf)
-    if len(points) < 12:
-        return places
-    digits = max(0, 1 - int(np.floor(np.log10(gap))))
-    return [
-        place._replace(label=f"{place.label.rpartition('=')[0]}={show(round(point, digits))}]")
-        for place, point in zip(places, points, strict=True)
-    ]
+def _short_labels(axis: Axis, points: np.ndarray) -> list[str]:
+    """Many points are rounded, as far as keeps them apart."""
+    if len(points) >= 12 and not axis.dated:
+        gap = np.diff(np.sort(points)).min()
+        points = points.round(max(0, 1 - int(np.floor(np.log10(gap))))) + 0.0  # no "-0"
+    return [axis.show(point) for point in points]
 
 
 def targets_of(
@@ -225,6 +244,6 @@ def targets_of(
     if any(len(each) > 1 for each in members.values()):
         rows.sort(key=lambda row: -np.inf if row.point is None else row.point)
     targets = [Target(estimand, row, members[row], sample, sampling) for row in rows]
-    if not (targets := [target for target in targets if len(target.reported_groups)]):
+    if not (targets := [t for t in targets if t.is_identified() and len(t.reported_groups)]):
         raise DataError(f"{estimand.label} has too few rows at those points. Change at=.")
     return targets

@@ -236,3 +236,103 @@ def test_memory_grows_with_rows_alone():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 600 * len(data)
+
+
+@pytest.mark.parametrize(("functional", "edge"), [("ate", -1.5), ("att", -0.5)])
+def test_a_curve_stops_where_an_arm_does(functional, edge):
+    data = sample()
+    unreached = data.v < edge
+    data = data.assign(d=data.d * ~unreached, y=data.y - unreached * data.d * np.sin(data.v))
+    result = dml(f"y ~ {functional}(d, along=v) | x", data, repeats=1)
+    assert edge < result.band()["point"].min() < edge + 0.3
+    assert covers(result.band(), np.sin)
+    assert any("one arm has no rows for v from -" in note for note in result.summary().notes)
+    with pytest.raises(RieszError, match=r"not identified at -1\.7: one arm"):
+        dml(f"y ~ {functional}(d, along=v, at=[-1.7]) | x", data, repeats=1)
+
+
+def test_a_curve_and_its_plot_skip_a_gap_in_an_arm():
+    data = sample()
+    result = dml("y ~ cate(d, v) | x", data.assign(d=data.d * (data.v.abs() > 0.2)), repeats=1)
+    assert 0.2 < result.band()["point"].abs().min() < 0.3
+    sides = [set(np.sign(line.get_xdata())) for line in result.plot().lines if not line.get_gid()]
+    assert sides == [{-1}, {1}]
+
+
+def test_a_curve_stops_where_the_move_leaves_the_data():
+    data = sample()
+    noise = np.random.default_rng(1).normal(0, 0.3, len(data))
+    data = data.assign(y=data.v**3 + noise, k=data.index % 6, square=(data.index % 6) ** 2 + noise)
+    band = dml("y ~ transport(v=v + 0.6, along=v) | x", data, repeats=1).band()
+    assert 1.3 < band["point"].max() < 1.41
+    assert covers(band, lambda v: (v + 0.6) ** 3 - v**3)
+    steps = dml("square ~ transport(k=k + 1, along=k) | x", data, repeats=1)
+    assert steps.band()["point"].tolist() == [0, 1, 2, 3, 4]
+    with pytest.raises(RieszError, match=r"k=5\] is not identified"):
+        dml("square ~ transport(k=k + 1, along=k, at=[5]) | x", data, repeats=1)
+
+
+def test_a_moved_variable_with_a_heap():
+    data = sample().assign(t=lambda data: data.v.clip(lower=0))
+    data["y"] = data.t**2 + data.x + np.random.default_rng(1).normal(0, 0.3, len(data))
+    slope = dml("y ~ deriv(t, along=t) | x", data, repeats=1).band()
+    assert slope["point"].min() > 0
+    assert slope.query("point > 0.3")["se"].max() < 1
+    assert covers(slope, lambda t: 2 * t)
+    jumping = data.assign(y=data.y + (data.t > 0))
+    step = dml("y ~ transport(t=t + 0.4, along=t) | x", jumping, repeats=1).band()
+    assert step["point"].iloc[0] == 0
+    assert covers(step, lambda t: 0.8 * t + 0.16 + (t == 0))
+
+
+def test_a_curve_along_a_date_is_the_curve_along_its_day_count():
+    data = sample().assign(days=lambda data: (200 * data.v).round())
+    data["date"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(data.days, "D")
+    dated = dml("y ~ cate(d, date, at=['2020-01-11']) | x", data, repeats=1)
+    counted = dml("y ~ cate(d, days, at=[10]) | x", data, repeats=1)
+    assert dated.params["ate(d)[date=2020-01-11]"] == pytest.approx(counted.params.iloc[0])
+    whole = dml("y ~ cate(d, date) | x", data, repeats=1)
+    assert whole.band()["point"].between("2019-01-01", "2021-01-01").all()
+    assert "2020" in [label.get_text() for label in whole.plot().get_xticklabels()]
+    with pytest.raises(RieszError, match="2030-01-01 is outside the data: date runs from 2018"):
+        dml("y ~ cate(d, date, at=['2030-01-01']) | x", data, repeats=1)
+
+
+def test_curves_along_two_variables_stay_apart():
+    result = dml("y ~ cate(d, v, at=[0, 1]) + cate(d, w, at=[1.5, 2.5]) | x", sample(), repeats=1)
+    assert result.band()["curve"].tolist() == ["along v"] * 2 + ["along w"] * 2
+    rise = result.t_test(np.array([[1.0, -1, 0, 0]])).statistic
+    assert result.test_constant().statistic == pytest.approx(abs(rise))
+
+
+def test_a_huge_bandwidth_fits_one_parabola(curve):
+    band = curve.band(bandwidth=1e9)
+    parabola = np.polynomial.Polynomial.fit(band["point"], band["estimate"], 2)
+    assert band["estimate"].to_numpy() == pytest.approx(parabola(band["point"].to_numpy()))
+
+
+def test_at_finds_a_value_that_was_rounded_differently():
+    data = sample().assign(v=lambda data: (4 * data.v).round() * 0.1)
+    assert not (data.v == 0.3).any()
+    chosen = dml("y ~ cate(d, v, at=[0.3]) | x", data, repeats=1).params
+    assert chosen.iloc[0] == dml("y ~ cate(d, v) | x", data, repeats=1).params["ate(d)[v=0.3]"]
+
+
+def test_boolean_groups_and_one_that_a_tilt_empties():
+    data = sample().assign(high=lambda data: data.w > 2)
+    result = dml("y ~ ate(d, by=high) + ate(d) | x", data, repeats=1)
+    assert list(result.params.index) == ["ate(d)[high=False]", "ate(d)[high=True]", "ate(d)"]
+    assert list(result.project("x").params.index) == ["Intercept", "x"]
+    with pytest.raises(RieszError, match="No rows carry weight along v in high=False"):
+        dml("y ~ ate(d, along=v, by=high, tilt=high) | x", data, repeats=1)
+
+
+def test_a_projection_with_factors_weights_and_clusters_is_least_squares_on_the_scores():
+    data = sample().assign(school=lambda data: data.index % 60)
+    result = dml("y ~ ate(d) | x + v + g", data, weights="w", cluster="school", repeats=1)
+    data["score"] = result.scores.iloc[:, 0] + result.params.iloc[0]
+    model = smf.wls("score ~ g * v", data, weights=data.w)
+    expected = model.fit(cov_type="cluster", cov_kwds={"groups": data.school})
+    found = result.project("g * v")
+    assert found.params.to_dict() == pytest.approx(expected.params.to_dict())
+    assert found.bse.to_dict() == pytest.approx(expected.bse.to_dict(), rel=0.01)

@@ -14,6 +14,7 @@ from rieszreg.dictionary.matrices import Matrix, dense, stack, times
 from rieszreg.formula.splines import NaturalSpline
 from rieszreg.inference.influence import Estimates, Sampling
 from rieszreg.inference.smoothing import Smoother
+from rieszreg.inference.support import moved_outside
 from rieszreg.inference.windows import Axis
 from rieszreg.scores import Score, averaged
 
@@ -58,9 +59,21 @@ class Moved:
         speed = np.sum([coefficient * step for coefficient, step in steps], axis=0)
         return float(np.mean((speed * averaged(self.residuals))[axis.rows] ** 2))
 
+    def within_the_data(self, axis: Axis) -> Axis:
+        v, rows = self.observed[0], axis.rows
+        moves = (
+            np.where(coefficient != 0, moved, v)[rows] for coefficient, moved, _ in self.pieces
+        )
+        found = moved_outside(axis.values, moves, np.r_[axis.values, list(axis.heaps)])
+        return replace(axis, unidentified=(*axis.unidentified, *found))
+
     def _knots(self, smoother: Smoother) -> np.ndarray:
         values = smoother.axis.values
-        spacing = np.interp(values, *_sorted(smoother.points, smoother.bandwidths)) / 1.5
+        smooth = smoother.bandwidths > 0
+        points, widths = smoother.points[smooth], smoother.bandwidths[smooth]
+        if not smooth.any():
+            points, widths = values[:1], values.std(keepdims=True)
+        spacing = np.interp(values, *_sorted(points, widths)) / 1.5
         inner, i = [], _ROWS_BETWEEN_KNOTS
         least = max(_ROWS_BETWEEN_KNOTS, len(values) // (4 * _MOST_KNOTS))
         while i < len(values) - least and values[i] < values[-1]:
@@ -74,11 +87,18 @@ class Moved:
 
         knots, sampling = self._knots(smoother), smoother.sampling
         member = np.zeros(sampling.n)
-        member[smoother.axis.rows] = 1.0
+        heaps = smoother.axis.heaps
+        member[np.concatenate([smoother.axis.rows, *heaps.values()])] = 1.0
         weights = sampling.weighted(member)
 
         def splines(v: np.ndarray) -> Matrix:
-            return BSpline.design_matrix(v.clip(knots[0], knots[-1]), knots, 3).T
+            smooth = BSpline.design_matrix(v.clip(knots[0], knots[-1]), knots, 3).T
+            if not heaps:
+                return smooth
+            on_heap = v == np.array(list(heaps))[:, None]
+            return stack(
+                [times(smooth, 1.0 - on_heap.any(axis=0)), sparse.csc_array(1.0 * on_heap)]
+            )
 
         v, alpha = self.observed
         plain = splines(v)

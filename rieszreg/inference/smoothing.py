@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from rieszreg.data.columns import show
 from rieszreg.dictionary.matrices import Matrix
 from rieszreg.exceptions import DataError
 from rieszreg.inference.influence import Estimates, Sampling, sparse_rows
@@ -68,16 +67,18 @@ class Smoother:
         powers = np.ones((3 if bandwidth else 1, len(rows)))
         kernel = np.ones(len(rows)) if weights is None else weights
         if bandwidth:
-            np.divide(offsets, bandwidth, out=powers[1])
+            # A bandwidth far past the data would make the powers vanish.
+            scale = min(bandwidth, float(self.axis.values[-1] - self.axis.values[0]))
+            np.divide(offsets, scale, out=powers[1])
             np.square(powers[1], out=powers[2])
-            kernel = kernel * (1 - powers[2])
+            kernel = kernel * (1 - powers[2] * (scale / bandwidth) ** 2)
         below = None if denominator is None else averaged(denominator)
         mass = kernel if below is None else kernel * below
         gram = (powers * mass) @ powers.T
         if not gram.any() or np.linalg.cond(gram) > 1e12:
             raise DataError(
-                f"Too few rows carry weight near {self.axis.name} = {show(point)}. Choose other "
-                "points with at=, or a larger bandwidth=."
+                f"Too few rows carry weight near {self.axis.name} = {self.axis.show(point)}. "
+                "Choose other points with at=, or a larger bandwidth=."
             )
         solved = np.linalg.inv(gram) @ powers
         fit = (solved @ (kernel * averaged(numerator))) @ powers

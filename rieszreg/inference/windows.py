@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from rieszreg.data.columns import show
 from rieszreg.exceptions import DataError
+from rieszreg.inference.support import Stretch, without_an_arm
 
 FEW_VALUES = 20
 NEIGHBOURS = 21
@@ -16,6 +18,10 @@ _HEAP_SHARE = 0.05
 _CORNER_SHARE = 0.01  # zeros and top codes stand apart sooner than values heaped by rounding
 _HEAP_RATIO = 5
 _TIED = 1e-9  # of the range: 0.1 + 0.2 and 0.3 are one value
+
+
+def as_dates(days: np.ndarray) -> pd.DatetimeIndex:
+    return pd.to_datetime(np.rint(days * 86_400_000).astype(np.int64), unit="ms")
 
 
 @dataclass(frozen=True)
@@ -28,24 +34,37 @@ class Axis:
     heaps: dict[float, np.ndarray]  # a value, and the positions of its rows
     distinct: np.ndarray
     by_arm: list[np.ndarray]  # the smooth values in each arm that the functional compares
+    dated: bool = False  # the values are days since 1970
+    unidentified: tuple[Stretch, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.rows) and (len(self.rows) < 2 * NEIGHBOURS or len(self.distinct) < 5):
+            raise DataError(
+                f"A curve along {self.name} needs at least {2 * NEIGHBOURS} rows and 5 values, but "
+                f"has {len(self.rows)} and {len(self.distinct)}. Use by= for a few groups."
+            )
 
     @classmethod
     def of(
-        cls, name: str, v: np.ndarray, rows: np.ndarray, arms: list[np.ndarray], heaped: bool
+        cls, name: str, v: np.ndarray, rows: np.ndarray, arms: list[np.ndarray], moved: bool
     ) -> Axis:
-        """With `heaped`, a value that many rows share is estimated from those rows alone."""
+        """A value that many rows share is a heap. So is each of a few, unless v is `moved`."""
+        if not len(rows):
+            raise DataError(
+                f"No rows carry weight along {name}. Drop that group, or change tilt= or by=."
+            )
         rows = rows[np.argsort(v[rows])]
         values = v[rows]
         starts = np.flatnonzero(np.append(True, np.diff(values) > _TIED * np.ptp(values)))
         counts = np.diff(starts, append=len(values))
-        is_heap = heaped & (counts >= max(_CORNER_SHARE * len(rows), NEIGHBOURS))
+        is_heap = counts >= max(_CORNER_SHARE * len(rows), NEIGHBOURS)
         corner = np.isin(values[starts[is_heap]], (values[0], 0, values[-1]))
         is_heap[is_heap] = corner | (counts[is_heap] >= _HEAP_SHARE * len(rows))
         for i in np.flatnonzero(is_heap):
             around = np.r_[counts[max(i - 3, 0) : i], counts[i + 1 : i + 4]]
             is_heap[i] = not len(around) or counts[i] >= _HEAP_RATIO * np.median(around)
         few = (~is_heap).sum() < 5 or counts[~is_heap].sum() < 2 * NEIGHBOURS
-        if heaped and len(starts) < len(rows) / 2 and (len(starts) <= FEW_VALUES or few):
+        if not moved and len(starts) < len(rows) / 2 and (len(starts) <= FEW_VALUES or few):
             is_heap[:] = True
         heaps = {
             float(values[start]): rows[start : start + count]
@@ -55,40 +74,90 @@ class Axis:
         if heaps:
             smooth = np.repeat(~is_heap, counts)
             rows, values = rows[smooth], values[smooth]
-        if len(rows) and (len(rows) < 2 * NEIGHBOURS or len(distinct) < 5):
-            raise DataError(
-                f"A curve along {name} needs at least {2 * NEIGHBOURS} rows and 5 values, but has "
-                f"{len(rows)} and {len(distinct)}. Use by= for a few groups."
-            )
         return cls(name, rows, values, heaps, distinct, [values[arm[rows]] for arm in arms])
+
+    def where_arms_meet(self, rows_per_unit: float) -> Axis:
+        """Rows beyond an arm's range only carry the fit's extrapolation into the windows."""
+        if not len(self.rows):
+            return self
+        found = [s for own in self.by_arm for s in without_an_arm(self.values, own, rows_per_unit)]
+        if not found:
+            return self
+        low = max((s.high for s in found if s.low == self.values[0]), default=-np.inf)
+        high = min((s.low for s in found if s.high == self.values[-1]), default=np.inf)
+
+        def within(values: np.ndarray) -> slice:
+            return slice(values.searchsorted(low, "right"), values.searchsorted(high))
+
+        kept = within(self.values)
+        if kept.start >= kept.stop:
+            raise DataError(f"The arms never meet along {self.name}, outside its heaps. Use by=.")
+        return replace(
+            self,
+            rows=self.rows[kept],
+            values=self.values[kept],
+            distinct=self.distinct[within(self.distinct)],
+            by_arm=[own[within(own)] for own in self.by_arm],
+            unidentified=tuple(found),
+        )
+
+    def show(self, point: float) -> str:
+        return show(as_dates(np.array([point]))[0] if self.dated else point)
+
+    def describe(self, stretch: Stretch) -> str:
+        low, high = (
+            self.show(end) if self.dated else show(float(f"{end:.6g}")) for end in stretch[:2]
+        )
+        return f"{stretch.cause} for {self.name} from {low} to {high}"
+
+    def _stretch_at(self, point: float) -> Stretch | None:
+        return next((s for s in self.unidentified if s.low <= point <= s.high), None)
 
     def quantile(self, shares: np.ndarray) -> np.ndarray:
         return self.values[np.rint(shares * (len(self.values) - 1)).astype(int)]
 
-    def check(self, points: np.ndarray) -> None:
-        seen = [*self.heaps, *self.values[:1], *self.values[-1:]]
+    def checked(self, points: np.ndarray) -> np.ndarray:
+        """The points, with any that only rounding keeps from a heap put on it."""
+        seen, points = [*self.heaps, *self.values[:1], *self.values[-1:]], points.astype(float)
+        for heap in self.heaps:
+            points[np.abs(points - heap) <= _TIED * np.ptp(seen)] = heap
         for point in points:
+            if point not in self.heaps and (stretch := self._stretch_at(point)):
+                raise DataError(
+                    f"The curve is not identified at {self.show(point)}: {self.describe(stretch)}. "
+                    "Choose other points with at=."
+                )
             if not min(seen) <= point <= max(seen):
                 raise DataError(
-                    f"The point {show(point)} is outside the data: {self.name} runs from "
-                    f"{show(min(seen))} to {show(max(seen))}. Choose points within that range."
+                    f"The point {self.show(point)} is outside the data: {self.name} runs from "
+                    f"{self.show(min(seen))} to {self.show(max(seen))}. Choose points inside."
                 )
             smooth = len(self.values) and self.values[0] <= point <= self.values[-1]
             if point not in self.heaps and not smooth:
                 nearest = min(seen, key=lambda value: abs(value - point))
                 raise DataError(
-                    f"{self.name} never takes the value {show(point)}, and has too few values "
-                    f"near it to interpolate. The nearest is {show(nearest)}."
+                    f"{self.name} never takes the value {self.show(point)}, and has too few "
+                    f"values near it to interpolate. The nearest is {self.show(nearest)}."
                 )
+        return points
 
     def grid(self, bandwidth: float) -> np.ndarray:
         """Smooth points from the 5th to the 95th percentile: observed values, if those are few."""
+        points = self._even_grid(bandwidth)
+        points = points[[self._stretch_at(point) is None for point in points]]
+        if not len(points):
+            raise DataError(f"There is no curve: {self.describe(self.unidentified[0])}. Use by=.")
+        return points
+
+    def _even_grid(self, bandwidth: float) -> np.ndarray:
         low, high = self.quantile(np.array([0.05, 0.95]))
         observed = self.distinct[(self.distinct >= low) & (self.distinct <= high)]
         if 0 < len(observed) <= 2 * GRID_POINTS[0] and len(self.distinct) < len(self.values) / 4:
             return observed
         count = int(np.clip(2 * (high - low) / bandwidth + 1, *GRID_POINTS))
         points, step = np.linspace(low, high, count, retstep=True)
+        if self.dated and step > 1:
+            points = points.round()
         beside_heap = np.abs(points[:, None] - np.array(list(self.heaps))) < step / 4
         return points[~beside_heap.any(axis=1)]
 

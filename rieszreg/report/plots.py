@@ -30,6 +30,7 @@ def plot_curves(
     ylabel: str = "",
     density: pd.DataFrame | None = None,
     discrete: bool = False,
+    dated: bool = False,
     alpha: float = 0.05,
     ax: Axes | None = None,
 ) -> Axes:
@@ -38,6 +39,7 @@ def plot_curves(
     `band` has the columns point, estimate, lower, upper, pointwise_lower and pointwise_upper,
     and `curve` to tell several apart. `density` has point and density. With `discrete`, the
     estimates are points with error bars, as are the rows marked in a column `apart`.
+    A line breaks where a column `piece` changes. With `dated`, points are days since 1970.
     `alpha` is the level at which `band` was computed.
     """
     check_alpha(alpha)
@@ -64,7 +66,9 @@ def plot_curves(
         else:
             style = canvas.LINE_STYLES[number % len(canvas.LINE_STYLES)]
             apart = rows["apart"].to_numpy() if "apart" in rows else np.zeros(len(rows), bool)
-            handle = _draw_band(ax, rows[~apart], limits, colour, style)
+            pieces = [p for _, p in rows[~apart].groupby("piece")] if "piece" in rows else []
+            for piece in pieces or [rows[~apart]]:
+                handle = _draw_band(ax, piece, limits, colour, style)
             if apart.any():
                 at = rows["point"].to_numpy(dtype=float)[apart]
                 canvas.draw_intervals(ax, at, rows[apart], limits, vertical=True, colour=colour)
@@ -72,7 +76,12 @@ def plot_curves(
 
     if shows_zero:
         ax.axhline(0, **_ZERO_LINE)
-    if discrete and len(points) <= _MOST_TICKS and spacing >= 0.03 * np.ptp(points):
+    if dated:
+        from matplotlib import dates
+
+        ax.xaxis.set_major_locator(locator := dates.AutoDateLocator(maxticks=8))
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+    elif discrete and len(points) <= _MOST_TICKS and spacing >= 0.03 * np.ptp(points):
         ax.set_xticks(points, [f"{point:.6g}".replace("-", "−") for point in points])
     else:
         canvas.group_thousands(ax.xaxis, (points[0], points[-1]))

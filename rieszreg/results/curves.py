@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from rieszreg.data.columns import numbers
 from rieszreg.exceptions import RieszError
 from rieszreg.inference import hypotheses
 from rieszreg.inference.hypotheses import JointTest
+from rieszreg.inference.windows import as_dates
 from rieszreg.planning.estimands import check_bandwidth
 from rieszreg.report.plots import plot_curves
 from rieszreg.results.assembly import Assembled, assemble
@@ -65,13 +67,13 @@ class Curves(Parameters):
         bias = None if smoothness is None else _worst_biases(parts, smoothness)[rows]
         points = [p.point if on_curve else p.group or p.label for p in places]
         band = pd.DataFrame({"point": points} | assembled.inference.subset(rows).band(alpha, bias))
-        families, groups = {p.family for p in places}, {p.group for p in places}
-        if len(families) > 1 or (on_curve and len(groups) > 1):
-            named = len(families) > 1
-            band["curve"] = [
-                ", ".join(filter(None, [p.family * named, p.group * bool(on_curve)]))
-                for p in places
-            ]
+        if all(p.dated for p in places):
+            band["point"] = as_dates(np.array(points))
+        parts_of_names = [[p.family for p in places]]
+        if on_curve:
+            parts_of_names += [[p.group for p in places], [f"along {p.axis}" for p in places]]
+        if differing := [each for each in parts_of_names if len(set(each)) > 1]:
+            band["curve"] = [", ".join(filter(None, name)) for name in zip(*differing, strict=True)]
         return band
 
     def test_zero(self) -> JointTest:
@@ -84,7 +86,7 @@ class Curves(Parameters):
         """A sup-t test that each curve is flat."""
         self._require_curve()
         keys: list[object] = [
-            None if p.point is None else (p.family, p.group) for p in self._places
+            None if p.point is None else (p.family, p.group, p.axis) for p in self._places
         ]
         if (contrasts := self._from_their_mean(keys)) is None:
             raise RieszError("A curve at one point is always constant. Give at= more points.")
@@ -105,6 +107,8 @@ class Curves(Parameters):
         places = [self._places[i] for i in self._curve]
         if len(axes := {place.axis for place in places}) > 1:
             raise RieszError("The curves run along different variables. Fit and plot each alone.")
+        if dated := places[0].dated:
+            band["point"] = numbers(band["point"])
         families = {place.family for place in places}
         ylabel = f"{families.pop()} on {self.outcome}" if len(families) == 1 else self.outcome
         smoothed = [t for t in self._targets if t.estimand.along]
@@ -114,12 +118,17 @@ class Curves(Parameters):
         )
         density = _density(smoothed[0], band["point"]) if smooth else None
         heaps = [value for p in self._parts if p.smoother for value in p.smoother.axis.heaps]
+        skipped = [s.low for p in self._parts if p.smoother for s in p.smoother.axis.unidentified]
         return plot_curves(
-            band.assign(apart=band["point"].isin(heaps)),
+            band.assign(
+                apart=band["point"].isin(heaps),
+                piece=np.searchsorted(sorted(skipped), band["point"]),
+            ),
             xlabel=axes.pop(),
             ylabel=ylabel,
             density=density,
             discrete=discrete,
+            dated=dated,
             alpha=alpha,
             ax=ax,
         )

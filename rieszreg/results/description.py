@@ -79,10 +79,11 @@ def bandwidth_fact(parts: Sequence[Part]) -> dict[str, str]:
     return {"Bandwidth": _span(widths, ".3g")} if widths else {}
 
 
-def heap_notes(parts: Sequence[Part]) -> list[str]:
+def curve_notes(parts: Sequence[Part]) -> list[str]:
     notes = []
     for smoother in (part.smoother for part in parts if part.smoother):
         axis = smoother.axis
+        notes += [f"The curve skips a stretch: {axis.describe(s)}." for s in axis.unidentified]
         if not axis.heaps:
             continue
         which = "Each heaped value" if len(axis.rows) else "Each value"

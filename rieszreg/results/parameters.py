@@ -191,7 +191,7 @@ class Parameters(Portable, Summarized, TableInterop):
 
     def test_equal(self) -> JointTest:
         """A Wald test that the groups of `by=` have the same value."""
-        keys = [(p.family, p.point) if p.group else None for p in self._places]
+        keys = [(p.family, p.axis, p.point) if p.group else None for p in self._places]
         if (contrasts := self._from_their_mean(keys)) is None:
             raise RieszError(
                 "There are no groups to compare. Add by= to the functional; for curves, also "

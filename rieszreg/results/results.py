@@ -133,7 +133,11 @@ class Results(Curves):
         """The best linear projection of the effect on some controls, such as `"age + educ"`."""
         frame = sys._getframe(1)
         caller = {**frame.f_globals, **frame.f_locals}
-        targets = [t for t in self._targets if t.row.point is None and not t.row.panel]
+        # by= and along= leave the scores alone, so such calls share one projection.
+        each = {
+            t.place().label: t for t in self._targets if t.row.point is None and not t.row.panel
+        }
+        targets = list(each.values())
         if not targets:
             raise RieszError("These results are a curve, which has no effect for each row.")
         prefixes = [f"{target.place().label}: " * (len(targets) > 1) for target in targets]
@@ -149,7 +153,7 @@ class Results(Curves):
         """The regression table, with `as_text()`, `as_html()`, `as_latex()` and `as_markdown()`."""
         table = self._inference.table(self._labels, alpha)
         notes = description.instrument_notes(self._inference, self._labels, alpha)
-        notes += description.heap_notes(self._parts)
+        notes += description.curve_notes(self._parts)
         hidden = {place.label for part in self._parts for place in _unlisted(part)}
         panels = {"": table.drop(index=list(hidden))}
         if len(self._all.panel(FIRST_STAGE)):
