@@ -49,7 +49,7 @@ def test_groups_get_their_own_slopes():
     data = simulate_partially_linear(3000, 4, seed=2).data.assign(g=np.arange(3000) % 2)
     result = dml(f"y ~ plr(d, by=g) | {X}", data.assign(y=data.y + data.g * data.d))
     assert_allclose((result.params - [1, 2]) / result.bse, 0, atol=3)
-    assert [label.get_text() for label in result.plot().get_yticklabels()] == ["g=0", "g=1"]
+    assert [label.get_text() for label in result.plot().get_yticklabels()] == ["0", "1"]
     assert "plr(d)[g=1]" in str(table(result))
 
 
