@@ -137,8 +137,9 @@ class Basis:
         placed.parents = [t for t in earlier if t.roots <= term.roots]
         for name in term.roots:
             self._by_variable[name].append(term)
-        # A column that is zero on the pilot may be a rare level, which the other rows have.
-        self._useful[placed.span] = ~flat | ((centre[:, 0] == 0) & (not self._whole))
+        self._useful[placed.span] = ~flat
+        if not self._whole:  # a dummy that is constant on the pilot may vary in the other rows
+            self._useful[placed.span] |= (centre[:, 0] == 0) | (centre[:, 0] == 1)
         if placed.parents:
             spans = [self._placed[parent].span for parent in placed.parents]
             against = np.concatenate([np.arange(span.start, span.stop) for span in spans])

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from rieszreg.crossfit.study import Study
+from rieszreg.crossfit.task import Block, Task
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values, show
 from rieszreg.dictionary.dictionary import Dictionary
@@ -84,6 +85,22 @@ def _applied(dictionary: Dictionary, effect: Effect, rows: Rows) -> np.ndarray:
     return sum(parts, np.zeros((1, columns.length(rows))))
 
 
+def _drives(block: Block, index: int) -> bool:
+    return bool(block.drives[index, np.unique(block.task.dictionary.pairs[:, 0])].any())
+
+
+def _drives_any_block(task: Task, index: int, rows: Rows) -> bool:
+    return any(_drives(block, index) for _, block in task.blocks(rows))
+
+
+def _is_zero(study: Study, index: int) -> bool:
+    """An effect may concern so few rows that the pilot has none of them."""
+    if _drives(study.pilot, index):
+        return False
+    search = partial(_drives_any_block, study.task.portable, index)
+    return not any(study.sample.map(search, study.task.reads))
+
+
 def check_effect(study: Study, index: int, label: str) -> None:
     dictionary, effect = study.task.dictionary, study.task.effects[index]
     arms = {factor.label for factor in dictionary.arms}
@@ -104,8 +121,7 @@ def check_effect(study: Study, index: int, label: str) -> None:
             f"{label} has no meaning{where}: none of the rows that it averages over carry weight. "
             "Use another variable in by= or tilt=."
         )
-    used = np.unique(dictionary.pairs[:, 0])
-    if not effect.samples and not study.pilot.drives[index, used].any():
+    if not effect.samples and _is_zero(study, index):
         raise FormulaError(
             f"{label} is zero on the whole dictionary, so there is nothing to estimate. It must "
             "change a variable that the dictionary holds; with 'as_written', list it after the '|'."

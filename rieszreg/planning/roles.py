@@ -42,7 +42,8 @@ def has_arms(name: str, effects: Sequence[Effect], sample: Sample, pilot: Rows) 
         return True
     if len(pd.unique(pilot[name])) > MAX_NUMERIC_ARMS:
         return False
-    levels = columns.levels(sample.column(name))
+    if len(levels := columns.levels(sample.column(name))) > MAX_NUMERIC_ARMS:
+        return False  # an amount that is nearly always zero
     pieces = [piece for effect in effects if name in effect.moves for piece in effect.form(pilot)]
     values = [piece.changes[name] for piece in pieces if name in piece.changes]
     return all(columns.level_codes(value, levels).min() >= 0 for value in values)

@@ -10,7 +10,6 @@ import pandas as pd
 
 from rieszreg.crossfit.study import Study
 from rieszreg.crossfit.task import Task
-from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
 from rieszreg.dictionary.build import Layout, build_dictionary
 from rieszreg.dictionary.factors import FactorMaker
@@ -25,10 +24,9 @@ from rieszreg.planning.estimands import Estimand
 from rieszreg.planning.intake import OUTCOME, WEIGHT, Intake
 from rieszreg.planning.options import Options
 from rieszreg.planning.outside import bind_samples
+from rieszreg.planning.pilot import draw_pilot
 from rieszreg.planning.splits import cluster_dummies
 
-PILOT_ROWS = 20_000
-_PILOT_CELLS = 20_000_000
 _DENOMINATOR = "\0denominator"
 
 Member = tuple[Estimand, Effect]
@@ -49,15 +47,6 @@ def share_dictionaries(estimands: Sequence[Estimand]) -> list[list[Member]]:
             key = id(effect.subsample) if effect.subsample else effect.per and id(estimand)
             groups.setdefault(key, []).append((estimand, effect))
     return list(groups.values())
-
-
-def draw_pilot(sample: Sample, names: Sequence[str]) -> tuple[np.ndarray, Rows]:
-    """The same rows whatever the seed, and wherever the data live."""
-    size = min(max(_PILOT_CELLS // len(names), PILOT_ROWS // 4), PILOT_ROWS)
-    positions = np.arange(sample.n) if sample.n <= size else None
-    if positions is None:
-        positions = np.sort(np.random.default_rng(0).choice(sample.n, size, replace=False))
-    return positions, sample.subset(positions).gather(names)
 
 
 def _own_rows(first: Effect, intake: Intake) -> Sample:
@@ -93,7 +82,10 @@ def plan_study(
     names = [*outcomes, *filter(None, [weight]), *treatments, *groups, *smooth]
     names += [name for effect in effects for name in effect.reads]
     names += [name for text in texts for name in intake.expressions[text].variables]
-    positions, pilot = draw_pilot(sample, list(dict.fromkeys(names)))
+    rows = None if first.subsample is None else first.subsample.positions
+    grouped = {id(estimand): estimand.by for estimand, _ in members}.values()
+    by_codes = [by.codes if rows is None else by.codes[rows] for by in grouped if by is not None]
+    positions, pilot = draw_pilot(sample, list(dict.fromkeys(names)), treatments, by_codes)
     for text in texts:
         if text not in intake.controls.named:
             name = readable(text)
@@ -119,17 +111,13 @@ def plan_study(
     maker = FactorMaker(sample, pilot, positions)
     dictionary = build_dictionary(layout, maker, pilot[OUTCOME])
 
-    rows = None if first.subsample is None else first.subsample.positions
     whole: list[np.ndarray] = []
-    strata: list[np.ndarray] = []
+    strata = by_codes[::-1]
     for cluster in sampling.clusters:
         cluster = cluster if rows is None else pd.factorize(cluster[rows])[0]
         dummies = cluster_dummies(dictionary, pilot, cluster[positions])
         (strata if dummies else whole).append(cluster)
         dictionary = dictionary.freeing(dummies)
-    for estimand in {id(estimand): estimand for estimand, _ in members}.values():
-        if estimand.by is not None:
-            strata.insert(0, estimand.by.codes if rows is None else estimand.by.codes[rows])
     study = Study(
         Task(dictionary, effects, outcomes, weight), maker.sample, rows, pilot, positions, whole
     )
