@@ -317,6 +317,56 @@ def test_results_survive_pickle_and_joblib(functional, tmp_path):
         pd.testing.assert_series_equal(copy.resid, result.resid)
 
 
+def test_a_pickle_leaves_out_variables_that_only_share_a_name():
+    x = df = ate = np.zeros(100_000)  # noqa: F841
+    result = DML.from_formula("y ~ ate(d) | x + bs(z, df=4)", DATA, repeats=1).fit()
+    assert len(pickle.dumps(result)) < x.nbytes
+
+
+@pytest.mark.parametrize("copied", [True, False])
+def test_results_do_not_follow_later_edits(copied, monkeypatch):
+    if not copied:
+        if int(pd.__version__.split(".")[0]) < 3:
+            pytest.skip("large frames rely on copy-on-write")
+        monkeypatch.setattr("rieszreg.data.sources._COPIED_CELLS", 0)
+    data, weights = DATA.copy(), np.linspace(1, 2, len(DATA))
+    result, untouched = fit(data, weights=weights), fit(DATA, weights=weights.copy())
+    data.loc[:100, ["y", "x"]] = 0.0
+    weights[:100] = 9.0
+    pd.testing.assert_series_equal(result.resid, untouched.resid)
+    assert str(result.diagnostics()) == str(untouched.diagnostics())
+
+
+BANDS = {
+    "with a mark": ["18-24", "25-34", "35-44", "65+", "missing"],
+    "counts": ["0", "1-2", "3-5", "None"],
+    "ages": [f"{i}-{i + 4}" for i in range(0, 105, 5)],
+    "thousands": [f"${i}k-{i + 10}k" for i in range(0, 250, 10)],
+    "dollars": [f"${i},000 to ${i + 4},999" for i in range(5, 125, 5)],
+}
+
+
+@pytest.mark.parametrize("kind", BANDS)
+def test_ranges_are_labels(kind):
+    data = DATA.assign(g=np.resize(BANDS[kind], len(DATA)))
+    assert same(fit(data), fit(data, "y ~ ate(d) | x + z + k + C(g)"))
+
+
+def test_days_of_the_year_are_not_ranges():
+    days = [f"{month:02}-{day}" for month in range(1, 13) for day in (15, 28)]
+    with pytest.raises(DataError, match="stored as text"):
+        fit(DATA.assign(g=np.resize(days, len(DATA))))
+
+
+def test_long_identifiers_with_gaps_are_never_merged():
+    short = pd.Series(np.arange(len(DATA)) % 40, dtype="Int64").mask(DATA.index < 3)
+    long = short + 10**17
+    text = long.astype("string")
+    assert same(fit(DATA.assign(c=text), cluster="c"), fit(DATA.assign(c=short), cluster="c"))
+    with pytest.raises(DataError, match="too long to tell apart"):
+        fit(DATA.assign(c=long), cluster="c")
+
+
 def reread(text, **options):
     return pd.read_csv(io.StringIO(text), **options)
 

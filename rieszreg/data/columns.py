@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +18,7 @@ from rieszreg.exceptions import DataError, listing, suggest
 Values: TypeAlias = Any
 Rows: TypeAlias = dict[str, Values]
 
-_CODE = re.compile(r"0\d+|\d{19,}")
+_CODE = re.compile(r"0\d+|\d{16,}")
 _WRITTEN_NUMBER = re.compile(r"[^\w<>]*\d[\d\s.,'’/:-]*(e[+-]?\d+)?[^\w+]*", re.IGNORECASE)
 _SEPARATED_DIGITS = re.compile(
     r"[^\w<>]*\d+([,'’\s]\d+)+(\.\d+)?\W*|[$€£]\s*[\d.]+|[\d.]+\s*[$€£%]"
@@ -25,6 +26,7 @@ _SEPARATED_DIGITS = re.compile(
 _MISSING_MARK = re.compile(
     r"#?n/?a|n\.a\.?|nan|null|none|missing|\.[a-z]?|\W+|#.+[!?]", re.IGNORECASE
 )
+_BAND = re.compile(r"\W*(\d[\d,]*(?:\.\d+)?)\s*[kK%]?\s*(?:-|–|to)\W*(\d[\d,]*(?:\.\d+)?)\D*")
 _FEW_LABELS = 20
 LARGEST = 1e60
 
@@ -52,6 +54,11 @@ def clean(values: Any, name: str) -> Values:
         return series.to_numpy(bool)
     if dtype.kind in "iu" and not series.hasnans:
         return series.to_numpy(np.int64)  # floats would merge long identifiers
+    if dtype.kind in "iu" and np.abs(series.dropna().to_numpy(np.float64)).max(initial=0) > 2**53:
+        raise DataError(
+            f"Column {name!r} has missing values beside integers such as {series.max()}, which "
+            "are too long to tell apart as floats. Use .astype('category'), or drop those rows."
+        )
     if dtype.kind in "biuf":
         return series.to_numpy(np.float64, na_value=np.nan)
     return _from_objects(series, name)
@@ -105,7 +112,7 @@ def _without_blanks(labels: pd.Categorical) -> pd.Categorical:
 def _parsed_numbers(labels: pd.Index) -> pd.Index | None:
     text = [str(label).strip() for label in labels]
     if any(_CODE.fullmatch(item) for item in text):
-        return None  # "01" and "02134" are codes, and so are digits too many for an integer
+        return None  # "01" and "02134" are codes, and so are digits too many for a float
     words = {"true": "1", "false": "0", "nan": ""}
     try:
         return pd.Index(pd.to_numeric([words.get(item.casefold(), item) for item in text]))
@@ -227,6 +234,14 @@ def check_comparable(values: Values, constant: object, name: str) -> None:
     raise DataError(f"The formula compares {name!r} with {constant!r}, which it never is. {hint}")
 
 
+def _are_bands(text: list[str]) -> bool:
+    """Whether most labels are ranges such as "18-24". Unlike dates, these never overlap."""
+    matches = filter(None, map(_BAND.fullmatch, text))
+    bands = sorted([float(end.replace(",", "")) for end in match.groups()] for match in matches)
+    ends = [end for band in bands for end in band]
+    return 2 * len(bands) >= len(text) and all(a <= b for a, b in pairwise(ends))
+
+
 def check_not_numbers_as_text(labels: pd.Index, name: str) -> None:
     """Refuse text that is a numeric or date column which pandas could not read."""
     if labels.dtype.kind != "O":
@@ -236,7 +251,7 @@ def check_not_numbers_as_text(labels: pd.Index, name: str) -> None:
     others = [item for item in text if not number(item)]  # of many labels, "70 kg" is a number too
     if len(others) >= len(text) - len(others) + (len(text) <= 2):
         return
-    if not others and all(item.isdigit() for item in text):
+    if all(item.isdigit() for item in text) or _are_bands(text):
         return
     separated = [item for item in text if _SEPARATED_DIGITS.fullmatch(item)]
     marks = [item for item in others if _MISSING_MARK.fullmatch(item)]

@@ -16,6 +16,7 @@ from rieszreg.exceptions import DataError
 PARTITION_ROWS = 1 << 17
 _MANY_COLUMNS = 30
 _FEW_CELLS = 1 << 20
+_COPIED_CELLS = 1 << 22
 _FLOAT = np.dtype(np.float64)
 
 
@@ -51,6 +52,10 @@ class MemorySource:
         self.names = [name for name, _ in columns]
         self.index: pd.Index | None = index
         self.partitions = max(1, -(-len(index) // PARTITION_ROWS))
+        self._shared: list[Values] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_shared": []}
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame) -> MemorySource:
@@ -72,7 +77,13 @@ class MemorySource:
             with suppress(DataError):
                 if name not in columns:
                     columns[name] = _prepared(self._columns[name], name)
-        return MemorySource(list(columns.items()), self.index)
+        # Results read the columns again, and must not follow later edits of the caller's frame.
+        if sum(map(len, columns.values())) <= _COPIED_CELLS:
+            return MemorySource([(n, values.copy()) for n, values in columns.items()], self.index)
+        source = MemorySource(list(columns.items()), self.index)
+        # While a Series shares a column, pandas' copy-on-write makes an edit copy it first.
+        source._shared = [self._columns[name] for name in columns]
+        return source
 
     def map(
         self, function: Callable[..., Any], names: Sequence[str], arguments: Mapping[int, Any]

@@ -99,10 +99,15 @@ def _unquoted(literal: str) -> str:
         raise FormulaError(f"Cannot read Q({literal}). Put the name in backticks.") from None
 
 
-def names_in(text: str) -> list[str]:
-    """Every name that the text could look up."""
-    found = (match["name"] for match in _TOKEN.finditer(text))
-    return list(dict.fromkeys(name.split(".")[0] for name in found if name))
+def names_in(text: str) -> dict[str, bool]:
+    """Every name that the text could look up, and whether it is only ever called."""
+    names: dict[str, bool] = {}
+    for match in _TOKEN.finditer(text):
+        after = text[match.end() : match.end() + 3].lstrip()
+        if match["name"] and (after[:1] != "=" or after[:2] == "=="):
+            name, *attributes = match["name"].split(".")
+            names[name] = names.get(name, True) and after[:1] == "(" and not attributes
+    return names
 
 
 def as_python(text: str) -> str:

@@ -88,7 +88,7 @@ def _aligned(values: Any, name: str, source: Source) -> Values:
         values = columns.aligned(values, source.index, name)
     if len(shape_of(values) or ()) != 1:
         raise DataError(f"{name} must be the name of a column, or one value a row.")
-    return columns.clean(pd.Series(values), name)
+    return columns.clean(pd.Series(values, copy=True), name)
 
 
 class _Binder:
@@ -129,8 +129,14 @@ class _Binder:
         """Only the formula's names are kept. An array with a value a row counts as a column."""
         known = dict.fromkeys(self.source.names)
         mentioned = names_in(text)
-        context = {name: context[name] for name in mentioned if name in context}
-        caller = {name: caller[name] for name in [*mentioned, "__name__"] if name in caller}
+
+        def needed(names: Mapping[str, Any]) -> dict[str, Any]:
+            """A variable that merely shares a column's name must stay out of a pickled result."""
+            found = {name: names[name] for name in mentioned if name in names}
+            unused = {name for name in found if mentioned[name] or name in known}
+            return {n: value for n, value in found.items() if callable(value) or n not in unused}
+
+        context, caller = needed(context), needed(caller) | {"__name__": caller.get("__name__")}
         rows = None if self.source.index is None else (len(self.source.index),)
         for name, value in (caller | context).items():
             if rows and isinstance(value, _ARRAYS) and shape_of(value) == rows:
