@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import islice
@@ -40,6 +41,17 @@ def listing(values: Iterable[object], most: int = 8) -> str:
     """The first few values, quoted."""
     shown = [repr(str(value)) for value in islice(values, most + 1)]
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
+
+
+def span(low: float, high: float) -> str:
+    """A range, with four digits of its larger end, or more where the ends are close."""
+    size, width = float(max(abs(low), abs(high))), float(high) - float(low)
+    digits = 4
+    if 0 < size < math.inf:
+        whole = math.ceil(math.log10(size)) if size < 1e10 else 0
+        apart = math.ceil(math.log10(size / width)) + 2 if width > 0 else 0
+        digits = max(digits, whole, apart)
+    return f"{low:.{digits}g} to {high:.{digits}g}"
 
 
 def check_alpha(alpha: float) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from rieszreg.crossfit.selectors import Lasso, Selector
 from rieszreg.exceptions import RieszError
 from rieszreg.fitting import fit_targets
+from rieszreg.planning.derived import with_derived_columns
 from rieszreg.planning.intake import Intake, read_inputs
 from rieszreg.planning.options import MAX_COLUMNS, Options
 from rieszreg.results.results import Results
@@ -103,7 +104,7 @@ class DML:
             context=context or {},
             caller=_callers_names(),
         )
-        return cls(intake, options)
+        return cls(with_derived_columns(intake), options)
 
     def fit(self) -> Results:
         """Cross-fit the regression and the representer."""

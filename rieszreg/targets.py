@@ -24,6 +24,8 @@ from rieszreg.planning.checks import MIN_ARM_CLUSTERS, has_enough
 from rieszreg.planning.estimands import Estimand
 from rieszreg.scores import Fitted, Score, averaged, pool
 
+FIRST_STAGE = "First stage"
+
 
 class Place(NamedTuple):
     """What one estimate is."""
@@ -36,6 +38,7 @@ class Place(NamedTuple):
     panel: str = ""
     local: bool = False  # estimated from part of the rows
     dated: bool = False  # the point is in days since 1970
+    level: bool = False  # a mean of the outcome, as against an effect on it
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Part:
     first_stage: Estimates | None = None  # the denominators, where they may be near zero
     smoother: Smoother | None = None
     score: Score | None = None
+    stage_places: tuple[Place, ...] = ()  # what each estimate of the first stage is
 
 
 @dataclass(frozen=True)
@@ -70,14 +74,18 @@ class Target:
     def score(self) -> Score:
         return self.pooled(Fitted.score)
 
-    def representer(self, member: Fitted) -> np.ndarray:
-        """α̂ on the member's rows, scaled so that the mean of α̂·Y estimates its effect."""
+    def scale(self, member: Fitted) -> tuple[np.ndarray, float]:
+        """The tilt on the member's rows, and the mean weight that its effect is divided by."""
         rows = slice(None) if member.study.positions is None else member.study.positions
-        tilt = 1.0 if self.tilt is None else self.tilt[rows]
+        tilt = np.ones(member.study.sample.n) if self.tilt is None else self.tilt[rows]
         below = member.score().mean_denominator()
         weights = self.sampling.weights
-        mass = np.broadcast_to(tilt if below is None else tilt * below, member.study.sample.n)
-        total = np.average(mass, weights=None if weights is None else weights[rows])
+        mass = tilt if below is None else tilt * below
+        return tilt, float(np.average(mass, weights=None if weights is None else weights[rows]))
+
+    def representer(self, member: Fitted) -> np.ndarray:
+        """α̂ on the member's rows, scaled so that the mean of α̂·Y estimates its effect."""
+        tilt, total = self.scale(member)
         return (averaged(member.riesz()) + member.direct()) * tilt / total
 
     @property
@@ -90,8 +98,24 @@ class Target:
             return None
         return self.pooled(lambda member: Score(member.debiased(1), None))
 
+    def _stage_places(self, places: list[Place]) -> tuple[Place, ...]:
+        effect, own = self.members[0].effect, self.estimand.label
+        if not (effect.per and effect.moves):
+            return ()
+        name = f"effect of {effect.moves[0]} on {effect.per[0]}"
+        if (tilt := self.estimand.given.get("tilt")) is not None:
+            name += f", tilt={tilt.label}"
+        return tuple(
+            place._replace(
+                label=name + place.label.removeprefix(own),
+                family=name + place.family.removeprefix(own),
+                panel=FIRST_STAGE,
+            )
+            for place in places
+        )
+
     def place(self, group: str = "", point: float | None = None, shown: str = "") -> Place:
-        row, along = self.row, self.estimand.along
+        row, along, level = self.row, self.estimand.along, self.members[0].effect.level
         group = ", ".join(filter(None, [row.group, group]))
 
         def label(*details: str) -> str:
@@ -99,9 +123,11 @@ class Target:
             return self.estimand.label + (f"[{inner}]" if inner else "")
 
         if along is not None and point is not None:
-            text = label(row.contrast, group, f"{along.label}={shown}")
+            text = label(row.contrast, group, f"{along.bracketed}={shown}")
             family = label(row.contrast)
-            return Place(text, family, group, point, along.label, local=True, dated=self._dated)
+            return Place(
+                text, family, group, point, along.label, local=True, dated=self._dated, level=level
+            )
         on_axis = row.point is not None
         return Place(
             label(row.contrast, group),
@@ -111,6 +137,7 @@ class Target:
             self.members[0].effect.axis if on_axis else "",
             row.panel,
             local=bool(group),
+            level=level,
         )
 
     @cached_property
@@ -132,8 +159,8 @@ class Target:
         if self.row == Row() and not enough.all():
             raise DataError(
                 f"{self.place(labels[enough.argmin()]).label} averages over too few treated rows: "
-                f"it needs {MIN_ARM}, in {MIN_ARM_CLUSTERS} clusters. Merge groups, or cluster at "
-                "a finer level."
+                f"it needs {MIN_ARM}, in {MIN_ARM_CLUSTERS} clusters. Merge any groups of by=, "
+                "or add treated units."
             )
         return np.flatnonzero(enough)
 
@@ -164,7 +191,9 @@ class Target:
     def parts(self, bandwidth: float | None = None) -> Iterator[Part]:
         stage, estimand = self._first_stage(), self.estimand
         if estimand.along is None:
-            yield Part(*self.means(self.score), None if stage is None else self.means(stage)[1])
+            places, estimates = self.means(self.score)
+            below = None if stage is None else self.means(stage)[1]
+            yield Part(places, estimates, below, stage_places=self._stage_places(places))
             return
         bandwidth = bandwidth or estimand.bandwidth
         for group, axis in self._axes.items():
@@ -173,7 +202,8 @@ class Target:
             points = zip(smoother.points, _short_labels(axis, smoother.points), strict=True)
             places = [self.place(group, float(point), shown) for point, shown in points]
             below = None if stage is None else smoother.estimates(stage)
-            yield Part(places, curve.estimates(smoother), below, smoother, curve.score)
+            estimates = curve.estimates(smoother)
+            yield Part(places, estimates, below, smoother, curve.score, self._stage_places(places))
 
     @property
     def v(self) -> np.ndarray:

@@ -5,6 +5,8 @@ import pytest
 from matplotlib.figure import Figure
 
 from rieszreg.exceptions import RieszError
+from rieszreg.report.contours import plot_contours
+from rieszreg.report.diagnostic_plots import plot_riesz
 from rieszreg.report.plots import plot_curves, plot_forest
 
 NOT_MATH = r"_a $\nosuchcommand$ $5"
@@ -93,3 +95,30 @@ def test_new_axes_leave_the_global_style_alone():
 def test_a_missing_column_is_named():
     with pytest.raises(RieszError, match="lacks the columns 'upper'"):
         plot_curves(band().drop(columns="upper"))
+
+
+def test_shared_axes_keep_every_panel_in_view():
+    axes = Figure().subplots(1, 4, sharex=True, sharey=True)
+    plot_curves(band((-20.0, 0.0, 30.0)), ax=axes[0])
+    first = axes[0].get_ylim()
+    for other in axes[1:]:
+        plot_curves(band(point=[0.5, 1, 1.5]), ax=other)
+    assert axes[0].get_ylim() == pytest.approx(first)
+    assert axes[0].get_xlim() == (0, 2)
+
+    wide, narrow = Figure().subplots(2, sharex=True)
+    plot_forest(band((-20.0, 0.0, 30.0)), ax=wide)
+    plot_forest(band(), ax=narrow)
+    assert wide.get_xlim()[0] < -21.5 < 31.5 < wide.get_xlim()[1]
+
+    axes = Figure().subplots(1, 3, sharey=True)
+    for rows, each in zip((10, 100, 10), axes, strict=True):
+        plot_riesz({"a": np.zeros(rows), "b": np.ones(rows)}, each)
+    assert axes[0].get_ylim()[1] > 100
+
+
+def test_no_contour_label_lies_under_the_line_of_the_null(ax):
+    plot_contours(lambda d, y: 1 - 40 * np.sqrt(d * y), 0.0, {"here": (0.03, 0.03)}, "", ax)
+    labels = [text.get_text() for text in ax.texts]
+    assert labels
+    assert "0" not in labels

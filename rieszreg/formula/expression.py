@@ -226,6 +226,12 @@ class Expression:
         return cls(formula_text.identifier(name), Scope([name]))
 
     @property
+    def bracketed(self) -> str:
+        """The label as it can stand before an equals sign, as in (educ > 12)=True."""
+        loose = ast.BinOp | ast.BoolOp | ast.Compare | ast.UnaryOp | ast.IfExp
+        return f"({self.label})" if isinstance(parse_python(self.text), loose) else self.label
+
+    @property
     def outside_objects(self) -> list[Any]:
         """The values of its names that are not columns."""
         return list(self._objects.values())

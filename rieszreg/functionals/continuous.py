@@ -140,4 +140,4 @@ def dose(data: Inputs, d: Any) -> list[Effect]:
         weights=None if data.weights is None else data.weights[every],
     )
     pieces = [Piece(share, {name: node}) for share, node in zip(shares, nodes, strict=True)]
-    return [Effect(fixed(*pieces), (name,), profile=Profile(name, nodes))]
+    return [Effect(fixed(*pieces), (name,), profile=Profile(name, nodes), level=True)]

@@ -42,6 +42,6 @@ def atu(data: Inputs, d: Any, ref: Any = None) -> list[Effect]:
 def apo(data: Inputs, d: Any) -> list[Effect]:
     arms = data.arms(d)
     return [
-        Effect(fixed(Piece(1.0, {arms.name: level})), (arms.name,), rows=(Row(show(level)),))
-        for level in arms.levels
+        Effect(fixed(Piece(1.0, {arms.name: k})), (arms.name,), rows=(Row(show(k)),), level=True)
+        for k in arms.levels
     ]

@@ -72,6 +72,7 @@ class Effect:
     absorbs: tuple[str, ...] = ()  # columns that must stay out of the dictionary
     scales: Mapping[str, str] = field(default_factory=dict)  # column → expression to expand in
     differential: bool = False
+    level: bool = False  # a mean of the outcome, as against a change in it
     axis: str = ""
     cluster: str | None = None  # a column to cluster by, unless the user names a coarser one
     note: str = ""

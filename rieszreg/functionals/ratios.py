@@ -35,16 +35,17 @@ def late(data: Inputs, d: Any, z: Any, ref: Any = None) -> list[Effect]:
     if (count := len(columns.levels(data.sample.column(data.name(z))))) > 2:
         raise DataError(
             f"{data.call} needs an instrument with two levels, but {data.name(z)!r} has "
-            f"{count:,}. Keep two of them, or split it at a threshold first."
+            f"{count:,}. Keep two of them, or split it at a threshold, as in "
+            f"late({name}, {data.name(z)} > value)."
         )
     instrument = data.arms(z)
     if instrument.name == name:
         raise FormulaError(f"In {data.call} the treatment is its own instrument. Use ate({name}).")
     # The ratio is the same whichever level of the instrument comes first.
     off, on = instrument.levels
-    note = (
-        f"The first stage is the effect on {name} of {instrument.name} = {show(on)} vs {show(off)}."
-    )
+    is_condition = data.sample.column(instrument.name).dtype == bool
+    change = "being true" if is_condition else f"= {show(on)} vs {show(off)}"
+    note = f"The first stage is the effect on {name} of {instrument.name} {change}."
     per = (name, amount(data.sample.gather([name])))
     return [replace(contrast(instrument.name, on, off, label), per=per, absorbs=(name,), note=note)]
 

@@ -12,6 +12,8 @@ from rieszreg.formula.parse import Call
 from rieszreg.functionals.effect import Effect
 
 OPTIONS = ("tilt", "by", "along", "at", "bandwidth")
+# A built-in's parameters with these names take a column, or an expression that becomes one.
+COLUMN_PARAMETERS = ("d", "z", "time", "unit", "group")
 SHORT_FORMS = {"gate": ("ate", "by"), "cate": ("ate", "along")}
 
 Function = TypeVar("Function", bound=Callable[..., list[Effect]])

@@ -12,6 +12,8 @@ from scipy.special import chdtrc, fdtrc, ndtri
 from rieszreg.exceptions import RieszError, listing
 from rieszreg.inference.intervals import DRAWS, Inference, largest_statistics
 
+_SHOWN_TERMS = 4
+
 
 @dataclass(frozen=True, repr=False)
 class JointTest:
@@ -79,6 +81,17 @@ def _with_plain_names(text: str, labels: list[str], names: list[str]) -> str:
     return re.sub(pattern, lambda match: known[longest_first[(match.lastindex or 1) - 1]], text)
 
 
+def equation(row: np.ndarray, value: float, labels: list[str]) -> str:
+    """One restriction as text, with its positive terms first."""
+    used = sorted(np.flatnonzero(row), key=lambda i: row[i] < 0)
+    terms = [
+        ("- " if row[i] < 0 else "+ ") + f"{abs(row[i]):g} * " * bool(abs(row[i]) != 1) + labels[i]
+        for i in used[:_SHOWN_TERMS]
+    ]
+    left = " ".join(terms).removeprefix("+ ") + " ..." * (len(used) > _SHOWN_TERMS)
+    return f"{left} = {value:zg}"
+
+
 def restrictions(hypothesis: Any, labels: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """R and q of Rθ = q, from text, a matrix or a pair (R, q), as in statsmodels."""
     from formulaic.errors import FormulaicError
@@ -100,5 +113,6 @@ def restrictions(hypothesis: Any, labels: list[str]) -> tuple[np.ndarray, np.nda
     except (FormulaicError, KeyError, ValueError, TypeError, RuntimeError, AttributeError):
         raise RieszError(
             f"Cannot read the hypothesis {hypothesis!r}. Write linear equations in the rows "
-            f"{listing(labels)}, or pass a matrix with {len(labels)} columns."
+            f"{listing(labels)}, or pass a matrix with {len(labels)} "
+            f"column{'s' * (len(labels) > 1)}."
         ) from None

@@ -113,7 +113,7 @@ class _Population:
             plainest = next(finding for finding in found if finding.gap.share >= 0.9 * widest)
             raise _arms_error(label, effect, needs, plainest)
 
-    def check_amount(self, label: str, name: str, column: str) -> None:
+    def check_amount(self, label: str, effect: Effect, name: str, column: str) -> None:
         amount = numbers(self._controls.rows[column])
         if not np.ptp(amount) and len(amount) < self._study.pilot.n:
             raise OverlapError(
@@ -123,11 +123,13 @@ class _Population:
         if column not in self._fixed:
             self._fixed[column] = determined_by(self._controls, amount)
         if (found := self._fixed[column]) is not None:
+            # A functional that leaves its treatment out of the regression takes no term in it.
+            remedy = f"use deriv({name}) and write" if name in effect.absorbs else "write"
             raise OverlapError(
                 f"{label} is not identified: {name!r} is a function of {found[0]} in "
                 f"all rows, up to {found[1]:.2%} of its variance, so it cannot change while "
                 "the controls stay fixed. Drop that control. If it is computed from "
-                f"{name}, write it as a term, such as I({name}**2), which moves with it."
+                f"{name}, {remedy} it as a term, such as I({name}**2), which moves with it."
             )
 
 
@@ -159,4 +161,4 @@ def check_overlap(plan: Plan, material: float = MATERIAL_SHARE) -> None:
             for needs, least in comparisons:
                 population.check_arms(estimand.label + where, effect, needs, mass, least)
             for name, column in amounts.items():
-                population.check_amount(estimand.label + where, name, column)
+                population.check_amount(estimand.label + where, effect, name, column)

@@ -11,11 +11,11 @@ import numpy as np
 from rieszreg.crossfit.study import Study
 from rieszreg.crossfit.task import Block, Task
 from rieszreg.data import columns
-from rieszreg.data.columns import Rows, Values, show
+from rieszreg.data.columns import Rows, Values
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import treats_rows_alone
 from rieszreg.dictionary.matrices import dense, observations
-from rieszreg.exceptions import DataError, FormulaError, OverlapError
+from rieszreg.exceptions import DataError, FormulaError, OverlapError, span
 from rieszreg.functionals.effect import MIN_ARM, Effect
 from rieszreg.planning.estimands import Groups
 
@@ -74,8 +74,8 @@ def check_within_range(name: str, moved: np.ndarray, observed: np.ndarray, label
     beyond = np.maximum(low - moved, moved - high) / (observed.std() or 1.0)
     if np.mean(beyond > 1e-3) > _OUTSIDE_SHARE or np.mean(beyond > 1) > _FAR_SHARE:
         raise OverlapError(
-            f"{label} needs {name} from {show(moved.min())} to {show(moved.max())}, but the data "
-            f"run from {show(low)} to {show(high)}, and {np.mean(beyond > 0):.0%} of rows fall "
+            f"{label} needs {name} from {span(moved.min(), moved.max())}, but the data "
+            f"run from {span(low, high)}, and {np.mean(beyond > 0):.0%} of rows fall "
             "outside. Use a smaller change, or cap it at the data's range."
         )
 
@@ -134,17 +134,24 @@ def check_effect(study: Study, index: int, label: str) -> None:
         )
 
 
-def _check_arm(rows: np.ndarray, arm: str, where: str, clusters: Iterable[np.ndarray]) -> None:
+def _check_arm(rows: np.ndarray, arm: str, where: str, study: Study) -> None:
     remedy = "Merge or drop small groups." if where else "Merge levels, or use more data."
     if (count := int(rows.sum())) < MIN_ARM:
         raise DataError(
             f"Too few rows in an arm: {arm} has {count}{where}, and needs {MIN_ARM}. {remedy}"
         )
-    for cluster in clusters:
+    remedy = "Cluster at a finer level."
+    if study.positions is not None:
+        # Adoption is decided for whole clusters, so finer ones would only hide the noise.
+        remedy = (
+            "Fewer cannot tell an effect from their own shocks, and finer clusters would hide "
+            "that. Drop such cohorts, merge them by using longer periods, or add clusters."
+        )
+    for cluster in study.clusters:
         if (count := int(np.count_nonzero(np.bincount(cluster[rows])))) < MIN_ARM_CLUSTERS:
             raise DataError(
                 f"Too few clusters in an arm: {arm} occurs in {count}{where}, and needs "
-                f"{MIN_ARM_CLUSTERS}. Cluster at a finer level."
+                f"{MIN_ARM_CLUSTERS}. {remedy}"
             )
 
 
@@ -157,11 +164,11 @@ def has_enough(rows: np.ndarray, clusters: Iterable[np.ndarray]) -> bool:
 def check_arms(study: Study, index: int, groups: Groups | None) -> None:
     arms = study.compared_arms(index)
     for arm, rows in arms.items():
-        _check_arm(rows, arm, "", study.clusters)
+        _check_arm(rows, arm, "", study)
     if groups is None:
         return
     codes = groups.codes if study.positions is None else groups.codes[study.positions]
     for code in np.flatnonzero(np.bincount(codes)):
         member = codes == code
         for arm, rows in (arms or {"the sample": member}).items():
-            _check_arm(rows & member, arm, f" in the group {groups.labels[code]}", study.clusters)
+            _check_arm(rows & member, arm, f" in the group {groups.labels[code]}", study)

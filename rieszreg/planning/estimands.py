@@ -12,12 +12,13 @@ import pandas as pd
 from rieszreg.data import columns
 from rieszreg.data.columns import show
 from rieszreg.data.sample import Sample
-from rieszreg.exceptions import DataError, FormulaError, RieszError, SizeError
+from rieszreg.exceptions import DataError, FormulaError, RieszError, SizeError, span
 from rieszreg.formula.expression import Expression
 from rieszreg.functionals.effect import Effect, Row, indicator
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.inference.windows import FEW_VALUES
 from rieszreg.planning.calls import BoundCall
+from rieszreg.planning.derived import with_values
 from rieszreg.planning.intake import WEIGHT, Intake
 
 MAX_GROUPS = 200
@@ -28,13 +29,14 @@ _VARIABLE_OPTIONS: tuple[str, ...] = ("tilt", "by", "along")
 @dataclass(frozen=True)
 class Groups:
     name: str
+    shown: str  # the name as it stands in a label
     levels: pd.Index
     codes: np.ndarray
     boolean: bool = False
 
     @property
     def labels(self) -> list[str]:
-        return [f"{self.name}={show(bool(x) if self.boolean else x)}" for x in self.levels]
+        return [f"{self.shown}={show(bool(x) if self.boolean else x)}" for x in self.levels]
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,8 @@ def _groups(expression: Expression, sample: Sample) -> Groups:
             f"by={name} makes {len(levels):,} groups, past the limit of {MAX_GROUPS} or of one for "
             f"five rows. Use by=qcut({name}, 5) for quintiles, or along={name} for a curve."
         )
-    return Groups(name, levels, columns.codes(values, levels), values.dtype == bool)
+    codes = columns.codes(values, levels)
+    return Groups(name, expression.bracketed, levels, codes, values.dtype == bool)
 
 
 def _for_each_group(effects: list[Effect], groups: Groups, as_points: bool) -> list[Effect]:
@@ -118,7 +121,7 @@ def _with_tilt(estimand: Estimand, sample: Sample) -> Estimand:
     values = columns.numbers(sample.column(name), f"tilt={name}")
     if values.min() < 0 or not values.any():
         raise DataError(
-            f"tilt={name} runs from {show(values.min())} to {show(values.max())}, but a weight "
+            f"tilt={name} runs from {span(values.min(), values.max())}, but a weight "
             "must be positive or zero, and not zero everywhere. For a slope, use .project()."
         )
     if not (estimand.moves(tilt) or estimand.effects[0].samples):
@@ -204,10 +207,7 @@ def build_estimand(call: BoundCall, intake: Intake, rough: bool) -> tuple[Estima
             "regression. Change a treatment or a control."
         )
     given = _variables(call, inputs, effects)
-    derived = [value for value in given.values() if not value.plain]
-    sample = sample.assign(
-        {v.label: v.values(sample.gather(v.variables), sample.n) for v in derived}
-    )
+    sample = with_values(sample, given.values())
     at = _points(call.options["at"], call.label) if "at" in call.options else None
     bandwidth = check_bandwidth(call.options.get("bandwidth"))
     if "along" not in given:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,8 @@ THIN, THICK = 1.0, 3.0
 _LEGEND_POINTS = 8.5
 # Text properties under which "$5 to $10" is not mathematics.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+# The values on each axes, without the room for a legend, which would grow with every panel.
+_VALUES: WeakKeyDictionary[Axes, Limits] = WeakKeyDictionary()
 
 
 def new_axes(height: float) -> Axes:
@@ -31,6 +34,30 @@ def new_axes(height: float) -> Axes:
     _, ax = pyplot.subplots(figsize=(6.0, height), layout="constrained")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def _sharing(ax: Axes, axis: str) -> list[Axes]:
+    shared = ax.get_shared_x_axes() if axis == "x" else ax.get_shared_y_axes()
+    return [other for other in shared.get_siblings(ax) if other.has_data()]
+
+
+def in_view(ax: Axes, axis: str) -> Limits | None:
+    """The limits of "x" or "y", if anything is drawn on these axes or on any that share it."""
+    if not _sharing(ax, axis):
+        return None
+    return ax.get_xlim() if axis == "x" else ax.get_ylim()
+
+
+def covering(limits: Limits, drawn: Limits | None) -> Limits:
+    return limits if drawn is None else (min(*limits, *drawn), max(*limits, *drawn))
+
+
+def with_shared_values(ax: Axes, limits: Limits) -> Limits:
+    """Limits that also hold the curves on every axes with the same y, recorded for the next."""
+    for other in _sharing(ax, "y"):
+        limits = covering(limits, _VALUES.get(other))
+    _VALUES[ax] = limits
+    return limits
 
 
 def value_limits(rows: pd.DataFrame, drawn: Limits | None) -> tuple[Limits, bool]:
@@ -45,9 +72,7 @@ def value_limits(rows: pd.DataFrame, drawn: Limits | None) -> tuple[Limits, bool
         low, high = min(low, 0.0), max(high, 0.0)
     low -= span * (0.2 if np.isneginf(values).any() else 0.06)
     high += span * (0.2 if np.isposinf(values).any() else 0.06)
-    if drawn:
-        low, high = min(low, *drawn), max(high, *drawn)
-    return (low, high), shows_zero
+    return covering((low, high), drawn), shows_zero
 
 
 def draw_intervals(

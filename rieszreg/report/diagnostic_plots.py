@@ -80,18 +80,14 @@ def plot_terms(terms: pd.DataFrame, ax: Axes | None = None) -> Axes:
 def plot_riesz(by_arm: Mapping[str, np.ndarray], ax: Axes | None = None) -> Axes:
     ax = canvas.new_axes(height=3.4) if ax is None else ax
     edges = np.histogram_bin_edges(np.concatenate(list(by_arm.values())), 50)
+    counts = [np.histogram(values, edges)[0] for values in by_arm.values()]
+    drawn = canvas.in_view(ax, "y")
     handles = [
-        ax.stairs(
-            np.histogram(values, edges)[0],
-            edges,
-            fill=True,
-            alpha=0.6,
-            color=COLOURS[i % len(COLOURS)],
-        )
-        for i, values in enumerate(by_arm.values())
+        ax.stairs(heights, edges, fill=True, alpha=0.6, color=COLOURS[i % len(COLOURS)])
+        for i, heights in enumerate(counts)
     ]
-    if len(by_arm) > 1:
-        ax.set_ylim(0, ax.get_ylim()[1] / (1 - canvas.add_legend(ax, handles, list(by_arm))))
+    above = canvas.add_legend(ax, handles, list(by_arm)) if len(by_arm) > 1 else 0.0
+    ax.set_ylim(canvas.covering((0, 1.05 * np.max(counts) / (1 - above)), drawn))
     ax.set(xlabel="Out-of-fold representer α", ylabel="Rows")
     return ax
 

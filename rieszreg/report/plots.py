@@ -48,6 +48,8 @@ def plot_curves(
         check_frame(density, "density", ["point", "density"])
     ax = canvas.new_axes(height=3.8) if ax is None else ax
     limits, shows_zero = canvas.value_limits(band, ax.get_ylim() if ax.has_data() else None)
+    limits = canvas.with_shared_values(ax, limits)
+    across, upward = canvas.in_view(ax, "x"), canvas.in_view(ax, "y")
     points = np.unique(band["point"].to_numpy(dtype=float))
     discrete = discrete or len(points) == 1
     spacing = float(np.diff(points).min()) if len(points) > 1 else 1.0
@@ -87,7 +89,7 @@ def plot_curves(
         canvas.group_thousands(ax.xaxis, (points[0], points[-1]))
     any_apart = "apart" in band and band["apart"].any()
     margin = spacing / 2 if discrete else 0.02 * np.ptp(points) * any_apart
-    ax.set_xlim(points[0] - margin, points[-1] + margin)
+    ax.set_xlim(canvas.covering((points[0] - margin, points[-1] + margin), across))
     canvas.group_thousands(ax.yaxis, limits)
     ax.set_xlabel(xlabel, **LITERAL)
     ax.set_ylabel(ylabel, **LITERAL)
@@ -101,7 +103,7 @@ def plot_curves(
         _draw_density(ax, density, 0.6 * spacing if discrete else None)
         below = _DENSITY_HEIGHT
     height = (limits[1] - limits[0]) / (1 - above - below)
-    ax.set_ylim(limits[0] - below * height, limits[1] + above * height)
+    ax.set_ylim(canvas.covering((limits[0] - below * height, limits[1] + above * height), upward))
     return ax
 
 
@@ -119,7 +121,7 @@ def plot_forest(
     labels = [textwrap.fill(str(label), 32, break_on_hyphens=False) for label in rows.index]
     row_height = 0.16 * (2 + max(label.count("\n") for label in labels))
     ax = canvas.new_axes(height=1.2 + row_height * len(rows)) if ax is None else ax
-    limits, shows_zero = canvas.value_limits(rows, ax.get_xlim() if ax.has_data() else None)
+    limits, shows_zero = canvas.value_limits(rows, canvas.in_view(ax, "x"))
     positions = np.arange(len(rows), dtype=float)
     canvas.draw_intervals(ax, positions, rows, limits, vertical=False, colour=COLOURS[0])
     ax.set_yticks(positions, labels, **LITERAL)

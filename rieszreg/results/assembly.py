@@ -13,7 +13,6 @@ from rieszreg.inference.influence import Estimates, Sampling, joint_spread
 from rieszreg.inference.intervals import Denominators, Inference
 from rieszreg.targets import Part, Place
 
-FIRST_STAGE = "First stage"
 _FEW_EFFECTIVE = 20
 
 
@@ -42,7 +41,7 @@ def assemble(parts: Sequence[Part], sampling: Sampling) -> Assembled:
     groups = [part.estimates for part in parts]
     ratios = np.flatnonzero([part.first_stage is not None for part in parts for _ in part.places])
     below = len(places) + np.arange(len(ratios))
-    places += [places[i]._replace(panel=FIRST_STAGE) for i in ratios]
+    places += [place for part in parts for place in part.stage_places]
     groups += [part.first_stage for part in parts if part.first_stage is not None]
     spread = joint_spread(groups, sampling)
     values = np.concatenate([group.values for group in groups])

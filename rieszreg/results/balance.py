@@ -28,22 +28,24 @@ class Unadjusted:
 
     moving: np.ndarray
     slopes: np.ndarray
-    loss: float
+    loss: float  # of the tilt times this representer
 
     @classmethod
-    def of(cls, member: Fitted, mass: np.ndarray) -> Unadjusted:
+    def of(cls, member: Fitted, weights: np.ndarray, tilt: np.ndarray) -> Unadjusted:
         study, dictionary = member.study, member.study.task.dictionary
-        pilot, mass = study.pilot, mass[study.pilot_positions]
+        pilot, positions = study.pilot, study.pilot_positions
+        weights, tilt = weights[positions] / weights[positions].sum(), tilt[positions]
         free = dictionary.pairs[dictionary.free & (dictionary.pairs[:, 1] == 0), 0]
         moving = np.union1d(free if member.effect.moves else [], [0]).astype(np.intp)
-        design, mass = pilot.moving[moving], mass / mass.sum()
-        moments = pilot.drives[member.index, moving] @ mass
+        design, drives = pilot.moving[moving], pilot.drives[member.index, moving].copy()
         own = member.effect.weight
         signs = sum(other.sign for other in study.outside.get(member.index, []))
-        moments[0] += signs * (1.0 if own is None else own(pilot.rows) @ mass)
-        slopes = np.linalg.lstsq((design * mass) @ design.T, moments, rcond=None)[0]
+        drives[0] += signs * (1.0 if own is None else own(pilot.rows))
+        mass = weights * tilt
+        slopes = np.linalg.lstsq((design * mass) @ design.T, drives @ mass, rcond=None)[0]
+        losses = (slopes @ design) ** 2 - 2 * slopes @ drives
         study.release()
-        return cls(moving, slopes, float(-slopes @ moments))
+        return cls(moving, slopes, float(losses @ (mass * tilt)))
 
 
 def _block_sums(block: Block, effect: int, plain: Unadjusted, probe: int) -> np.ndarray:

@@ -109,8 +109,6 @@ class Curves(Parameters):
             raise RieszError("The curves run along different variables. Fit and plot each alone.")
         if dated := places[0].dated:
             band["point"] = numbers(band["point"])
-        families = {place.family for place in places}
-        ylabel = f"{families.pop()} on {self.outcome}" if len(families) == 1 else self.outcome
         smoothed = [t for t in self._targets if t.estimand.along]
         smooth = any(p.smoother and p.smoother.bandwidths.any() for p in self._parts)
         discrete = not smooth or any(
@@ -125,7 +123,7 @@ class Curves(Parameters):
                 piece=np.searchsorted(sorted(skipped), band["point"]),
             ),
             xlabel=axes.pop(),
-            ylabel=ylabel,
+            ylabel=self._quantity(places) or self.outcome,
             density=density,
             discrete=discrete,
             dated=dated,

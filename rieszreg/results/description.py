@@ -2,24 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from rieszreg.crossfit.study import Study
+from rieszreg.data.columns import numbers, show
+from rieszreg.formula.text import readable
 from rieszreg.inference.influence import Sampling
 from rieszreg.inference.intervals import Inference
+from rieszreg.inference.windows import FEW_VALUES
 from rieszreg.planning.intake import Intake
 from rieszreg.planning.options import Options
 from rieszreg.results.parameters import Description
+from rieszreg.scores import Fitted
 from rieszreg.targets import Part, Target
 
 _LONGEST_FORMULA = 300
+_HEAP_SHARE = 0.1
+_HEAP_ROWS = 10
 
 
 def _span(values: Sequence[float], form: str) -> str:
     low, high = format(min(values), form), format(max(values), form)
     return low if low == high else f"{low} to {high}"
+
+
+def _coarse_treatments(member: Fitted) -> Iterator[str]:
+    """A derivative asks for the slope at each value, which ties leave to the spline."""
+    for name in member.effect.moves if member.effect.differential else ():
+        values = numbers(member.study.sample.column(name))
+        levels, counts = np.unique(values[:: len(values) // 20_000 + 1], return_counts=True)
+        share, causes = counts.max() / counts.sum(), []
+        if len(levels) <= min(FEW_VALUES, counts.sum() / 2):
+            causes.append(f"takes only {len(levels)} values")
+        if share >= _HEAP_SHARE and counts.max() >= _HEAP_ROWS:
+            causes.append(f"is {show(levels[counts.argmax()])} in {share:.0%} of rows")
+        if not (cause := " and ".join(causes)):
+            continue
+        scale = readable(member.effect.scales.get(name, name))
+        yield (
+            f"{name} {cause}, so its derivative can be very noisy. Consider plr({scale}) for one "
+            f"slope, or transport({name}={name} + step) for a step of your choice."
+        )
 
 
 def describe(
@@ -56,6 +81,7 @@ def describe(
     )
     table_facts |= {"Dictionary size": size, "Method": f"DML ({options.method})"}
     notes = list(dict.fromkeys(filter(None, (member.effect.note for member in members))))
+    notes += dict.fromkeys(note for member in members for note in _coarse_treatments(member))
     if options.trim:
         lost = intake.dropped.get("trimmed", 0)
         table_facts["Trimmed at"] = facts["Trimmed at"] = f"{options.trim:g}"

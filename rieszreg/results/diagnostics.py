@@ -11,6 +11,7 @@ import pandas as pd
 from rieszreg.exceptions import RieszError, suggest
 from rieszreg.report import diagnostic_plots as plots
 from rieszreg.report.summary import Summarized, Summary
+from rieszreg.representer import Representer
 from rieszreg.results import measures
 from rieszreg.results.assembly import Assembled
 from rieszreg.results.balance import Unadjusted, balance
@@ -45,6 +46,7 @@ class Diagnostics(Portable, Summarized):
     Attributes:
         balance: Each control's imbalance `before` and `after` weighting by α̂.
         riesz: The quantiles of α̂ in each arm, with its `rows` and `effective` size.
+        wrong_sign: The share of each arm's rows where α̂ has the sign that the true α cannot.
         influence: The rows whose removal would `change` an estimate most.
         fit: Out-of-fold `r2` and `rmse` of the regression, and the representer's `riesz_loss`
             beside the `unadjusted_loss` of one that ignores the controls.
@@ -53,23 +55,25 @@ class Diagnostics(Portable, Summarized):
 
     def __init__(self, targets: Sequence[Target], assembled: Assembled, about: Description) -> None:
         self._members, self._about = named_members(targets, shared=False), about
-        balances, spreads, fits, terms = {}, {}, {}, {}
+        balances, spreads, wrong, fits, terms = {}, {}, {}, {}, {}
         for label, (target, member) in self._members.items():
             weights, alpha = self._weights(label), target.representer(member)
-            rows = slice(None) if member.study.positions is None else member.study.positions
-            plain = Unadjusted.of(member, weights)
-            fits[label] = measures.held_out_fit(member, weights, plain)
-            mass = weights if target.tilt is None else weights * target.tilt[rows]
-            plain = plain if target.tilt is None else Unadjusted.of(member, mass)
-            balances[label] = balance(member, mass, plain)
+            (tilt, total), moved = target.scale(member), Representer.of(member)
+            plain = Unadjusted.of(member, weights, tilt)
+            losses = measures.riesz_losses(target, member, moved, weights, plain)
+            fits[label] = measures.held_out_fit(member, weights) | losses
+            balances[label] = balance(member, weights * tilt, plain)
             for arm, own in _by_arm(member).items():
-                spreads[label, arm] = measures.distribution(alpha[own], weights[own])
+                sign = measures.expected_sign(member, moved, own) * np.sign(total)
+                spreads[label, arm] = measures.distribution(alpha[own], weights[own], sign != 0)
+                wrong[label, arm] = np.mean(sign * alpha[own] < 0) if sign else np.nan
             problems = {"representer": member.index, "regression": len(member.study.task.effects)}
             for function, problem in problems.items():
                 if problem in member.repeats[0].coefficients:
                     terms[label, function] = measures.selected_terms(member, problem)
         self.balance = pd.concat(balances, names=["functional"])
         self.riesz = pd.DataFrame.from_dict(spreads, "index").rename_axis(["functional", "arm"])
+        self.wrong_sign = pd.Series(list(wrong.values()), self.riesz.index, name="wrong_sign")
         self.fit = pd.DataFrame.from_dict(fits, "index").rename_axis("functional")
         self.terms = pd.concat(terms, names=["functional", "function"])
         self.influence = measures.influential_rows(assembled, about.index)
@@ -90,9 +94,12 @@ class Diagnostics(Portable, Summarized):
         counts = self.terms.groupby(level=[0, 1], sort=False)["selected"].sum()
         fit = self.fit.set_axis(["R-squared", "RMSE", "Riesz loss", "unadjusted"], axis=1)
         influence = self.influence.head(_SHOWN_ROWS).rename(columns={"in_se": "in std err"})
+        riesz = self.riesz.round({"effective": 0})
+        if signed := self.wrong_sign.notna().any():
+            riesz.insert(2, "wrong sign", self.wrong_sign)
         panels = {
             "Balance": self._short(self.balance.iloc[worst[:_SHOWN_CONTROLS]]),
-            "Representer": self._short(self.riesz.round({"effective": 0})),
+            "Representer": self._short(riesz),
             "Most influential rows": influence,
             "Out-of-fold fit": fit,
             "Selected terms": self._short(counts.to_frame("terms in the average fit")),
@@ -103,6 +110,12 @@ class Diagnostics(Portable, Summarized):
             "A row's change is about what dropping it would do to the estimate. A lower Riesz loss "
             "is better, and 'unadjusted' is that of a representer without controls.",
         ]
+        if signed:
+            notes.append(
+                "'wrong sign' is the share of an arm's rows whose weight points the wrong way. "
+                "They cancel other rows, which lowers the effective size; a large share means "
+                "that the fit extrapolates."
+            )
         if len(self.balance) > _SHOWN_CONTROLS:
             notes[0] += f" These are the worst {_SHOWN_CONTROLS} of {len(self.balance):,} rows."
         if len(self._members) == 1:
@@ -113,7 +126,7 @@ class Diagnostics(Portable, Summarized):
         facts = {name: self._about.facts[name] for name in ("Formula", "No. observations")}
         filled = {name: panel for name, panel in panels.items() if len(panel)}
         decimals = dict.fromkeys(["before", "after", "R-squared", "in std err"], 3)
-        decimals["terms in the average fit"] = 1
+        decimals |= {"terms in the average fit": 1, "wrong sign": 2}
         return Summary("Diagnostics", facts, filled, notes, decimals=decimals)
 
     def _short(self, table: pd.DataFrame) -> pd.DataFrame:

@@ -19,7 +19,7 @@ from rieszreg.report.interop import TableInterop
 from rieszreg.report.plots import plot_forest
 from rieszreg.report.summary import Summarized, Summary
 from rieszreg.results.portable import Portable
-from rieszreg.targets import Place
+from rieszreg.targets import FIRST_STAGE, Place
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -104,6 +104,7 @@ class Parameters(Portable, Summarized, TableInterop):
 
     @property
     def outcome(self) -> str:
+        """The dependent variable, as the formula writes it."""
         return self._description.outcome
 
     @property
@@ -140,13 +141,21 @@ class Parameters(Portable, Summarized, TableInterop):
         facts = about.facts | facts
         return Summary(about.title, facts, panels, about.notes + notes, alpha, statistic)
 
+    def _quantity(self, places: Sequence[Place]) -> str:
+        """What these rows all estimate, for an axis. Empty if they differ."""
+        if len({place.family for place in places}) > 1:
+            return ""
+        first = places[0]
+        if first.level:
+            return f"Mean of {self.outcome} under {first.family}"
+        return first.family if first.panel == FIRST_STAGE else f"{first.family} on {self.outcome}"
+
     def plot(self, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
         """A forest plot with pointwise and simultaneous intervals."""
         labels, variable = self._labels, ""
-        families = {place.family for place in self._places}
         xlabel = f"Estimate for {self.outcome}"
-        if len(families) == 1 and all(place.group for place in self._places):
-            xlabel = f"{families.pop()} on {self.outcome}"
+        if all(place.group for place in self._places) and (name := self._quantity(self._places)):
+            xlabel = name
             groups = [place.group for place in self._places]
             variable = commonprefix(groups).rpartition("=")[0]  # noqa: RUF071  (not paths)
             labels = [group.removeprefix(f"{variable}=") for group in groups]
@@ -170,6 +179,10 @@ class Parameters(Portable, Summarized, TableInterop):
         # statsmodels knows neither Fieller's intervals nor degrees of freedom that vary by row.
         test.pvalue = np.squeeze(departures.pvalues)
         test.conf_int = lambda alpha=0.05: np.column_stack(contrasts.limits(alpha))
+        test.c_names = [
+            hypotheses.equation(row, value, self._labels)
+            for row, value in zip(matrix, target, strict=True)
+        ]
         return test
 
     def wald_test(self, hypothesis: Any = None) -> JointTest:

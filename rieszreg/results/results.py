@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +17,7 @@ from rieszreg.planning.intake import Intake
 from rieszreg.planning.options import Options
 from rieszreg.report.summary import Summary
 from rieszreg.results import description
-from rieszreg.results.assembly import FIRST_STAGE, Assembled, assemble
+from rieszreg.results.assembly import Assembled, assemble
 from rieszreg.results.curves import Curves
 from rieszreg.results.diagnostics import Diagnostics
 from rieszreg.results.functions import by_row
@@ -24,7 +25,7 @@ from rieszreg.results.parameters import Parameters
 from rieszreg.results.projection import project
 from rieszreg.results.sensitivity import Benchmarks, Scenario, Sensitivity, analyse
 from rieszreg.scores import Fitted, Score, averaged
-from rieszreg.targets import Part, Target
+from rieszreg.targets import FIRST_STAGE, Part, Target
 
 _ROWS_OF_A_CURVE = 7
 
@@ -43,6 +44,10 @@ class Results(Curves):
     def _panel(self, assembled: Assembled, name: str, title: str = "") -> Parameters:
         rows = assembled.panel(name)
         about = replace(self._description, title=title or name or self._description.title)
+        if name == FIRST_STAGE:
+            effects = (t.members[0].effect for t in self._targets if t.is_instrumented)
+            treated = ", ".join(dict.fromkeys(effect.per[0] for effect in effects if effect.per))
+            about = replace(about, outcome=treated, facts=about.facts | {"Dep. variable": treated})
         places = [assembled.places[i] for i in rows]
         return Parameters(
             places, assembled.inference.subset(rows), partial(assembled.scores, rows), about
@@ -154,27 +159,30 @@ class Results(Curves):
         table = self._inference.table(self._labels, alpha)
         notes = description.instrument_notes(self._inference, self._labels, alpha)
         notes += description.curve_notes(self._parts)
-        hidden = {place.label for part in self._parts for place in _unlisted(part)}
-        panels = {"": table.drop(index=list(hidden))}
+        hidden = [part.places[i].label for part in self._parts for i in _unlisted(part)]
+        panels = {"": table.drop(index=hidden)}
         if len(self._all.panel(FIRST_STAGE)):
             stage = self.first_stage
+            staged = [part for part in self._parts if part.stage_places]
             panels[FIRST_STAGE] = stage._inference.table(stage._labels, alpha).drop(
-                index=list(hidden), errors="ignore"
+                index=[part.stage_places[i].label for part in staged for i in _unlisted(part)]
             )
         if hidden:
             notes.append(f"The table leaves out {len(hidden)} points; band() and plot() give all.")
         groups = [place for place in self._places if place.group and place.point is None]
         if len(self._curve) > 1 or len(groups) > 1:
             notes.append("These intervals hold one at a time; band() gives simultaneous ones.")
-        if len({place.group for place in groups}) > 1:
-            notes.append(repr(self.test_equal()))
+        tests = [self.test_equal] if len({place.group for place in groups}) > 1 else []
         if any(part.smoother and len(part.places) > 1 for part in self._parts):
-            notes += [repr(self.test_zero()), repr(self.test_constant())]
+            tests += [self.test_zero, self.test_constant]
+        for test in tests:
+            with suppress(RieszError):  # the table stands without it, and the method says why
+                notes.append(repr(test()))
         return self._summary(panels, description.bandwidth_fact(self._parts), notes, alpha)
 
 
-def _unlisted(part: Part) -> list:
+def _unlisted(part: Part) -> list[int]:
     if part.smoother is None or len(part.places) <= 20:
         return []
     shown = np.linspace(0, len(part.places) - 1, _ROWS_OF_A_CURVE).round()
-    return [place for i, place in enumerate(part.places) if i not in shown]
+    return [i for i in range(len(part.places)) if i not in shown]
