@@ -86,3 +86,15 @@ def test_swapping_the_arms_changes_the_sign(data, names, controls, style):
     tolerance = 0.01 * result.bse.iloc[0]
     np.testing.assert_allclose(-swapped.params, result.params, rtol=0, atol=tolerance)
     np.testing.assert_allclose(swapped.bse, result.bse, rtol=0, atol=tolerance)
+
+
+def test_trends_by_a_sparse_factor_ignore_the_origin():
+    rng = np.random.default_rng(0)
+    county, t = rng.integers(0, 70, 3000), rng.uniform(-1, 1, 3000)
+    trend = rng.standard_normal(70)[county] * t
+    d = trend + rng.standard_normal(3000) > 0
+    data = {"y": d + 3 * trend + rng.standard_normal(3000), "d": d, "county": county}
+    formula = "y ~ ate(d) | C(county) * year"
+    result = fit(data | {"year": 2005 + 5 * t}, formula)
+    assert same(result, fit(data | {"year": t}, formula), within=0.01)
+    assert abs(result.params.iloc[0] - 1) < 4 * result.bse.iloc[0]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from itertools import product
+from itertools import combinations, product
 from math import prod
 
 import numpy as np
@@ -65,10 +65,10 @@ class Term:
     def matrix(self, rows: Rows) -> np.ndarray:
         return _row_products([factor.matrix(rows) for factor in self.factors])
 
-    def sparse_matrix(self, rows: Rows) -> Matrix:
+    def sparse_matrix(self, rows: Rows, centres: Mapping[Factor, np.ndarray]) -> Matrix:
         widest = max((f for f in self.factors if f.levels is not None), key=lambda f: f.width)
         dummies = widest.matrix(rows, sparse=True)
-        others = [factor.matrix(rows) for factor in self.factors if factor is not widest]
+        others = [f.matrix(rows) - centres.get(f, 0.0) for f in self.factors if f is not widest]
         if not others:
             return dummies
         matrix = stack([times(dummies, other) for other in _row_products(others)])
@@ -108,7 +108,18 @@ class Basis:
         self._useful = np.ones(1, bool)
         ordered = sorted(dict.fromkeys(term for term in terms if term.factors), key=Term.order)
         self._sparse = [term for term in ordered if term.is_sparse]
+        self._centres = {term: self._centres_in(term) if tidy else {} for term in self._sparse}
         self.extend([term for term in ordered if not term.is_sparse])
+
+    def _centres_in(self, term: Term) -> dict[Factor, np.ndarray]:
+        """A county's dummy times the year is nearly the dummy itself, unless the year is centred.
+        That keeps the span only where the lower-order terms are there too."""
+        numeric = [factor for factor in term.factors if factor.levels is None]
+        held = {frozenset(other.factors) for other in self._sparse} if numeric else set()
+        removed = (part for i in range(len(numeric)) for part in combinations(numeric, i + 1))
+        if any(frozenset(term.factors).difference(part) not in held for part in removed):
+            return {}
+        return {f: f.matrix(self._pilot).mean(axis=1, keepdims=True) for f in numeric}
 
     def extend(self, terms: list[Term]) -> None:
         start = len(self._values)
@@ -228,7 +239,7 @@ class Basis:
         if self._width < len(values):
             values = values[self._live]
         if self._sparse:
-            return [values, stack([term.sparse_matrix(rows) for term in self._sparse])]
+            return [values, stack([t.sparse_matrix(rows, self._centres[t]) for t in self._sparse])]
         return [values]
 
 
