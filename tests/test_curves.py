@@ -251,6 +251,13 @@ def test_a_curve_stops_where_an_arm_does(functional, edge):
         dml(f"y ~ {functional}(d, along=v, at=[-1.7]) | x", data, repeats=1)
 
 
+def test_a_short_end_that_a_rare_arm_misses_by_chance_stays_in_the_curve():
+    data = sample(1000)
+    rare = (data.index % 10 == 0) & (data.v < data.v.quantile(0.93))
+    band = dml("y ~ cate(d, v) | x", data.assign(d=rare), repeats=1).band()
+    assert band["point"].max() == pytest.approx(data.v.quantile(0.95), abs=0.01)
+
+
 def test_a_curve_and_its_plot_skip_a_gap_in_an_arm():
     data = sample()
     result = dml("y ~ cate(d, v) | x", data.assign(d=data.d * (data.v.abs() > 0.2)), repeats=1)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 _LEAST_SHARE = 0.04  # a shorter stretch is left to the windows, which reach across it
-_INNER_EVIDENCE = 25.0  # minus the log of the chance of such a stretch, were arms random
+_LONG_END = 0.1  # a thinning arm leaves shorter ends by chance
+_EVIDENCE = 25.0  # minus the log of the chance of such a stretch, were arms random
 
 
 class Stretch(NamedTuple):
@@ -23,7 +24,8 @@ def without_an_arm(values: np.ndarray, own: np.ndarray, rows_per_unit: float) ->
     starts, stops = values.searchsorted(edges[:-1], "right"), values.searchsorted(edges[1:])
     surprise = -np.log1p(-min(len(own) / len(values), 1 - 1e-9)) / rows_per_unit
     for i in np.flatnonzero(stops - starts >= _LEAST_SHARE * len(values)):
-        if i in (0, len(own)) or (stops[i] - starts[i]) * surprise >= _INNER_EVIDENCE:
+        rows = stops[i] - starts[i]
+        if rows * surprise >= _EVIDENCE or (i in (0, len(own)) and rows >= _LONG_END * len(values)):
             yield Stretch(values[starts[i]], values[stops[i] - 1], "one arm has no rows")
 
 
