@@ -100,8 +100,9 @@ class Target:
 
     def _stage_places(self, places: list[Place]) -> tuple[Place, ...]:
         effect, own = self.members[0].effect, self.estimand.label
-        if not (effect.per and effect.moves):
+        if not self.is_instrumented:
             return ()
+        assert effect.per is not None
         name = f"effect of {effect.moves[0]} on {effect.per[0]}"
         if (tilt := self.estimand.given.get("tilt")) is not None:
             name += f", tilt={tilt.label}"

@@ -14,7 +14,7 @@ import numpy as np
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.dictionary.factors import Factor
-from rieszreg.dictionary.matrices import Matrix, stack, times
+from rieszreg.dictionary.matrices import Matrix, pseudo_inverse, stack, times
 
 SPARSE_WIDTH = 64
 _EXPLAINED = 1e-9  # what is left of a column below this share of its size is rounding error
@@ -244,11 +244,7 @@ class Basis:
 
 
 def _slopes(columns: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    gram = columns @ columns.T
-    size = np.sqrt(np.diag(gram))
-    size = np.where(size > 0, size, 1.0)
-    inverse = np.linalg.pinv(gram / size / size[:, None], rcond=1e-12, hermitian=True)
-    return (targets @ columns.T / size) @ inverse / size
+    return targets @ columns.T @ pseudo_inverse(columns @ columns.T, 1e-12)
 
 
 def _gram_schmidt(block: np.ndarray, size: np.ndarray) -> np.ndarray:

@@ -43,3 +43,11 @@ def observations(matrix: Matrix, positions: np.ndarray) -> Matrix:
 def one_hot(codes: np.ndarray, size: int) -> sparse.csc_array:
     n = len(codes)
     return sparse.csc_array((np.ones(n), codes, np.arange(n + 1)), shape=(size, n))
+
+
+def pseudo_inverse(gram: np.ndarray, tolerance: float) -> np.ndarray:
+    """Rank is judged on a unit diagonal, so that it does not depend on the columns' units."""
+    size = np.sqrt(np.diag(gram))
+    size = np.where(size > 0, size, np.inf)
+    unit = np.linalg.pinv(gram / size / size[:, None], tolerance, hermitian=True)
+    return unit / size / size[:, None]

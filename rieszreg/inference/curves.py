@@ -10,7 +10,7 @@ from operator import add
 import numpy as np
 from scipy import sparse
 
-from rieszreg.dictionary.matrices import Matrix, dense, stack, times
+from rieszreg.dictionary.matrices import Matrix, dense, pseudo_inverse, stack, times
 from rieszreg.formula.splines import NaturalSpline
 from rieszreg.inference.influence import Estimates, Sampling
 from rieszreg.inference.smoothing import Smoother
@@ -132,9 +132,7 @@ def _inverse_gram(basis: Matrix, weights: np.ndarray) -> np.ndarray:
     spans = [slice(i, i + 16384) for i in range(0, basis.shape[1], 16384)]
     blocks = ((basis[:, span], weights[span]) for span in spans)
     gram = reduce(add, (dense(times(block, own) @ block.T) for block, own in blocks))
-    size = np.sqrt(np.diag(gram))
-    size = np.where(size > 0, size, np.inf)
-    return np.linalg.pinv(gram / size / size[:, None], 1e-10, hermitian=True) / size / size[:, None]
+    return pseudo_inverse(gram, 1e-10)
 
 
 def _quadratic_forms(basis: sparse.csc_array, matrix: np.ndarray) -> np.ndarray:
