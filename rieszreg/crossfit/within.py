@@ -11,11 +11,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from rieszreg.crossfit.passes import CrossFitter, Scored, Wanted
+from rieszreg.crossfit.progress import Progress
 from rieszreg.crossfit.study import Blocks, Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
@@ -238,8 +240,11 @@ class WithinFitter(CrossFitter):
         return function, (every - study.effects.within(every))[split.fold, np.arange(block.n)]
 
 
-def fitter_for(study: Study, wanted: Wanted) -> type[CrossFitter]:
-    return CrossFitter if study.effects is None or not wanted else WithinFitter
+def fitter_for(
+    study: Study, wanted: Wanted, riesz: Selector, regression: Any, progress: Progress
+) -> CrossFitter:
+    kind = CrossFitter if study.effects is None or not wanted else WithinFitter
+    return kind(study, wanted, riesz, regression, progress)
 
 
 def _within_training_range(values: np.ndarray, split: Split) -> np.ndarray:

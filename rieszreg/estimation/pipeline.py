@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from rieszreg.crossfit.passes import CrossFitter, Wanted
+from rieszreg.crossfit.passes import Wanted
 from rieszreg.crossfit.progress import Progress
 from rieszreg.crossfit.splits import Learning, automatic_repeats, draw_splits, learner_seeds
 from rieszreg.crossfit.study import Study
@@ -57,7 +57,7 @@ def estimate(specification: Specification) -> list[Pool]:
             seeds = learner_seeds(options.seed, repeats)
             residuals = partial(_residuals, study, options, splits[0], seeds[0])
             ready = [estimand.prepared(study, sampling, residuals) for estimand in members]
-            fitter = _fitter(study, _wanted(ready), options, progress)
+            fitter = fitter_for(study, _wanted(ready), options.riesz, options.regression, progress)
             fits = fitter.fit(splits, seeds)
             study.release()
             for given, estimand in zip(members, ready, strict=True):
@@ -104,16 +104,12 @@ def _wanted(estimands: Sequence[Estimand]) -> dict[Nuisance, list[Functional]]:
     return wanted
 
 
-def _fitter(study: Study, wanted: Wanted, options: Options, progress: Progress) -> CrossFitter:
-    kind = fitter_for(study, wanted)
-    return kind(study, wanted, options.riesz, options.regression, progress)
-
-
 def _residuals(
     study: Study, options: Options, split: Split, seed: int, regressions: list[Nuisance]
 ) -> np.ndarray:
     wanted: Wanted = {regression: [] for regression in regressions}
-    fits = _fitter(study, wanted, options, Progress(False)).fit([split], [seed])
+    fitter = fitter_for(study, wanted, options.riesz, options.regression, Progress())
+    fits = fitter.fit([split], [seed])
     return np.array([fits[regression].residuals[0] for regression in regressions])
 
 

@@ -16,7 +16,8 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.exceptions import DataError, FormulaError, RieszError, suggest
 from rieszreg.formula.expression import Expression, as_series
-from rieszreg.functionals.estimand import Estimand, nuisances_of
+from rieszreg.functionals.definition import nuisances_of
+from rieszreg.functionals.estimand import Estimand
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.registry import OPTIONS, REGISTRY, SHORT_FORMS, Entry
 from rieszreg.learners.nuisances import Functional, Piece

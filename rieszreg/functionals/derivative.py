@@ -15,7 +15,8 @@ from rieszreg.data.columns import Rows, show
 from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.text import readable
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool, nuisances_of
+from rieszreg.functionals.definition import nuisances_of
+from rieszreg.functionals.estimand import Estimand, Fitted, Pool
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.registry import builtin
 from rieszreg.inference.notes import Advice, Note, VariableName
@@ -29,17 +30,17 @@ _HEAP_ROWS = 10
 class Derivative(Estimand):
     """Its moves are so short that they never leave the data."""
 
-    def check_moves(self, study: Study, functional: Functional) -> None:
+    stays_in_range = True
+
+    def check(self, study: Study) -> None:
         for factor in study.dictionary.factors:
-            both = factor.variables & set(functional.moves)
+            both = factor.variables & set(self.moves)
             if factor.levels is not None and both:
                 raise FormulaError(
                     f"The term {factor.label} is a step in {min(both)}, so {self.call} does not "
                     "exist. Remove the term, or use transport(...) for a finite change."
                 )
-
-    def reported_groups(self, pool: Pool) -> np.ndarray:
-        return np.arange(len(self.localization.group_labels))
+        super().check(study)
 
     def axis(self, pool: Pool, group: str) -> Axis:
         # A heap's rows say nothing of the slope there, and may jump from their neighbours.

@@ -14,7 +14,8 @@ import pandas as pd
 from rieszreg.data.columns import show
 from rieszreg.exceptions import DataError, FormulaError, listing
 from rieszreg.formula.expression import Expression
-from rieszreg.functionals.estimand import Estimand, nuisances_of
+from rieszreg.functionals.definition import nuisances_of
+from rieszreg.functionals.estimand import Estimand
 from rieszreg.functionals.inputs import Inputs, indicator
 from rieszreg.functionals.registry import filling
 from rieszreg.functionals.staggered import gaps, sharing

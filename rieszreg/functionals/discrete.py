@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from rieszreg.data.columns import show
-from rieszreg.functionals.estimand import Estimand, nuisances_of
+from rieszreg.functionals.definition import nuisances_of
+from rieszreg.functionals.estimand import Estimand
 from rieszreg.functionals.inputs import Inputs, indicator
 from rieszreg.functionals.labels import Heading
 from rieszreg.functionals.registry import builtin

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import show
 from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression
+from rieszreg.functionals.definition import nuisances_of
 from rieszreg.functionals.discrete import mean_at
-from rieszreg.functionals.estimand import Estimand, Pool, nuisances_of
+from rieszreg.functionals.estimand import Estimand, Pool
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.labels import Heading
 from rieszreg.functionals.registry import builtin
@@ -33,6 +33,7 @@ class DoseResponse(Estimand):
 
     has_row_effects = False
     is_density_ratio = True
+    stays_in_range = True
 
     def accept(self, given: dict[str, Expression]) -> dict[str, Expression]:
         (name,) = self.moves
@@ -46,9 +47,6 @@ class DoseResponse(Estimand):
 
     def changes(self, variable: Expression) -> bool:
         return False
-
-    def check_moves(self, study: Study, functional: Functional) -> None:
-        """The nodes lie within the data."""
 
     def curve(self, pool: Pool, score: Score, group: str) -> Localized:
         """Trace t ↦ the mean of γ(t, Z).

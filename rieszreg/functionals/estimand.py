@@ -1,9 +1,9 @@
-"""The contract that every estimand meets, and the pooling of fitted estimands into estimates."""
+"""From an estimand's fitted nuisances to its estimates. The three classes refer to each other."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
@@ -14,13 +14,13 @@ from rieszreg.crossfit.fits import CrossFit, debiased
 from rieszreg.crossfit.second_stage import SecondStage
 from rieszreg.crossfit.splits import Learning
 from rieszreg.crossfit.study import Study
-from rieszreg.data.columns import Rows, internal, numbers
+from rieszreg.data.columns import numbers
 from rieszreg.data.sample import Sample
-from rieszreg.exceptions import DataError, FormulaError
+from rieszreg.exceptions import DataError
 from rieszreg.formula.expression import Expression
-from rieszreg.functionals import checks, curves
+from rieszreg.functionals import curves
+from rieszreg.functionals.definition import Definition
 from rieszreg.functionals.labels import Binned, Diagnosis, Heading, Label, Panel, Section
-from rieszreg.functionals.localization import Localization
 from rieszreg.inference.curves import Localized, Unmoved
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.influence import Sampling
@@ -29,168 +29,26 @@ from rieszreg.inference.means import group_means, overall_mean
 from rieszreg.inference.mixing import Mixing, indicators
 from rieszreg.inference.scores import Score, added_up, averaged
 from rieszreg.inference.windows import Axis
-from rieszreg.learners.nuisances import Functional, Nuisance, PerRow, Regression, Representer
+from rieszreg.learners.nuisances import Functional, Nuisance
 from rieszreg.overlap.gaps import rows_per_cluster
 from rieszreg.overlap.propensity import odds_against
-from rieszreg.overlap.requirements import ArmsMeet, Requirement, Varies
-
-OUTCOME = internal("outcome")
-
-
-def outcome_column(position: int) -> str:
-    """Name the column that holds one of the formula's outcomes. The first is OUTCOME."""
-    return f"{OUTCOME} {position}" if position else OUTCOME
-
-
-def nuisances_of(functional: Functional) -> dict[str, Nuisance]:
-    """Name the two functions that debias the mean of one functional of the outcome."""
-    return {"representer": Representer(functional), "regression": Regression(OUTCOME)}
-
-
-@dataclass(frozen=True, eq=False)
-class Subsample:
-    """The rows on which an estimand is learned, where these are not all of them."""
-
-    positions: np.ndarray
-    outcome: Callable[[np.ndarray], np.ndarray]  # from the whole outcome to one for these rows
-    pilot: np.ndarray | None = None  # those among them from which to draw the pilot, if not all
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Estimand:
+class Estimand(Definition):
     """θ = E[m(W, γ)] / E[weight]. Any other kind of estimand overrides what differs.
 
     The pipeline learns the `nuisances`, and calls the methods in the order below.
     """
 
-    nuisances: Mapping[str, Nuisance]
-    headings: tuple[Heading, ...] = (Heading(),)
-    subsample: Subsample | None = None
-    training: np.ndarray | None = None  # among its rows, those that train the fits, if not all
-    columns: Rows = field(default_factory=dict)  # derived columns, over its own rows
-    excluded: tuple[str, ...] = ()  # columns that must stay out of the dictionary
-    other_frames: tuple[tuple[float, Any], ...] = ()  # m adds sign × the mean of f over each
-    cluster: str | None = None  # a column to cluster by, unless the user names a coarser one
-    default_cluster: str | None = None  # one to cluster by, unless the user names any other
     title: str = ""  # its name in diagnostics, where no row of the results is its own
     note: str = ""
-    call: str = ""  # the pipeline fills in this and the rest
-    outcome: str = OUTCOME  # the column of its outcome
-    prefix: str = ""  # the start of `call` that names the outcome, where there are several
-    localization: Localization = field(default_factory=Localization)
 
-    stands_alone: ClassVar = False  # whether it ignores the treatments of the formula's other calls
     has_row_effects: ClassVar = True  # whether a row's score estimates an effect for that row
-    is_local: ClassVar = False  # whether it is a limit at a point, and so has a bandwidth
-    needs_controls: ClassVar = True  # if not, any term that reads an `excluded` column is dropped
-    own_axis: ClassVar = ""  # what it is a curve in, if that is no variable; at= picks the points
     onset: ClassVar = ""  # what happens between the points −1 and 0 of its axis, for a figure
     is_density_ratio: ClassVar = False  # whether α redraws the treatment, and so is positive
-    without_overlap: ClassVar = (
-        "Otherwise change the target: pass trim=0.05 to keep the rows where the arms meet, use "
-        "overlap weights with ato(d), or use att(d) or atu(d) if one arm has counterparts "
-        "throughout."
-    )
-    with_few_clusters: ClassVar = "Cluster at a finer level."
-    without_fixed_effects: ClassVar = (
-        "it depends on the level of the outcome, which they take out. Use a contrast or a slope, "
-        "such as ate(d) or deriv(d), or list the factor among the controls, in C()."
-    )
 
-    @property
-    def name(self) -> str:
-        """It gives the name of its functional, such as "ate"."""
-        return self.call.removeprefix(self.prefix).partition("(")[0]
-
-    @property
-    def functionals(self) -> list[Functional]:
-        return [n.functional for n in self.nuisances.values() if isinstance(n, Representer)]
-
-    @property
-    def moves(self) -> list[str]:
-        return list(dict.fromkeys(name for f in self.functionals for name in f.moves))
-
-    @property
-    def treatments(self) -> list[str]:
-        """It gives the columns that the formula's other calls hold fixed."""
-        return [] if self.stands_alone else self.moves
-
-    @property
-    def takes_fixed_effects(self) -> bool:
-        """It tells whether m looks only at the fit's own rows, whose fixed effects are known."""
-        traced = any(functional.traced for functional in self.functionals)
-        return self.subsample is None and not self.other_frames and not traced
-
-    @property
-    def responses(self) -> list[str]:
-        """It gives the columns whose regressions the dictionary is shaped to suit."""
-        return [n.outcome for n in self.nuisances.values() if isinstance(n, Regression)]
-
-    def for_outcome(self, sample: Sample) -> Self:
-        """Turn to the column `self.outcome`, and keep the representers.
-
-        An estimand is built once, for OUTCOME. A copy for each outcome is then asked this.
-        """
-        swap: dict[Nuisance, Nuisance] = {Regression(OUTCOME): Regression(self.outcome)}
-        return replace(self, nuisances={k: swap.get(n, n) for k, n in self.nuisances.items()})
-
-    def unprefixed(self) -> Self:
-        return replace(self, call=self.call.removeprefix(self.prefix), prefix="")
-
-    # Options
-
-    def accept(self, given: dict[str, Expression]) -> dict[str, Expression]:
-        """Refuse a tilt=, by= or along= that has no meaning, and return those that apply."""
-        for key, value in given.items():
-            clash = set(value.variables) & set(self.excluded)
-            if clash:
-                raise FormulaError(
-                    f"{key}={value.label} has no meaning for {self.call}, which cannot hold "
-                    f"{min(clash)!r} fixed. Use a variable that is set before treatment."
-                )
-        return given
-
-    def changes(self, variable: Expression) -> bool:
-        """Tell whether localizing by a variable needs representers of its own."""
-        return not set(self.moves).isdisjoint(variable.variables)
-
-    def assuming(self, smoothness: float | None) -> Self:
-        """Give the estimand to report under a bound on the curvature, where that changes it."""
-        return self
-
-    def weighted(self, extra: PerRow, column: str) -> Self:
-        """Multiply each functional by a weight that reads one column."""
-        nuisances = dict(self.nuisances)
-        for name, nuisance in nuisances.items():
-            if isinstance(nuisance, Representer):
-                nuisances[name] = Representer(nuisance.functional.weighted(extra, column))
-        return replace(self, nuisances=nuisances)
-
-    # Checks
-
-    def check_takes_fixed_effects(self, sample: Sample) -> None:
-        """Refuse a formula's third part, unless the fixed effects cancel in θ."""
-        cancel = (checks.ignores_a_constant(sample, functional) for functional in self.functionals)
-        if not self.takes_fixed_effects or not all(cancel):
-            raise FormulaError(f"{self.call} takes no fixed effects: {self.without_fixed_effects}")
-
-    def check(self, study: Study) -> None:
-        """Refuse what would give a number that means nothing."""
-        for functional in self.functionals:
-            self.check_moves(study, functional)
-            checks.check_functional(study, functional, self.call, self.headings[0].group)
-            checks.check_arms(study, functional, self.localization.by, self.with_few_clusters)
-
-    def check_moves(self, study: Study, functional: Functional) -> None:
-        checks.check_moves_within_range(study, functional, self.call)
-
-    def requirements(self, study: Study) -> Iterator[Requirement]:
-        """Yield what must hold in each reported population for the data to identify θ."""
-        for functional in self.functionals:
-            yield ArmsMeet.of(study, functional, self.without_overlap)
-        for name in self.moves:
-            if name not in study.arm_codes:
-                yield Varies(name, name, "write")
+    # Fitting
 
     def own_pools(
         self, study: Study, sample: Sample, sampling: Sampling, learning: Learning
@@ -214,27 +72,13 @@ class Estimand:
         weight = fitted.study.weight_of(fitted["representer"].functional)
         return fitted.over(None if weight is None else weight[None])
 
-    def reported_groups(self, pool: Pool) -> np.ndarray:
-        """Give the codes of the groups that have an estimate; without by=, the only one is 0."""
-        local = self.localization
-        along = local.given.get("along")
-        at_a_level = along is not None and pool.heading.point is not None and self.changes(along)
-        if along and at_a_level and curves.leaves_the_data(pool.members[0]["representer"], along):
-            if local.at is None:
-                return np.arange(0)
-            raise DataError(
-                f"{pool.label().text} is not identified: the move leaves the data. Choose other "
-                "points with at=."
-            )
-        return np.arange(len(local.group_labels))
-
-    def sections(self, pool: Pool, bandwidth: float | None) -> Iterator[Section]:
+    def sections(self, pool: Pool) -> Iterator[Section]:
         """Yield the estimates under one heading: means of the score, or a curve for each group."""
         local = self.localization
         if local.along is None:
             yield pool.averages()
             return
-        score, width = pool.score, bandwidth or local.bandwidth
+        score, width = pool.score, local.bandwidth
         for group in local.group_labels:
             axis, curve = self.axis(pool, group), self.curve(pool, score, group)
             smoother = curves.place_windows(axis, curve, pool.arms, local.at, width, pool.sampling)
@@ -303,7 +147,7 @@ class Estimand:
         """It gives any point of its axis at which the estimate is zero by construction."""
         return None
 
-    def figure(self, pool: Pool, bandwidth: float | None) -> Binned | None:
+    def figure(self, pool: Pool) -> Binned | None:
         """Give a figure to draw in place of the estimates' intervals."""
         return None
 
@@ -429,7 +273,20 @@ class Pool:
 
     @cached_property
     def groups(self) -> np.ndarray:
-        return self.estimand.reported_groups(self)
+        """It gives the codes of the groups that have an estimate. Without by=, the one is 0."""
+        estimand, local = self.estimand, self.estimand.localization
+        along, every = local.given.get("along"), np.arange(len(local.group_labels))
+        if along is None or self.heading.point is None or estimand.stays_in_range:
+            return every
+        representer = self.members[0]["representer"]
+        if not estimand.changes(along) or not curves.leaves_the_data(representer, along):
+            return every
+        if local.at is not None:
+            raise DataError(
+                f"{self.label().text} is not identified: the move leaves the data. Choose other "
+                "points with at=."
+            )
+        return np.arange(0)
 
     @property
     def score(self) -> Score:
@@ -465,7 +322,7 @@ class Pool:
         section = self.means(score)
         if mixing is None:
             return section
-        codes = np.zeros(self.sampling.n, int) if local.by is None else local.by.codes
+        codes = local.group_codes(self.sampling.n)
         estimates = mixing.estimates(score, indicators(codes), lambda s: self.means(s).estimates)
         return replace(section, estimates=estimates)
 

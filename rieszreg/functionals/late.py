@@ -11,8 +11,9 @@ import numpy as np
 from rieszreg.data import columns
 from rieszreg.data.columns import show
 from rieszreg.exceptions import DataError, FormulaError
+from rieszreg.functionals.definition import nuisances_of
 from rieszreg.functionals.discrete import difference
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool, nuisances_of
+from rieszreg.functionals.estimand import Estimand, Fitted, Pool
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.labels import Heading, Section
 from rieszreg.functionals.partially_linear import TREATMENT, per_unit_of_treatment
@@ -35,8 +36,8 @@ class Instrumented(Ratio):
     def score(self, fitted: Fitted) -> Score:
         return replace(per_unit_of_treatment(fitted), instrumented=True)
 
-    def sections(self, pool: Pool, bandwidth: float | None) -> Iterator[Section]:
-        first, *others = super().sections(pool, bandwidth)
+    def sections(self, pool: Pool) -> Iterator[Section]:
+        first, *others = super().sections(pool)
         yield replace(first, facts=self.facts(pool))
         yield from others
 

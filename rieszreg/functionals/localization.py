@@ -97,6 +97,10 @@ class Localization:
     def group_labels(self) -> list[str]:
         return [""] if self.by is None else self.by.labels
 
+    def group_codes(self, n: int) -> np.ndarray:
+        """Number each row's group. Without by=, all are in group 0."""
+        return np.zeros(n, np.intp) if self.by is None else self.by.codes
+
     def rows_of(self, group: str, n: int) -> np.ndarray:
         """Mark the rows of a group that have a positive tilt."""
         by = self.by

@@ -13,7 +13,8 @@ from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, show
 from rieszreg.exceptions import DataError, RieszError
-from rieszreg.functionals.estimand import Estimand, Fitted, nuisances_of
+from rieszreg.functionals.definition import nuisances_of
+from rieszreg.functionals.estimand import Estimand, Fitted
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.labels import Heading
 from rieszreg.functionals.registry import builtin

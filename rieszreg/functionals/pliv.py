@@ -21,7 +21,8 @@ from rieszreg.dictionary.factors import Factor, FactorMaker
 from rieszreg.exceptions import DataError, FormulaError, OverlapError, SizeError, listing
 from rieszreg.formula.expression import Expression, Scope
 from rieszreg.formula.text import parse_python, split
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool, nuisances_of
+from rieszreg.functionals.definition import nuisances_of
+from rieszreg.functionals.estimand import Estimand, Fitted, Pool
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.labels import Heading, Label, Section
 from rieszreg.functionals.late import Instrumented
@@ -281,8 +282,8 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         score = replace(super().stage_score(fitted), denominator=residuals**2)
         return discounting_wild_rows(score, fitted.study)
 
-    def sections(self, pool: Pool, bandwidth: float | None) -> Iterator[Section]:
-        for section in super().sections(pool, bandwidth):
+    def sections(self, pool: Pool) -> Iterator[Section]:
+        for section in super().sections(pool):
             yield self._with_dependence(section, pool) if self.learned else section
         if self.coefficients is not None:
             estimates, repeats = self.coefficients.estimates, len(section.estimates.by_repeat)
@@ -293,8 +294,7 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         """Add the covariance between units, which no row carries, as that of another sample."""
         assert section.denominators is not None
         ratio, stage, count = section.estimates, section.denominators.estimates, len(self.learned)
-        by = self.localization.by
-        group = np.zeros(pool.sampling.n, np.intp) if by is None else by.codes
+        group = self.localization.group_codes(pool.sampling.n)
         mass = np.bincount(group, pool.sampling.weighted(pool.pooled(self.stage_score).masses))
         # Another sample's covariance is multiplied by size / (size − 1).
         roots = np.array([each.dependence for each in self.learned]) * np.sqrt(1 - 0.5 / count)

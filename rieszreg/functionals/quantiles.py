@@ -15,9 +15,10 @@ from rieszreg.data.sample import Sample
 from rieszreg.dictionary.matrices import stack
 from rieszreg.exceptions import FormulaError, SizeError
 from rieszreg.formula.expression import Expression
+from rieszreg.functionals.definition import nuisances_of
 from rieszreg.functionals.discrete import difference
 from rieszreg.functionals.distributions import ArmDistribution
-from rieszreg.functionals.estimand import Estimand, Pool, nuisances_of
+from rieszreg.functionals.estimand import Estimand, Pool
 from rieszreg.functionals.inputs import Inputs, indicator
 from rieszreg.functionals.labels import Heading, Label, Section
 from rieszreg.functionals.options import MAX_POINTS
@@ -120,11 +121,7 @@ class QuantileEffect(Estimand):
         shares = arm.sampling_weights * (1.0 if local.tilt is None else local.tilt)
         return [arm.distribution(shares * pool.rows_of(group)) for group in local.group_labels]
 
-    def _groups(self, pool: Pool) -> np.ndarray:
-        by = self.localization.by
-        return np.zeros(pool.sampling.n, np.intp) if by is None else by.codes
-
-    def sections(self, pool: Pool, bandwidth: float | None) -> Iterator[Section]:
+    def sections(self, pool: Pool) -> Iterator[Section]:
         arms = self._arms(pool)
         distributions = [self._by_group(pool, arm) for arm in arms]
         found = [self._at(pool, arms, distributions, level) for level in self.quantiles]
@@ -144,7 +141,7 @@ class QuantileEffect(Estimand):
         level: float,
     ) -> tuple[Estimates, list[QuantileGap]]:
         """Give each group's effect at one quantile, with its influence to first order."""
-        group, count = self._groups(pool), len(distributions[0])
+        group, count = self.localization.group_codes(pool.sampling.n), len(distributions[0])
         scores = []
         for arm, each in zip(arms, distributions, strict=True):
             steps = [(own, own.nearest_step(level)) for own in each]
@@ -178,7 +175,8 @@ class QuantileEffect(Estimand):
         return replace(linear, by_repeat=by_repeat), gaps
 
     def distributions(self, pool: Pool) -> Iterator[Section]:
-        group, groups = self._groups(pool), self.localization.group_labels
+        local = self.localization
+        group, groups = local.group_codes(pool.sampling.n), local.group_labels
         for level, arm in zip(self.levels[::-1], self._arms(pool)[::-1], strict=True):
             # The greatest value has a chance of one, with no error to report.
             positions = [
@@ -204,8 +202,9 @@ class QuantileEffect(Estimand):
         return "test-inversion"
 
     def cautions(self, labels: list[Label], inference: Inference, alpha: float) -> Iterator[str]:
+        name = "qtt" if self.on_treated else "qte"
         yield (
-            f"{self.name} compares quantiles of the two arms, which need not be the same people's. "
+            f"{name} compares quantiles of the two arms, which need not be the same people's. "
             "Its tests and intervals invert the distribution functions, and are not symmetric."
         )
         lower, upper = inference.limits(alpha)

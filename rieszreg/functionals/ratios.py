@@ -36,9 +36,9 @@ class Ratio(Estimand):
         below = None if weight is None else weight[None]
         return Score(fitted.term(*self.denominator), below, representer=representer.outcome_weights)
 
-    def sections(self, pool: Pool, bandwidth: float | None) -> Iterator[Section]:
+    def sections(self, pool: Pool) -> Iterator[Section]:
         stage = pool.pooled(self.stage_score)
-        for section in super().sections(pool, bandwidth):
+        for section in super().sections(pool):
             smoother = section.smoother
             estimates = smoother.estimates(stage) if smoother else pool.means(stage).estimates
             labels = [self._stage_label(label) for label in section.labels]

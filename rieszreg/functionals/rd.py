@@ -16,7 +16,8 @@ from rieszreg.data.columns import Rows, Values, show
 from rieszreg.data.sample import Sample
 from rieszreg.exceptions import DataError, FormulaError, listing
 from rieszreg.formula.expression import Expression
-from rieszreg.functionals.estimand import OUTCOME, Estimand, Fitted, Pool
+from rieszreg.functionals.definition import OUTCOME
+from rieszreg.functionals.estimand import Estimand, Fitted, Pool
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.labels import Binned, Diagnosis, Forest, Heading, Label, Section
 from rieszreg.functionals.partially_linear import TREATMENT
@@ -91,8 +92,9 @@ class Discontinuity(Estimand):
             )
         return super().accept(given)
 
-    def assuming(self, smoothness: float | None) -> Self:
-        return self if smoothness is None else replace(self, smoothness=smoothness)
+    def smoothed(self, bandwidth: float | None, smoothness: float | None) -> Self:
+        estimand = super().smoothed(bandwidth, smoothness)
+        return estimand if smoothness is None else replace(estimand, smoothness=smoothness)
 
     def check(self, study: Study) -> None:
         """The rows that count are known only with the bandwidth, so `designs` checks them."""
@@ -116,10 +118,9 @@ class Discontinuity(Estimand):
         near = np.abs(self.running - self.cut.cutoff) <= self.cut.bounded(self.cut.pilot, 1)
         return Score(fit.outcome - eta + eta[:, near].mean(), None, outcome=fit.outcome)
 
-    def designs(self, pool: Pool, bandwidth: float | None = None) -> list[Design]:
+    def designs(self, pool: Pool) -> list[Design]:
         """Choose each group's bandwidths, once."""
-        bandwidth = bandwidth or self.localization.bandwidth
-        key = (pool.members[0]["regression"], bandwidth)
+        bandwidth, key = self.localization.bandwidth, pool.members[0]["regression"]
         if key not in self._designs:
             score, groups = self.score(pool.members[0]), self.localization.group_labels
             self._designs[key] = [self._design(pool, score, group, bandwidth) for group in groups]
@@ -144,8 +145,8 @@ class Discontinuity(Estimand):
             return Design(group, cut, cut.robust_widths(score))
         return Design(group, cut, cut.widths_for(bandwidth))
 
-    def sections(self, pool: Pool, bandwidth: float | None) -> Iterator[Section]:
-        designs = self.designs(pool, bandwidth)
+    def sections(self, pool: Pool) -> Iterator[Section]:
+        designs = self.designs(pool)
         sections = [self.section(pool, design) for design in designs]
         yield replace(sections[0], facts=self._facts(designs, sections))
         yield from sections[1:]
@@ -194,8 +195,8 @@ class Discontinuity(Estimand):
             )
         yield from super().cautions(labels, inference, alpha)
 
-    def figure(self, pool: Pool, bandwidth: float | None) -> Binned:
-        return self._net_figure(pool, "regression", self.designs(pool, bandwidth), "")
+    def figure(self, pool: Pool) -> Binned:
+        return self._net_figure(pool, "regression", self.designs(pool), "")
 
     def _net_figure(self, pool: Pool, fit: str, designs: list[Design], ylabel: str) -> Binned:
         score = self.adjusted(pool.members[0], fit)

@@ -11,7 +11,8 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression
-from rieszreg.functionals.estimand import Estimand, Fitted, nuisances_of
+from rieszreg.functionals.definition import nuisances_of
+from rieszreg.functionals.estimand import Estimand, Fitted
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.registry import builtin
 from rieszreg.inference.scores import Score

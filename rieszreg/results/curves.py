@@ -45,7 +45,7 @@ def _limits(
     sections, assembly = fit.sections, fit.assembly
     bandwidth, smoothness = check_bandwidth(bandwidth), check_smoothness(smoothness)
     if bandwidth is not None or (local and smoothness is not None):
-        each = (p.estimand.assuming(smoothness).sections(p, bandwidth) for p in fit.pools)
+        each = (p.estimand.smoothed(bandwidth, smoothness).sections(p) for p in fit.pools)
         sections = [section for own in each for section in own]
         assembly = assemble(sections, assembly.sampling)
     rows = assembly.panel()
@@ -99,8 +99,8 @@ def plot(
 ) -> Axes:
     main = fit.main
     if len(fit.pools) == 1:
-        estimand = fit.pools[0].estimand.assuming(check_smoothness(smoothness))
-        figure = estimand.figure(fit.pools[0], check_bandwidth(bandwidth))
+        bandwidth, smoothness = check_bandwidth(bandwidth), check_smoothness(smoothness)
+        figure = fit.pools[0].estimand.smoothed(bandwidth, smoothness).figure(fit.pools[0])
         if figure is not None:
             return draw(figure, main._description, ax, label, color)
     if not len(fit.on_curve):

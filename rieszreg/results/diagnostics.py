@@ -182,7 +182,7 @@ class Diagnostics(Portable, Summarized):
             return plots.plot_influence(self.influence["in_se"], ax, label, color)
         if kind == "fit":
             bins = measures.calibration(member["regression"])
-            outcome = member.estimand.prefix.removesuffix(": ") or self._about.outcome
+            outcome = member.estimand.outcome_label or self._about.outcome
             return plots.plot_calibration(bins, outcome, ax, label, color)
         if kind == "terms":
             return plots.plot_terms(own(self.terms), ax, label, color)

@@ -21,7 +21,7 @@ class AssembledFit:
 
     def __init__(self, specification: Specification, pools: list[Pool]) -> None:
         self.specification, self.pools = specification, pools
-        self.by_pool = [list(pool.estimand.sections(pool, None)) for pool in pools]
+        self.by_pool = [list(pool.estimand.sections(pool)) for pool in pools]
         self.sections = [section for sections in self.by_pool for section in sections]
         self.assembly = assemble(self.sections, pools[0].sampling)
         self.description = describe(specification, pools).with_facts_of(self.sections)

@@ -133,8 +133,7 @@ class RowEffects:
         functional = replace(functional, form=partial(_starting_at, self._typical(), functional))
         nuisance = self.pool.members[0]["regression"].nuisance
         wanted: Wanted = {nuisance: [functional]}
-        kind = fitter_for(self.study, wanted)
-        fitter = kind(self.study, wanted, options.riesz, options.regression, Progress())
+        fitter = fitter_for(self.study, wanted, options.riesz, options.regression, Progress())
         fit = fitter.fit([split], [options.seed])[nuisance]
         self.study.release()
         return fit.applied[functional][0]

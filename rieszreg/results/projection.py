@@ -22,7 +22,8 @@ from rieszreg.exceptions import FormulaError, check_alpha
 from rieszreg.formula.expression import Expression, Scope
 from rieszreg.formula.terms import factors_of, parse_controls, unbent
 from rieszreg.formula.text import normalize
-from rieszreg.functionals.estimand import OUTCOME, Pool
+from rieszreg.functionals.definition import OUTCOME
+from rieszreg.functionals.estimand import Pool
 from rieszreg.functionals.labels import Label, Section
 from rieszreg.inference.intervals import Inference, critical_values
 from rieszreg.inference.means import projection

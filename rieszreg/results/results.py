@@ -215,7 +215,7 @@ class Results(Parameters):
 
     def _about(self, effect: RowEffects) -> Description:
         """Describe the fit for one effect, which has one outcome."""
-        outcome = effect.estimand.prefix.removesuffix(": ")
+        outcome = effect.estimand.outcome_label
         return self._fit.description.of_outcome(outcome) if outcome else self._fit.description
 
     def band(

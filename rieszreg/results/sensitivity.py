@@ -270,7 +270,7 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
             [(None, sparse.csr_array((len(section.labels), n)))],
         )
         if score.instrumented:
-            section = next(pool.estimand.sections(pool, None))
+            section = next(pool.estimand.sections(pool))
             assert section.denominators is not None
             # The noise of the first stage enters on its own, and so not through the scale.
             stage, below = section.denominators.estimates, _group_means(pool, score.masses)[None]
@@ -289,7 +289,7 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
 
 def _group_means(pool: Pool, values: np.ndarray) -> np.ndarray:
     """Give each row the mean of its group."""
-    by, n = pool.estimand.localization.by, len(values)
-    group = np.zeros(n, np.intp) if by is None else by.codes
+    n = len(values)
+    group = pool.estimand.localization.group_codes(n)
     totals = [np.bincount(group, pool.sampling.weighted(x)) for x in (values, np.ones(n))]
     return (totals[0] / totals[1])[group]

@@ -12,7 +12,8 @@ import numpy as np
 from rieszreg.data import columns
 from rieszreg.exceptions import DataError
 from rieszreg.formula.expression import Expression
-from rieszreg.functionals.estimand import OUTCOME, Fitted
+from rieszreg.functionals.definition import OUTCOME
+from rieszreg.functionals.estimand import Fitted
 from rieszreg.functionals.inputs import Arms
 from rieszreg.functionals.wording import Phrase, phrase
 from rieszreg.report.numbers import decimals_for, format_number

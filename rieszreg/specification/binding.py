@@ -19,7 +19,7 @@ from rieszreg.exceptions import DataError, FormulaError, RieszError
 from rieszreg.formula.expression import Expression, Scope, shape_of
 from rieszreg.formula.parse import parse_formula
 from rieszreg.formula.text import names_in, normalize, on_one_line
-from rieszreg.functionals.estimand import outcome_column
+from rieszreg.functionals.definition import outcome_column
 from rieszreg.functionals.inputs import Arms
 from rieszreg.learners.selectors import Selector
 from rieszreg.specification.absorbing import with_factors

@@ -11,7 +11,8 @@ import numpy as np
 from rieszreg.data import columns
 from rieszreg.data.sample import Sample
 from rieszreg.exceptions import DataError, FormulaError
-from rieszreg.functionals.estimand import OUTCOME, Estimand, outcome_column
+from rieszreg.functionals.definition import OUTCOME, outcome_column
+from rieszreg.functionals.estimand import Estimand
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.options import localize
 from rieszreg.inference.influence import Sampling

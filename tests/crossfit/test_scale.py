@@ -11,7 +11,7 @@ import pytest
 from rieszreg import dml
 from rieszreg.crossfit.passes import CrossFitter
 from rieszreg.dictionary.matrices import dense
-from rieszreg.functionals.estimand import OUTCOME
+from rieszreg.functionals.definition import OUTCOME
 from rieszreg.inference import influence
 from rieszreg.learners.blocks import Block
 

@@ -8,8 +8,8 @@ from scipy.optimize import brentq
 
 from rieszreg import RieszError, dml, table
 from rieszreg.crossfit import passes
+from rieszreg.functionals.definition import OUTCOME
 from rieszreg.functionals.discrete import mean_at
-from rieszreg.functionals.estimand import OUTCOME
 from rieszreg.functionals.labels import Heading
 from rieszreg.functionals.ratios import Ratio
 from rieszreg.functionals.registry import REGISTRY, Entry

@@ -12,7 +12,7 @@ import numpy as np
 from rieszreg.crossfit.splits import Learning, learner_seeds
 from rieszreg.crossfit.study import Study
 from rieszreg.dictionary.matrices import dense
-from rieszreg.functionals.estimand import OUTCOME
+from rieszreg.functionals.definition import OUTCOME
 from rieszreg.functionals.staggered import sharing
 from rieszreg.functionals.staggered.ridge import Ridge
 from rieszreg.functionals.staggered.timing import Cell, Part, Timing

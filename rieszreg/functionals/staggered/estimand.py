@@ -174,7 +174,7 @@ class Staggered(Estimand):
             'Use by=, or project("x1 + x2"), whose result predicts.'
         )
 
-    def sections(self, pool: Pool, bandwidth: float | None) -> Iterator[Section]:
+    def sections(self, pool: Pool) -> Iterator[Section]:
         if self.localization.along is None and isinstance(pool, CellPool):
             comparisons = pool.effects.averages.comparisons
             facts = {
@@ -183,7 +183,7 @@ class Staggered(Estimand):
             }
             yield replace(pool.estimates, facts=facts if pool.heading == Heading() else {})
         else:
-            yield from super().sections(pool, bandwidth)
+            yield from super().sections(pool)
 
 
 def _method(comparisons: Comparisons) -> str:

@@ -20,7 +20,7 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import dense
-from rieszreg.functionals.estimand import Subsample
+from rieszreg.functionals.definition import Subsample
 from rieszreg.functionals.inputs import indicator
 from rieszreg.functionals.staggered.timing import NEVER, UNKNOWN, Cell, Timing
 from rieszreg.learners.blocks import cut_into_blocks

@@ -1,0 +1,171 @@
+"""What an estimand settles before any fit: its nuisances, its rows, its options and checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from rieszreg.crossfit.study import Study
+from rieszreg.data.columns import Rows, internal
+from rieszreg.data.sample import Sample
+from rieszreg.exceptions import FormulaError
+from rieszreg.formula.expression import Expression
+from rieszreg.functionals import checks
+from rieszreg.functionals.labels import Heading
+from rieszreg.functionals.localization import Localization
+from rieszreg.learners.nuisances import Functional, Nuisance, PerRow, Regression, Representer
+from rieszreg.overlap.requirements import ArmsMeet, Requirement, Varies
+
+OUTCOME = internal("outcome")
+
+
+def outcome_column(position: int) -> str:
+    """Name the column that holds one of the formula's outcomes. The first is OUTCOME."""
+    return f"{OUTCOME} {position}" if position else OUTCOME
+
+
+def nuisances_of(functional: Functional) -> dict[str, Nuisance]:
+    """Name the two functions that debias the mean of one functional of the outcome."""
+    return {"representer": Representer(functional), "regression": Regression(OUTCOME)}
+
+
+@dataclass(frozen=True, eq=False)
+class Subsample:
+    """The rows on which an estimand is learned, where these are not all of them."""
+
+    positions: np.ndarray
+    outcome: Callable[[np.ndarray], np.ndarray]  # from the whole outcome to one for these rows
+    pilot: np.ndarray | None = None  # those among them from which to draw the pilot, if not all
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Definition:
+    """It is the part of an `Estimand` that needs no fitted function."""
+
+    nuisances: Mapping[str, Nuisance]
+    headings: tuple[Heading, ...] = (Heading(),)
+    subsample: Subsample | None = None
+    training: np.ndarray | None = None  # among its rows, those that train the fits, if not all
+    columns: Rows = field(default_factory=dict)  # derived columns, over its own rows
+    excluded: tuple[str, ...] = ()  # columns that must stay out of the dictionary
+    other_frames: tuple[tuple[float, Any], ...] = ()  # m adds sign × the mean of f over each
+    cluster: str | None = None  # a column to cluster by, unless the user names a coarser one
+    default_cluster: str | None = None  # one to cluster by, unless the user names any other
+    call: str = ""  # the pipeline fills in this and the rest
+    outcome: str = OUTCOME  # the column of its outcome
+    prefix: str = ""  # the start of `call` that names the outcome, where there are several
+    localization: Localization = field(default_factory=Localization)
+
+    stands_alone: ClassVar = False  # whether it ignores the treatments of the formula's other calls
+    is_local: ClassVar = False  # whether it is a limit at a point, and so has a bandwidth
+    needs_controls: ClassVar = True  # if not, any term that reads an `excluded` column is dropped
+    stays_in_range: ClassVar = False  # whether its moves can never leave the data
+    own_axis: ClassVar = ""  # what it is a curve in, if that is no variable; at= picks the points
+    without_overlap: ClassVar = (
+        "Otherwise change the target: pass trim=0.05 to keep the rows where the arms meet, use "
+        "overlap weights with ato(d), or use att(d) or atu(d) if one arm has counterparts "
+        "throughout."
+    )
+    with_few_clusters: ClassVar = "Cluster at a finer level."
+    without_fixed_effects: ClassVar = (
+        "it depends on the level of the outcome, which they take out. Use a contrast or a slope, "
+        "such as ate(d) or deriv(d), or list the factor among the controls, in C()."
+    )
+
+    @property
+    def outcome_label(self) -> str:
+        """It names the outcome where the formula has several, and is otherwise empty."""
+        return self.prefix.removesuffix(": ")
+
+    @property
+    def functionals(self) -> list[Functional]:
+        return [n.functional for n in self.nuisances.values() if isinstance(n, Representer)]
+
+    @property
+    def moves(self) -> list[str]:
+        return list(dict.fromkeys(name for f in self.functionals for name in f.moves))
+
+    @property
+    def treatments(self) -> list[str]:
+        """It gives the columns that the formula's other calls hold fixed."""
+        return [] if self.stands_alone else self.moves
+
+    @property
+    def takes_fixed_effects(self) -> bool:
+        """It tells whether m looks only at the fit's own rows, whose fixed effects are known."""
+        traced = any(functional.traced for functional in self.functionals)
+        return self.subsample is None and not self.other_frames and not traced
+
+    @property
+    def responses(self) -> list[str]:
+        """It gives the columns whose regressions the dictionary is shaped to suit."""
+        return [n.outcome for n in self.nuisances.values() if isinstance(n, Regression)]
+
+    def for_outcome(self, sample: Sample) -> Self:
+        """Turn to the column `self.outcome`, and keep the representers.
+
+        An estimand is built once, for OUTCOME. A copy for each outcome is then asked this.
+        """
+        swap: dict[Nuisance, Nuisance] = {Regression(OUTCOME): Regression(self.outcome)}
+        return replace(self, nuisances={k: swap.get(n, n) for k, n in self.nuisances.items()})
+
+    def unprefixed(self) -> Self:
+        return replace(self, call=self.call.removeprefix(self.prefix), prefix="")
+
+    # Options
+
+    def accept(self, given: dict[str, Expression]) -> dict[str, Expression]:
+        """Refuse a tilt=, by= or along= that has no meaning, and return those that apply."""
+        for key, value in given.items():
+            clash = set(value.variables) & set(self.excluded)
+            if clash:
+                raise FormulaError(
+                    f"{key}={value.label} has no meaning for {self.call}, which cannot hold "
+                    f"{min(clash)!r} fixed. Use a variable that is set before treatment."
+                )
+        return given
+
+    def changes(self, variable: Expression) -> bool:
+        """Tell whether localizing by a variable needs representers of its own."""
+        return not set(self.moves).isdisjoint(variable.variables)
+
+    def smoothed(self, bandwidth: float | None, smoothness: float | None) -> Self:
+        """Give the estimand to report with another bandwidth, or under a bound on the curvature."""
+        if bandwidth is None:
+            return self
+        return replace(self, localization=replace(self.localization, bandwidth=bandwidth))
+
+    def weighted(self, extra: PerRow, column: str) -> Self:
+        """Multiply each functional by a weight that reads one column."""
+        nuisances = dict(self.nuisances)
+        for name, nuisance in nuisances.items():
+            if isinstance(nuisance, Representer):
+                nuisances[name] = Representer(nuisance.functional.weighted(extra, column))
+        return replace(self, nuisances=nuisances)
+
+    # Checks
+
+    def check_takes_fixed_effects(self, sample: Sample) -> None:
+        """Refuse a formula's third part, unless the fixed effects cancel in θ."""
+        cancel = (checks.ignores_a_constant(sample, functional) for functional in self.functionals)
+        if not self.takes_fixed_effects or not all(cancel):
+            raise FormulaError(f"{self.call} takes no fixed effects: {self.without_fixed_effects}")
+
+    def check(self, study: Study) -> None:
+        """Refuse what would give a number that means nothing."""
+        for functional in self.functionals:
+            if not self.stays_in_range:
+                checks.check_moves_within_range(study, functional, self.call)
+            checks.check_functional(study, functional, self.call, self.headings[0].group)
+            checks.check_arms(study, functional, self.localization.by, self.with_few_clusters)
+
+    def requirements(self, study: Study) -> Iterator[Requirement]:
+        """Yield what must hold in each reported population for the data to identify θ."""
+        for functional in self.functionals:
+            yield ArmsMeet.of(study, functional, self.without_overlap)
+        for name in self.moves:
+            if name not in study.arm_codes:
+                yield Varies(name, name, "write")
