@@ -75,7 +75,8 @@ class _Tracer:
 
     def run(self, rows: Rows, answer: Callable[[int], Any]) -> tuple[np.ndarray, list[Any]]:
         """Run the function with an f whose k-th call returns answer(k). Also give f's frames."""
-        frame = pd.DataFrame({name: as_series(values) for name, values in rows.items()})
+        # A pass over the data may carry a matrix of its own beside the columns.
+        frame = pd.DataFrame({name: as_series(v) for name, v in rows.items() if v.ndim == 1})
         seen: list[Any] = []
 
         def f(other: Any) -> np.ndarray:

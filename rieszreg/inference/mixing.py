@@ -30,8 +30,9 @@ def _check_size(columns: int, n: int) -> None:
 
 
 def indicators(codes: np.ndarray) -> np.ndarray:
-    _check_size(codes.max() + 1, len(codes))
-    return 1.0 * (codes == np.arange(codes.max() + 1)[:, None])
+    count = int(codes.max()) + 1
+    _check_size(count, len(codes))
+    return 1.0 * (codes == np.arange(count)[:, None])
 
 
 def hats(values: np.ndarray, rows: np.ndarray, n: int) -> np.ndarray:

@@ -119,6 +119,19 @@ def test_effects_added_to_the_outcome_change_nothing(call):
     assert_allclose(shifted.scores, result.scores, atol=1e-6)
 
 
+def test_a_registered_functional_on_more_rows_than_the_pilot_is_the_built_in_one():
+    data = make_panel(5_000, 5)
+    own = dml("y ~ half_a_step(t) | x | unit + year", data, **QUICK)
+    built_in = dml("y ~ transport(t=t + 0.5) | x | unit + year", data, **QUICK)
+    assert own.params.item() == pytest.approx(2 * built_in.params.item(), abs=0.1 * own.bse.item())
+
+
+def test_a_policy_on_more_rows_than_two_bytes_count():
+    data = make_panel(8_000, 5).eval("y = base + d * (2 * g - 1)")
+    policy = dml("y ~ ate(d) | x + g | unit + year", data, **QUICK).policy(depth=1)
+    assert_allclose(policy.params, 0.5, atol=0.05)
+
+
 def test_late_is_pyfixests_instrumental_estimate():
     data = PANEL.assign(taken=1 * (2 * PANEL.d + PANEL.z > 1)).eval("y = base + taken + z")
     result = dml("y ~ late(taken, d) | 1 | unit + year", data)
