@@ -27,7 +27,6 @@ from rieszreg.learners.nuisances import Functional, Nuisance, Regression
 from rieszreg.overlap.arms import MATERIAL_SHARE
 from rieszreg.overlap.gaps import NEARLY_ALL
 from rieszreg.specification.absorbing import without_singletons
-from rieszreg.specification.options import Options
 from rieszreg.specification.specification import Specification
 
 
@@ -50,19 +49,9 @@ def estimate(specification: Specification) -> list[Pool]:
                 pooled[estimand] = estimand.own_pools(
                     study, specification.sample, sampling, learning
                 )
-            if pooled[members[0]]:
-                continue
-            progress.scale = len(members) / len(estimands) / repeats
-            splits = list(draw_splits(study, options.folds, options.seed, repeats))
-            seeds = learner_seeds(options.seed, repeats)
-            residuals = partial(_residuals, study, options, splits[0], seeds[0])
-            ready = [estimand.prepared(study, sampling, residuals) for estimand in members]
-            fitter = fitter_for(study, _wanted(ready), options.riesz, options.regression, progress)
-            fits = fitter.fit(splits, seeds)
-            study.release()
-            for given, estimand in zip(members, ready, strict=True):
-                named = {name: fits[nuisance] for name, nuisance in estimand.nuisances.items()}
-                fitted[given] = Fitted(estimand, study, named)
+            if not pooled[members[0]]:
+                progress.scale = len(members) / len(estimands) / repeats
+                fitted |= _cross_fit(study, members, sampling, learning, progress)
     pools = []
     for call in calls:
         pools += pooled.get(call[0]) or _pools([fitted[e] for e in call], specification, sampling)
@@ -93,6 +82,28 @@ def checked_studies(
         yield study, members
 
 
+def _cross_fit(
+    study: Study,
+    estimands: Sequence[Estimand],
+    sampling: Sampling,
+    learning: Learning,
+    progress: Progress,
+) -> dict[Estimand, Fitted]:
+    """Split a study's rows, and learn every nuisance of its estimands on each split."""
+    splits = list(draw_splits(study, learning.folds, learning.seed, learning.repeats))
+    seeds = learner_seeds(learning.seed, learning.repeats)
+    residuals = partial(_residuals, study, learning, splits[0], seeds[0])
+    ready = [estimand.prepared(study, sampling, residuals) for estimand in estimands]
+    fitter = fitter_for(study, _wanted(ready), learning.riesz, learning.regression, progress)
+    fits = fitter.fit(splits, seeds)
+    study.release()
+    fitted = {}
+    for given, estimand in zip(estimands, ready, strict=True):
+        named = {name: fits[nuisance] for name, nuisance in estimand.nuisances.items()}
+        fitted[given] = Fitted(estimand, study, named)
+    return fitted
+
+
 def _wanted(estimands: Sequence[Estimand]) -> dict[Nuisance, list[Functional]]:
     """List each nuisance once. An estimand's functionals are applied to its regressions."""
     wanted: dict[Nuisance, list[Functional]] = {}
@@ -105,10 +116,10 @@ def _wanted(estimands: Sequence[Estimand]) -> dict[Nuisance, list[Functional]]:
 
 
 def _residuals(
-    study: Study, options: Options, split: Split, seed: int, regressions: list[Nuisance]
+    study: Study, learning: Learning, split: Split, seed: int, regressions: list[Nuisance]
 ) -> np.ndarray:
     wanted: Wanted = {regression: [] for regression in regressions}
-    fitter = fitter_for(study, wanted, options.riesz, options.regression, Progress())
+    fitter = fitter_for(study, wanted, learning.riesz, learning.regression, Progress())
     fits = fitter.fit([split], [seed])
     return np.array([fits[regression].residuals[0] for regression in regressions])
 

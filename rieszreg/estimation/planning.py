@@ -4,34 +4,31 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from rieszreg.crossfit.pilot import draw_pilot
 from rieszreg.crossfit.splits import cluster_dummies, cluster_slopes
-from rieszreg.crossfit.study import OtherSample, Study
+from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
-from rieszreg.data.gaps import FilledSource
-from rieszreg.data.sample import Sample, complete_rows
-from rieszreg.data.sources import open_source
+from rieszreg.data.sample import Sample
 from rieszreg.dictionary.build import Layout, build_dictionary
-from rieszreg.dictionary.factors import FactorMaker, treats_rows_alone
+from rieszreg.dictionary.dictionary import Dictionary
+from rieszreg.dictionary.factors import FactorMaker
 from rieszreg.dictionary.learned import RowStructure
-from rieszreg.exceptions import DataError, FormulaError, suggest
+from rieszreg.estimation.other_samples import read_other_samples
+from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.terms import Terms
 from rieszreg.formula.text import readable
-from rieszreg.functionals.checks import check_within_range
 from rieszreg.functionals.estimand import Estimand
 from rieszreg.functionals.inputs import Arms
 from rieszreg.inference.influence import Sampling
 from rieszreg.learners.nuisances import Functional, Regression
 from rieszreg.limits import MAX_NUMERIC_ARMS, MIN_ROWS
 from rieszreg.solvers.effects import FixedEffects
-from rieszreg.specification.binding import read_weights, with_values
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.specification import WEIGHT, Specification
 
@@ -71,11 +68,7 @@ def plan_study(
     grouped = [local.by for local in dict.fromkeys(e.localization for e in members)]
     by_codes = [by.codes if rows is None else by.codes[rows] for by in grouped if by is not None]
     among = None if first.subsample is None else first.subsample.pilot
-    effects = None
-    if specification.absorbed:
-        codes = list(specification.fixed_effects.values())
-        effects = FixedEffects(codes, specification.weight_values, specification.absorbed)
-        effects = effects if rows is None else effects.on(rows)
+    effects = _fixed_effects(specification, rows)
     finest = None if effects is None else effects.factors[0]
     positions, pilot = draw_pilot(
         sample, list(dict.fromkeys(names)), treatments, by_codes, finest, among
@@ -105,26 +98,41 @@ def plan_study(
     maker = FactorMaker(sample, pilot, positions)
     dictionary = build_dictionary(layout, maker, np.array([pilot[name] for name in outcomes]))
 
+    given_folds = bool(options.has_given_folds and units and not specification.clusters)
     whole, strata = [], by_codes[::-1]
     for cluster in clusters:
-        dummies = cluster_dummies(dictionary, pilot, cluster[positions])
-        if effects is not None:
-            slopes = cluster_slopes(dictionary, pilot, cluster[positions])
-            dictionary, dummies = dictionary.alone(slopes), dummies + slopes
-        dictionary = dictionary.freeing(dummies)
-        if dummies or (options.has_given_folds and units and not specification.clusters):
+        dictionary, told_apart = _freeing_dummies(dictionary, pilot, cluster[positions], effects)
+        if told_apart or given_folds:
             strata.append(cluster)
         else:
             whole.append(cluster)
     reads = list(dict.fromkeys([*dictionary.reads, *reads]))
     study = Study(dictionary, maker.sample, rows, reads, weight, pilot, positions, whole, strata)
-    study.training = first.training
-    study.effects = effects
+    study.training, study.effects = first.training, effects
     for estimand in members:
         if estimand.other_frames and estimand.outcome == outcomes[0]:
             for f in estimand.functionals:
-                study.other_samples[f] = _other_samples(study, estimand, f, specification)
+                study.other_samples[f] = read_other_samples(study, estimand, f, specification)
     return study
+
+
+def _fixed_effects(specification: Specification, rows: np.ndarray | None) -> FixedEffects | None:
+    if not specification.absorbed:
+        return None
+    codes = list(specification.fixed_effects.values())
+    effects = FixedEffects(codes, specification.weight_values, specification.absorbed)
+    return effects if rows is None else effects.on(rows)
+
+
+def _freeing_dummies(
+    dictionary: Dictionary, pilot: Rows, cluster: np.ndarray, effects: FixedEffects | None
+) -> tuple[Dictionary, bool]:
+    """Lift the penalty from the terms that tell clusters apart, and say whether there are any."""
+    terms = cluster_dummies(dictionary, pilot, cluster)
+    if effects is not None:
+        slopes = cluster_slopes(dictionary, pilot, cluster)
+        dictionary, terms = dictionary.alone(slopes), terms + slopes
+    return dictionary.freeing(terms), bool(terms)
 
 
 def _own_rows(members: list[Estimand], sample: Sample) -> Sample:
@@ -189,61 +197,3 @@ def _has_arms(name: str, functionals: Sequence[Functional], sample: Sample, pilo
     pieces = [piece for f in functionals if name in f.moves for piece in f.form(pilot)]
     values = [piece.changes[name] for piece in pieces if name in piece.changes]
     return all(columns.level_codes(value, levels).min() >= 0 for value in values)
-
-
-def _rowwise(expression: Expression, study: Study) -> bool:
-    rows = study.sample.gather(expression.variables)
-    return treats_rows_alone(lambda part: expression.values(part, columns.length(part)), rows, rows)
-
-
-def _open(frame: Any, needed: list[str], specification: Specification, label: str) -> Sample:
-    if isinstance(frame, Expression | str):
-        raise FormulaError(f"{label} needs a data frame. Pass it by name, through context=.")
-    source = FilledSource(open_source(frame), specification.sample.fills)
-    for name in needed:
-        if name not in source.names:
-            raise DataError(
-                f"The other sample of {label} lacks the column {name!r}. "
-                f"{suggest(name, source.names)}"
-            )
-    if not needed:
-        raise FormulaError(f"{label} is zero without controls. List some after the '|'.")
-    names = needed + [name for name in source.names if name == specification.weights]
-    return complete_rows(source.restricted(names), names, {}, specification.options.missing)
-
-
-def _other_samples(
-    study: Study, estimand: Estimand, functional: Functional, specification: Specification
-) -> list[OtherSample]:
-    """Read each frame. Its rows count equally, unless it has the column that weights= names."""
-    dictionary, label, weights = study.dictionary, estimand.call, specification.weights
-    derived = [e for e in estimand.localization.given.values() if not e.plain]
-    mixing = [factor.label for factor in dictionary.factors if factor.pinned]
-    mixing += [expression.label for expression in derived if not _rowwise(expression, study)]
-    if mixing:
-        raise FormulaError(
-            f"{mixing[0]} looks at other rows, so it would be wrong in the other sample of "
-            f"{label}. Use center(), standardize() or qcut(), which remember the data's values."
-        )
-    made = {expression.label for expression in derived}
-    reads = [*dictionary.reads, *functional.reads, *(v for e in derived for v in e.variables)]
-    needed = [name for name in dict.fromkeys(reads) if name not in made]
-    bound = []
-    for sign, frame in estimand.other_frames:
-        sample = with_values(_open(frame, needed, specification, label), derived)
-        share = np.ones(sample.n)
-        if weights in sample.source.names:
-            share = read_weights(sample.column(weights), weights)
-        if functional.weight is not None:
-            share = share * functional.weight(sample.gather(functional.reads))
-        if np.count_nonzero(share) < 2:
-            where = f" in {estimand.headings[0].group}" if estimand.headings[0].group else ""
-            raise DataError(f"The other sample of {label} has fewer than two rows{where}.")
-        spaced = sample.subset(np.arange(0, sample.n, sample.n // 20_000 + 1))
-        for name, values in spaced.gather(needed).items():
-            observed = study.pilot_rows.get(name, values)
-            if not columns.is_labels(observed):
-                other = columns.numbers(values, f"{name!r} in the other sample")
-                check_within_range(name, other, columns.numbers(observed), label)
-        bound.append(OtherSample(sign, sample, share / share.sum(), id(frame)))
-    return bound

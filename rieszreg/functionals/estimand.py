@@ -185,7 +185,7 @@ class Estimand(Definition):
 
     def unexplained(self, fitted: Fitted, estimate: np.ndarray) -> np.ndarray:
         """Give the residuals whose variance is σ². `estimate` is θ̂ in each row's group."""
-        return fitted["regression"].residuals
+        return fitted.residuals(estimate)
 
     def second_moments(self, fitted: Fitted, refine: bool) -> np.ndarray:
         """Give a debiased estimate of α² on each row."""
@@ -224,6 +224,13 @@ class Fitted:
         """Give the score whose numerator is the term of the regression and the representer."""
         outcome, weights = self["regression"].outcome, self["representer"].outcome_weights
         return Score(self.term(), denominator, outcome=outcome, representer=weights)
+
+    def residuals(self, estimate: np.ndarray) -> np.ndarray:
+        """Give Y − γ̂, less θ̂ times the residuals of any treatment that γ leaves out."""
+        residuals = self["regression"].residuals
+        if "treatment" not in self.fits:
+            return residuals
+        return residuals - estimate * self["treatment"].residuals
 
     def score(self) -> Score:
         return self.estimand.score(self)
@@ -307,10 +314,8 @@ class Pool:
         effects = fitted.study.effects
         if effects is None or others or "representer" not in fitted.fits:
             return None
-        residuals = fitted["regression"].residuals
-        if "treatment" in fitted.fits:  # a ratio's score is centred by θ times that regression
-            overall = overall_mean(self.score, self.sampling, self.label().text).values
-            residuals = residuals - overall * fitted["treatment"].residuals
+        overall = overall_mean(self.score, self.sampling, self.label().text).values
+        residuals = fitted.residuals(overall)
         change, response = self.estimand.unit_change(fitted)
         weight, tilt = fitted["representer"].outcome_weights, self.estimand.localization.tilt
         return Mixing(effects, self.sampling, change, response, weight, residuals, tilt)

@@ -57,9 +57,6 @@ class Instrumented(Ratio):
     def why_unbounded(self) -> str:
         return Estimand.why_unbounded(self)
 
-    def unexplained(self, fitted: Fitted, estimate: np.ndarray) -> np.ndarray:
-        return fitted["regression"].residuals - estimate * fitted["treatment"].residuals
-
 
 @builtin
 def late(data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None) -> list[Estimand]:

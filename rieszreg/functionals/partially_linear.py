@@ -117,9 +117,6 @@ class PartiallyLinear(Estimand):
                 Advice(f" did({name}, time={found[1]}, unit={found[0]}) allows for that."),
             )
 
-    def unexplained(self, fitted: Fitted, estimate: np.ndarray) -> np.ndarray:
-        return fitted["regression"].residuals - estimate * fitted["treatment"].residuals
-
     def second_moments(self, fitted: Fitted, refine: bool) -> np.ndarray:
         return fitted["representer"].outcome_weights ** 2
 

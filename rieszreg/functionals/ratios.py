@@ -47,7 +47,7 @@ class Ratio(Estimand):
     def _stage_label(self, label: Label) -> Label:
         tilt = self.localization.given.get("tilt")
         # Outcomes share a first stage, unless each has a bandwidth of its own.
-        name = self.prefix * self.is_local + self.stage_name
+        name = self.prefix + self.stage_name if self.is_local else self.stage_name
         name += "" if tilt is None else f", tilt={tilt.label}"
         return label._replace(
             text=name + label.text.removeprefix(self.call),

@@ -8,19 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from rieszreg.exceptions import RieszError, suggest
 from rieszreg.functionals.estimand import Fitted, Pool
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.report import diagnostic_plots as plots
-from rieszreg.report.summary import Summarized, Summary
+from rieszreg.report.summary import Summary
 from rieszreg.results import measures
 from rieszreg.results.assembly import Assembly
 from rieszreg.results.description import Description
-from rieszreg.results.portable import Portable
+from rieszreg.results.diagnosed import Diagnosed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 KINDS = ("balance", "riesz", "influence", "fit", "terms")
 _SHOWN_CONTROLS = 12
@@ -52,7 +50,7 @@ def _by_arm(member: Fitted) -> dict[str, np.ndarray]:
     return {label.removeprefix(own): rows for label, rows in arms.items()}
 
 
-class Diagnostics(Portable, Summarized):
+class Diagnostics(Diagnosed):
     """It holds checks on the two fitted functions. Tables are indexed first by functional.
 
     Attributes:
@@ -66,7 +64,8 @@ class Diagnostics(Portable, Summarized):
     """
 
     def __init__(self, pools: Sequence[Pool], assembly: Assembly, about: Description) -> None:
-        self._members, self._about = named_members(pools, shared=False), about
+        self._members = named_members(pools, shared=False)
+        super().__init__(dict.fromkeys(self._members, KINDS), about)
         balances, spreads, wrong, fits, terms = {}, {}, {}, {}, {}
         for label, (pool, member) in self._members.items():
             weights, alpha = member.study.weights, pool.representer(member)
@@ -131,41 +130,15 @@ class Diagnostics(Portable, Summarized):
             for function, rows in chosen.groupby(level=0, sort=False):
                 names = ", ".join(rows.index.get_level_values("term")[:_SHOWN_TERMS])
                 notes.append(f"Selected most often for the {function}: {names}.")
-        facts = {name: self._about.facts[name] for name in ("Formula", "No. observations")}
         filled = {name: panel for name, panel in panels.items() if len(panel)}
         decimals = dict.fromkeys(["before", "after", "R-squared", "in std err"], 3)
         decimals |= {"terms in the average fit": 1, "wrong sign": 2}
-        return Summary("Diagnostics", facts, filled, notes, decimals=decimals)
+        return Summary("Diagnostics", self._facts, filled, notes, decimals=decimals)
 
     def _short(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.droplevel(0) if len(self._members) == 1 else table
 
-    def plot(
-        self,
-        kind: str | None = None,
-        *,
-        of: str | None = None,
-        ax: Axes | None = None,
-        label: str | None = None,
-        color: Any = None,
-    ) -> Axes | Figure:
-        """Draw one plot on its axes, or without `kind` a figure with the first four.
-
-        Args:
-            kind: "balance", "riesz", "influence", "fit" or "terms".
-            of: The functional, as the tables label it. The default is the first.
-            ax: Axes to draw one kind on.
-            label: Its name in the legend, beside what the axes hold already.
-            color: Its colour.
-        """
-        of = next(iter(self._members)) if of is None else of
-        if of not in self._members:
-            raise RieszError(f"No functional is labelled {of!r}. {suggest(str(of), self._members)}")
-        if kind is None and ax is None:
-            figure, axes = plots.new_grid(of)
-            for each, panel in zip(KINDS, axes, strict=False):
-                self.plot(each, of=of, ax=panel, label=label, color=color)
-            return figure
+    def _draw(self, kind: str, of: str, ax: Axes | None, label: str | None, color: Any) -> Axes:
         pool, member = self._members[of]
 
         def own(table: pd.DataFrame) -> pd.DataFrame:
@@ -184,6 +157,4 @@ class Diagnostics(Portable, Summarized):
             bins = measures.calibration(member["regression"])
             outcome = member.estimand.outcome_label or self._about.outcome
             return plots.plot_calibration(bins, outcome, ax, label, color)
-        if kind == "terms":
-            return plots.plot_terms(own(self.terms), ax, label, color)
-        raise RieszError(f"kind={kind!r} names no single plot. {suggest(str(kind), KINDS)}")
+        return plots.plot_terms(own(self.terms), ax, label, color)

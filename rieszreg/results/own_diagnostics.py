@@ -9,20 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from rieszreg.exceptions import RieszError, suggest
+from rieszreg.exceptions import RieszError
 from rieszreg.functionals.estimand import Pool
 from rieszreg.functionals.labels import Binned, Diagnosis, Forest, Section
 from rieszreg.inference.influence import Sampling
-from rieszreg.report.diagnostic_plots import new_grid
 from rieszreg.report.plots import plot_binned, plot_forest
-from rieszreg.report.summary import Summarized, Summary
+from rieszreg.report.summary import Summary
 from rieszreg.results.assembly import assemble
 from rieszreg.results.description import Description
-from rieszreg.results.portable import Portable
+from rieszreg.results.diagnosed import Diagnosed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _SHOWN_ROWS = 15
 
@@ -54,7 +52,7 @@ def _tabulate(sampling: Sampling, section: Section) -> pd.DataFrame:
     return table.iloc[: len(section.labels)]
 
 
-class OwnDiagnostics(Portable, Summarized):
+class OwnDiagnostics(Diagnosed):
     """It holds the checks of a design that has its own, as `rd` does. Each table is an attribute.
 
     With several functionals, the tables are indexed first by functional.
@@ -62,9 +60,9 @@ class OwnDiagnostics(Portable, Summarized):
 
     def __init__(self, found: dict[str, list[Diagnosis]], about: Description) -> None:
         self._found = {label: {each.name: each for each in own} for label, own in found.items()}
-        self._kinds = {each.name: each for own in found.values() for each in own}
-        self._about = about
-        for kind in self._kinds:
+        self._tables = {each.name: each for own in found.values() for each in own}
+        super().__init__({label: list(own) for label, own in self._found.items()}, about)
+        for kind in self._tables:
             tables = {label: own[kind].table for label, own in self._found.items() if kind in own}
             joined = pd.concat(tables, names=["functional"])
             setattr(self, kind, joined.droplevel(0) if len(found) == 1 else joined)
@@ -83,45 +81,13 @@ class OwnDiagnostics(Portable, Summarized):
 
     def summary(self) -> Summary:
         """Give the head of each table, as text, HTML, LaTeX or Markdown."""
-        panels, notes = {}, [each.note for each in self._kinds.values() if each.note]
-        for kind, each in self._kinds.items():
+        panels, notes = {}, [each.note for each in self._tables.values() if each.note]
+        for kind, each in self._tables.items():
             table = getattr(self, kind)
             panels[each.title] = table.head(_SHOWN_ROWS)
             if len(table) > _SHOWN_ROWS:
                 notes.append(f"The attribute {kind} has {len(table) - _SHOWN_ROWS:,} more rows.")
-        facts = {name: self._about.facts[name] for name in ("Formula", "No. observations")}
-        return Summary("Diagnostics", facts, panels, notes, statistic="t")
+        return Summary("Diagnostics", self._facts, panels, notes, statistic="t")
 
-    def plot(
-        self,
-        kind: str | None = None,
-        *,
-        of: str | None = None,
-        ax: Axes | None = None,
-        label: str | None = None,
-        color: Any = None,
-    ) -> Axes | Figure:
-        """Draw one table's plot on its axes, or without `kind` a figure with all of them.
-
-        Args:
-            kind: The name of a table. For `rd`, "density", "balance", "bandwidths" or
-                "first_stage".
-            of: The functional, as the tables label it. The default is the first.
-            ax: Axes to draw one kind on.
-            label: Its name in the legend, beside what the axes hold already.
-            color: Its colour.
-        """
-        of = next(iter(self._found)) if of is None else of
-        if of not in self._found:
-            raise RieszError(f"No functional is labelled {of!r}. {suggest(str(of), self._found)}")
-        own = self._found[of]
-        if kind is None and ax is None:
-            figure, axes = new_grid(of)
-            for each, panel in zip(own.values(), axes, strict=False):
-                draw(each.figure, self._about, panel, label, color)
-            for unused in axes[len(own) :]:
-                unused.remove()
-            return figure
-        if kind not in own:
-            raise RieszError(f"kind={kind!r} names no single plot. {suggest(str(kind), own)}")
-        return draw(own[kind].figure, self._about, ax, label, color)
+    def _draw(self, kind: str, of: str, ax: Axes | None, label: str | None, color: Any) -> Axes:
+        return draw(self._found[of][kind].figure, self._about, ax, label, color)

@@ -1,0 +1,159 @@
+"""The first stage of `pliv`: instruments net of the controls, combined into one column."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rieszreg.crossfit.partialling import net_of_controls
+from rieszreg.crossfit.study import Study
+from rieszreg.exceptions import DataError, OverlapError, listing
+from rieszreg.functionals.definition import Definition
+from rieszreg.functionals.instruments import Instrument, width_of
+from rieszreg.functionals.partially_linear import TREATMENT
+from rieszreg.inference.combinations import FEW_INSTRUMENTS, Combination
+from rieszreg.inference.influence import Estimates, Sampling
+from rieszreg.inference.means import projection
+from rieszreg.inference.scores import Score
+from rieszreg.limits import MIN_ROWS
+from rieszreg.overlap.amounts import LEAST_VARIANCE
+
+_OWN_SHARE = 0.6  # of the first stage, that clusters may learn from themselves alone
+_DOMINANT = 0.9
+MUST_VARY = (
+    "An instrument must vary among rows with the same controls, and cannot be one of them. "
+    "If it marks a threshold in a control, use rd(score, cutoff=..., treatment=...). Otherwise, "
+    "remove it from the instruments, or remove what restates it from the controls."
+)
+
+
+class GroupFindings(NamedTuple):
+    """It is what combining the instruments found in one group."""
+
+    rank: int
+    effective_f: float
+    overidentification: float
+    dependence: np.ndarray  # see `Combination.dependence`
+
+
+class FirstStage(NamedTuple):
+    """It is what combining several instruments found. With one instrument, it is empty."""
+
+    groups: tuple[GroupFindings, ...] = ()
+    coefficients: Estimates | None = None  # each instrument's own, where they are few
+
+
+@dataclass(frozen=True)
+class Combining:
+    """It takes the controls out of the instruments within each group, and combines what is left."""
+
+    estimand: Definition
+    instruments: tuple[Instrument, ...]
+    study: Study
+    sampling: Sampling
+
+    def run(self, held_out: np.ndarray | None) -> tuple[np.ndarray, FirstStage]:
+        """Give the one instrument that results, on each row, with what was found.
+
+        Several instruments need `held_out`, the residuals of the outcome and of the treatment.
+        """
+        study, sampling, call = self.study, self.sampling, self.estimand.call
+        local, n = self.estimand.localization, study.sample.n
+        weights = study.weights if local.tilt is None else study.weights * local.tilt
+        # A lone instrument needs no first stage here, so it keeps what predicts only the treatment.
+        treatment = [] if held_out is None else [self.estimand.columns[TREATMENT]]
+        values = np.vstack([*(z.matrix() for z in self.instruments), *treatment])
+        values -= values.mean(axis=1, keepdims=True)
+        index, groups, coefficients = np.zeros(n), [], None
+        varies = np.zeros(width_of(self.instruments), bool)
+        for group in local.group_labels:
+            rows = np.flatnonzero(local.rows_of(group, n))
+            raw, root = values if len(rows) == n else values[:, rows], np.sqrt(weights[rows])
+            where = f"{call} in the group {group}" if group else call
+            net, controls, kept = self._net_of_controls(rows, weights[rows], raw, where)
+            varies |= kept
+            if held_out is None:
+                index[rows] = net[0]
+                _check_is_spread(weights[rows] * net[0] ** 2, rows, sampling, where)
+                continue
+            if len(rows) == n and local.tilt is None and kept.all():
+                coefficients = self._each_coefficient(net)
+            net *= root
+            usable = net[:-1] if kept.all() else net[:-1][kept]
+            clusters = [cluster[rows] for cluster in sampling.clusters]
+            absorbed = sampling.absorbed * len(rows) / n
+            combination = Combination(usable, net[-1], held_out[:, rows] * root, clusters, absorbed)
+            _check_clusters(combination, sampling, where)
+            slopes = np.zeros(len(raw))
+            slopes[:-1][kept] = combination.coefficients
+            spread = np.sqrt(np.cov(slopes @ raw, aweights=root**2))
+            index[rows] = combination.index() / root / spread
+            tests = combination.effective_f(controls), combination.overidentification()
+            groups.append(
+                GroupFindings(combination.rank, *tests, combination.dependence() / spread)
+            )
+        self._check_each_varies(varies)
+        return index, FirstStage(tuple(groups), coefficients)
+
+    def _net_of_controls(
+        self, rows: np.ndarray, weights: np.ndarray, raw: np.ndarray, where: str
+    ) -> tuple[np.ndarray, int, np.ndarray]:
+        """Give the residuals, the number of controls, and the instruments that still vary."""
+        if len(rows) < MIN_ROWS:
+            raise DataError(f"{where} has {len(rows)} rows, and needs {MIN_ROWS}. Merge groups.")
+        count = width_of(self.instruments)
+        net, controls = net_of_controls(self.study, rows, weights, raw, count)
+        left = np.einsum("kn,kn->k", net, net)
+        spread = np.array([line.var() * len(rows) if np.ptp(line) else np.inf for line in raw])
+        kept = (left > LEAST_VARIANCE * spread)[:count]
+        if not kept.any():
+            names = listing(instrument.label for instrument in self.instruments)
+            raise OverlapError(
+                f"{where} is not identified: the controls or fixed effects determine "
+                f"{names}. {MUST_VARY}"
+            )
+        return net, controls, kept
+
+    def _check_each_varies(self, varies: np.ndarray) -> None:
+        ends = np.cumsum([instrument.width for instrument in self.instruments])
+        for instrument, own in zip(self.instruments, np.split(varies, ends[:-1]), strict=True):
+            if not own.any():
+                raise OverlapError(
+                    f"In {self.estimand.call}, the controls or fixed effects determine the "
+                    f"instrument {instrument.label!r}. {MUST_VARY}"
+                )
+
+    def _each_coefficient(self, net: np.ndarray) -> Estimates | None:
+        if len(net) - 1 > FEW_INSTRUMENTS or np.linalg.cond(np.corrcoef(net[:-1])) > 1e10:
+            return None
+        names = [name for instrument in self.instruments for name in instrument.names()]
+        return projection(Score(net[-1:], None), self.sampling, net[:-1], names)
+
+
+def _check_clusters(combination: Combination, sampling: Sampling, where: str) -> None:
+    shares = combination.own_shares() if combination.rank > 1 else []
+    for share, (name, _) in zip(shares, sampling.cluster_columns, strict=False):
+        if share > _OWN_SHARE:
+            raise DataError(
+                f"{where} is not identified with clusters of {name.strip('()')}: each "
+                "instrument varies in one cluster only, or marks it, so its effect cannot be "
+                "told from that cluster's own noise. Cluster at the level at which the "
+                "instrument is assigned, such as the case or the shift, and not by judge."
+            )
+
+
+def _check_is_spread(squares: np.ndarray, rows: np.ndarray, sampling: Sampling, where: str) -> None:
+    """Refuse an instrument whose variation lies in too few units to measure their noise."""
+    ways: list[int | None] = [*range(len(sampling.clusters))] or [None]
+    for way in ways:
+        unit = np.arange(len(rows)) if way is None else sampling.clusters[way][rows]
+        shares = np.bincount(unit, squares) / squares.sum()
+        if np.partition(np.append(shares, 0.0), -2)[-2:].sum() > _DOMINANT:
+            name = sampling.name(rows[(unit == shares.argmax()).argmax()], way)
+            raise DataError(
+                f"{where} rests on one or two rows or clusters, too few to measure its noise: "
+                f"{name} holds {shares.max():.0%} of the instrument's variation. Check the "
+                "instrument for a code such as 999999, or use data in which it varies more widely."
+            )
