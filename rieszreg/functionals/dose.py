@@ -81,7 +81,7 @@ def dose(data: Inputs, d: Any) -> list[Estimand]:
     if len(levels) <= MAX_NUMERIC_ARMS:
         return [
             mean_at(name, arm, Heading(f"{name}={show(level)}", point=float(level), axis=name))
-            for arm, level in zip(data.arms(d).levels, levels, strict=True)
+            for arm, level in zip(sorted(data.arms(d).levels), levels, strict=True)
         ]
     nodes = levels
     if len(levels) > len(_NODE_SHARES) + 1:

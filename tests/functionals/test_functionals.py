@@ -121,3 +121,14 @@ def test_dist_shift_by_group_compares_each_group_with_itself(samples):
 def test_refusals_say_why(samples, call, error, message):
     with pytest.raises(error, match=message):
         dml(f"y ~ {call} | x + g", samples["data"], context=samples)
+
+
+@pytest.mark.parametrize("order", [[3, 1, 2], [3, 2, 1]], ids=str)
+def test_a_dose_keeps_its_values_whatever_the_order_of_its_categories(order):
+    rng = np.random.default_rng(0)
+    dose, (x, noise) = rng.integers(1, 4, 300), rng.standard_normal((2, 300))
+    stored = pd.Categorical(dose, order, ordered=True)
+    data = pd.DataFrame({"y": 10 * dose + x + noise, "x": x, "k": stored})
+    band = dml("y ~ dose(k) | x", data, repeats=1).band()
+    assert list(band["point"]) == [1, 2, 3]
+    assert_allclose(band["estimate"], [10, 20, 30], atol=0.5)
