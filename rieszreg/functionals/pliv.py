@@ -146,23 +146,25 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
             yield Section(labels, replace(coefficients, by_repeat=by_repeat))
 
     def _with_dependence(self, section: Section, pool: Pool) -> Section:
-        """Add the covariance between units, which no row carries, as that of another sample."""
+        """Add the covariance between units, which no row carries, as that of other samples.
+
+        All outcomes share the part that moves with the treatment's. Each has the rest to itself.
+        """
         assert section.denominators is not None
-        ratio, stage, count = (
-            section.estimates,
-            section.denominators.estimates,
-            len(self.first_stage.groups),
-        )
-        group = self.localization.group_codes(pool.sampling.n)
-        mass = np.bincount(group, pool.sampling.weighted(pool.pooled(self.stage_score).masses))
+        ratio, stage = section.estimates, section.denominators.estimates
+        groups, codes = self.first_stage.groups, self.localization.group_codes(pool.sampling.n)
+        mass = np.bincount(codes, pool.sampling.weighted(pool.pooled(self.stage_score).masses))
         # Another sample's covariance is multiplied by size / (size − 1).
-        roots = np.array([each.dependence for each in self.first_stage.groups]) * np.sqrt(
-            1 - 0.5 / count
-        )
+        roots = np.array([each.dependence for each in groups]) * np.sqrt(1 - 0.5 / len(groups))
         of_outcome, of_treatment = roots.transpose(1, 0, 2) / mass[:, None]
         of_ratio = (of_outcome - ratio.values[:, None] * of_treatment) / stage.values[:, None]
-        ratio = replace(ratio, outside={id(self): block_diag(*of_ratio)})
-        stage = replace(stage, outside={id(self): block_diag(*of_treatment)})
+        # Turn each group's two columns, so that the treatment's part lies in the first alone.
+        angle = np.arctan2(of_treatment[:, 1], of_treatment[:, 0])
+        turns = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+        of_ratio, of_treatment = np.einsum("abg,kgb->kga", turns, [of_ratio, of_treatment])
+        shared, own = block_diag(*of_ratio * [1, 0]), block_diag(*of_ratio * [0, 1])
+        ratio = replace(ratio, outside={id(self.instruments): shared, id(self): own})
+        stage = replace(stage, outside={id(self.instruments): block_diag(*of_treatment)})
         below = replace(section.denominators, estimates=stage)
         return replace(section, estimates=ratio, denominators=below)
 

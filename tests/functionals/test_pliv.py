@@ -293,3 +293,12 @@ def test_refusals_say_why(right, options, error, message):
             DATA.assign(copy=2 * DATA.d, one=1, square=DATA.x**2, above=DATA.x > 0),
             **options,
         )
+
+
+def test_outcomes_share_the_noise_of_many_weak_instruments():
+    """An outcome and its double have perfectly correlated estimates, and one first stage."""
+    data = simulate(judges=150, strength=0.3).assign(twice=lambda frame: 2 * frame.y)
+    both = dml("y + twice ~ pliv(d, C(judge)) | x", data, repeats=1, dictionary="linear")
+    alone = fit("pliv(d, C(judge)) | x", data, dictionary="linear")
+    assert_allclose(both.bse, [alone.bse.item(), 2 * alone.bse.item()], rtol=1e-6)
+    assert both.cov_params().iloc[0, 1] / both.bse.prod() == pytest.approx(1, abs=0.01)
