@@ -174,6 +174,8 @@ def is_missing(values: Values) -> np.ndarray:
 
 def numbers(values: Any, name: str = "the argument") -> np.ndarray:
     """Convert values to float64, with dates as day counts."""
+    if type(values) is np.ndarray and values.dtype == np.float64:
+        return values
     if isinstance(values, pd.Series | pd.Categorical) and values.dtype == "category":
         labels = pd.Categorical(values)
         if not types.is_numeric_dtype(labels.categories):

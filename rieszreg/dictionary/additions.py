@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
-from rieszreg.dictionary.matrices import centred, lengths
+from rieszreg.dictionary.matrices import centred, in_batches, lengths
 from rieszreg.search.find import FEWEST_SEARCHED
-from rieszreg.solvers.screening import critical_value, mean_products, post_lasso, rough_coefficients
+from rieszreg.solvers.gram import Symmetric
+from rieszreg.solvers.screening import RowsOnDemand, critical_value, post_lasso, rough_coefficients
 
 BEND_ALL = 12
 MOST_BENDS = 20
@@ -30,17 +31,12 @@ def choose_bends(
         return np.arange(len(candidates))
     outcomes, treatments = centred(np.atleast_2d(outcomes)), centred(treatments)
     both = np.concatenate([controls, treatments])
-    gram, width = mean_products(both), len(controls)
-    selection = rough_coefficients(controls, treatments, gram[:width, :width])
-    unexplained = outcomes - rough_coefficients(both, outcomes, gram) @ both
+    selection = rough_coefficients(controls, treatments)
+    unexplained = outcomes - rough_coefficients(both, outcomes) @ both
     residuals = np.concatenate([unexplained, treatments - selection @ controls])
-    linear = controls[candidates]
-    spread = np.sqrt(np.einsum("ij,ij->i", linear, linear) / linear.shape[1])
-    linear /= spread[:, None]
-    squares = linear * linear
-    squares -= 1 + linear * np.einsum("ij,ij->i", squares, linear)[:, None] / linear.shape[1]
-    noise = np.sqrt((squares * squares) @ (residuals * residuals).T)
-    evidence = (np.abs(squares @ residuals.T) / np.where(noise > 0, noise, np.inf)).max(axis=1)
+    spread = lengths(controls)[candidates] / np.sqrt(controls.shape[1])
+    batches = in_batches(candidates, controls.shape[1])
+    evidence = np.concatenate([_evidence_of_bend(controls[each], residuals) for each in batches])
     chosen = np.argsort(-evidence)[: MOST_BENDS * len(outcomes)]
     chosen = chosen[evidence[chosen] > critical_value(len(candidates))]
     for strength in np.abs(selection[:, candidates]) * spread:
@@ -49,29 +45,52 @@ def choose_bends(
     return np.sort(chosen)
 
 
+def _evidence_of_bend(linear: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    """Give the largest robust t-statistic of each centred column's square, over the residuals."""
+    n = linear.shape[1]
+    linear = linear * (np.sqrt(n) / lengths(linear))[:, None]
+    squares = linear * linear
+    squares -= 1 + linear * np.vecdot(squares, linear)[:, None] / n
+    noise = np.sqrt((squares * squares) @ (residuals * residuals).T)
+    return (np.abs(squares @ residuals.T) / np.where(noise > 0, noise, np.inf)).max(axis=1)
+
+
 def near_dependences(values: np.ndarray, candidates: np.ndarray) -> dict[int, np.ndarray]:
     """Map each candidate that is nearly a combination of other columns to their positions.
 
     What is left of this year's earnings, given last year's, may be the confounder. A lasso would
     need large coefficients of opposite signs to reach it, and never selects them.
-    `values` holds centred columns by rows, and `candidates` are positions among them.
+    `values` holds centred columns by rows, and is scaled in place. `candidates` are positions
+    among them.
     """
     width, n = values.shape
-    gram = values @ values.T
-    size = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), np.inf))
-    gram /= size
-    gram /= size[:, None]
+    size = lengths(values)
+    values *= (np.sqrt(n) / np.where(size > 0, size, np.inf))[:, None]
+    gram: Symmetric
     if width < 0.8 * n:
-        # The inverse of a Cholesky factor gives the inverse's diagonal at a quarter of the cost.
-        factor = dpotrf(gram.T + 1e-9 * np.eye(width, order="F"), lower=1, overwrite_a=1)[0]
-        left = 1 / lengths(dtrtri(factor, lower=1, overwrite_c=1)[0].T) ** 2
-        suspect = left * n / (n - width) < 1.5 * _LITTLE_LEFT
+        full = values @ values.T / n
+        gram, suspect = full, _shares_left(full) * n / (n - width) < 1.5 * _LITTLE_LEFT
     else:  # on so few rows, every column is a combination of the others
-        suspect = np.count_nonzero((gram > _CORRELATED) | (gram < -_CORRELATED), axis=1) > 1
-    found = {}
-    for column in candidates[suspect[candidates]]:
-        others = np.arange(width) != column
-        slopes = post_lasso(gram, gram[column], 1.0, n, others, _ROUNDS)
-        if _ROUNDING < 1 - slopes @ gram[column] < _LITTLE_LEFT:
+        gram, suspect = RowsOnDemand(values), _closest_correlations(values) > _CORRELATED
+    found, suspects = {}, candidates[suspect[candidates]]
+    for column, moments in zip(suspects, gram[suspects], strict=True):
+        slopes = post_lasso(gram, moments, 1.0, n, np.arange(width) != column, _ROUNDS)
+        if _ROUNDING < 1 - slopes @ moments < _LITTLE_LEFT:
             found[column] = np.flatnonzero(slopes)
     return found
+
+
+def _shares_left(correlations: np.ndarray) -> np.ndarray:
+    """Give the share of each column's variance that the others leave unexplained."""
+    # The inverse of a Cholesky factor gives the inverse's diagonal at a quarter of the cost.
+    ridged = correlations.T + 1e-9 * np.eye(len(correlations), order="F")
+    factor = dpotrf(ridged, lower=1, overwrite_a=1)[0]
+    return 1 / lengths(dtrtri(factor, lower=1, overwrite_c=1)[0].T) ** 2
+
+
+def _closest_correlations(standardized: np.ndarray) -> np.ndarray:
+    """Give the size of each column's largest correlation with another, in single precision."""
+    rough = standardized.astype(np.float32)
+    products = rough @ rough.T
+    np.fill_diagonal(products, 0.0)
+    return np.abs(products, out=products).max(axis=1) / standardized.shape[1]

@@ -27,9 +27,9 @@ class Term:
 
     factors: tuple[Factor, ...] = ()
 
-    @cached_property
+    @property
     def label(self) -> str:
-        return ":".join(factor.label for factor in self.factors)
+        return ":".join([factor.label for factor in self.factors])
 
     @cached_property
     def variables(self) -> frozenset[str]:
@@ -42,9 +42,9 @@ class Term:
             *([f.power_of] if f.power_of else f.variables for f in self.factors)
         )
 
-    @cached_property
+    @property
     def width(self) -> int:
-        return prod(factor.width for factor in self.factors)
+        return prod([factor.width for factor in self.factors])
 
     @property
     def has_levels(self) -> bool:
@@ -68,6 +68,8 @@ class Term:
         return [":".join(parts) for parts in product(*(f.names() for f in self.factors))]
 
     def matrix(self, rows: Rows) -> np.ndarray:
+        if len(self.factors) == 1:
+            return self.factors[0].matrix(rows)
         return _row_products([factor.matrix(rows) for factor in self.factors])
 
     def sparse_matrix(self, rows: Rows, centres: Mapping[Factor, np.ndarray]) -> Matrix:
@@ -177,8 +179,12 @@ class Basis:
                 placed = self._placed[term] = _Placed(term, slice(start, start + term.width))
                 start += term.width
                 self._values[placed.span] = term.matrix(self._pilot)
-                columns.check_magnitude(np.abs(self._values[placed.span]).max(), term.label)
                 added.append(placed)
+        new = self._values[len(self._values) - more :]
+        sizes = np.maximum(new.max(axis=1), -new.min(axis=1))
+        starts = [placed.span.start - added[0].span.start for placed in added]
+        for term, size in zip(terms, np.maximum.reduceat(sizes, starts).tolist(), strict=True):
+            columns.check_magnitude(size, term.label)
         return added
 
     def _lower_order(self, placed: _Placed) -> np.ndarray | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import combinations
 
 import numpy as np
@@ -48,7 +48,7 @@ class Layout:
     structure: RowStructure = field(default_factory=RowStructure)
     confounded: bool = True  # whether the controls must account for the treatments too
 
-    @property
+    @cached_property
     def treatments(self) -> frozenset[str]:
         return frozenset([*self.arms, *self.scales])
 
@@ -101,14 +101,17 @@ class _Builder:
             )
 
     def term(self, *factors: Factor) -> Term:
+        return self._with_one_dummy(Term(factors))
+
+    def _with_one_dummy(self, term: Term) -> Term:
         """Alone, a factor with two levels needs one column."""
-        if self.tidy and len(factors) == 1 and factors[0].width == 2:
-            (factor,) = factors
+        if self.tidy and len(term.factors) == 1 and term.width == 2:
+            (factor,) = term.factors
             if factor.levels is not None:
                 if factor not in self._halved:
                     self._halved[factor] = factor.coded(np.eye(2)[1:], tuple(factor.levels[1:]))
                 return Term((self._halved[factor],))
-        return Term(factors)
+        return term
 
     def with_spline(self, expression: Expression) -> list[Term]:
         made = (self.factor(text, expression) for text in (expression.text, BEND + expression.text))
@@ -132,6 +135,8 @@ class _Builder:
 
     def parts(self, term: Term) -> tuple[Term, Term]:
         """A term's moving and static factors."""
+        if term.variables.isdisjoint(self.layout.treatments):
+            return ONE, self._with_one_dummy(term)
         moving = [f for f in term.factors if f.variables & self.layout.treatments]
         return self.term(*moving), self.term(*(f for f in term.factors if f not in moving))
 
@@ -198,8 +203,9 @@ class _Builder:
         for each in learned:
             grid.place(each.term, each.free, each.beside)
         for (a, b), free in products.items():
-            grid.add(a, b, free)
-        features = [*mains, *(self.term(*term.factors) for term in written), *groups]
+            if free or a.factors:  # every control already stands alone
+                grid.add(a, b, free)
+        features = [*mains, *map(self._with_one_dummy, written), *groups]
         features += [term for term in joined if not term.factors[0].is_bend]
         text = _describe(layout, static.width - 1, bent)
         mends = self.maker.mends_used

@@ -17,8 +17,6 @@ class Grid:
 
     def add(self, a: Term, b: Term, free: bool) -> None:
         """Columns have lost their lower-order parts, so a product needs those parts beside it."""
-        if not free and self.held[self.moving.positions(a)].all() and not self.moving.parents(a):
-            return
         rows, cols = (
             np.concatenate([basis.positions(t) for t in (term, *basis.parents(term))])
             for basis, term in ((self.moving, a), (self.static, b))

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 Matrix: TypeAlias = Any  # an ndarray, or a sparse CSC array where a factor has many levels
+_BATCH_CELLS = 1 << 15
 
 
 def dense(matrix: Matrix) -> np.ndarray:
@@ -37,6 +38,12 @@ def observations(matrix: Matrix, positions: np.ndarray) -> Matrix:
     if isinstance(matrix, np.ndarray):
         return matrix.take(positions, axis=1)
     return matrix[:, positions]
+
+
+def in_batches(columns: Any, n: int) -> list[Any]:
+    """Cut a list of columns of n rows into parts that stay in the processor's cache."""
+    step = max(_BATCH_CELLS // n, 1)
+    return [columns[start : start + step] for start in range(0, len(columns), step)]
 
 
 def one_hot(codes: np.ndarray, size: int) -> sparse.csc_array:

@@ -24,10 +24,12 @@ def stored_powers(rows: Rows, names: Sequence[str]) -> dict[str, str]:
     # Any two dummies that agree on the probe would look like powers of each other.
     varied = np.flatnonzero(np.count_nonzero(np.diff(np.sort(probe)), axis=1) > 1)
     probe = _shrunk(probe[varied])
-    stored, power, bases = directions(probe), probe, {}
+    stored, power, bases = directions(probe).astype(np.float32), probe, {}
     for degree in (2, 3, 4):  # the highest wins, so that age⁴ belongs to age rather than to age²
         power = power * probe
-        for a, b in varied[np.argwhere(np.abs(directions(power) @ stored.T) > 1 - 1e-8)]:
+        cosines = directions(power).astype(np.float32) @ stored.T
+        alike = np.flatnonzero(np.abs(cosines, out=cosines) > 1 - 1e-5)
+        for a, b in varied[np.array(np.divmod(alike, len(varied))).T]:
             if _is_multiple(_shrunk(rows[names[b]]), _shrunk(rows[names[a]]) ** degree):
                 bases[names[b]] = names[a]
     return bases

@@ -18,6 +18,7 @@ import numpy as np
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
+from rieszreg.dictionary.matrices import in_batches
 
 _GAP, _WIDE_GAP = 1.2, 3  # ratios of two successive distances from the median
 _FAR = 3.5  # standard deviations
@@ -25,7 +26,6 @@ _NEIGHBOURS = 10
 _MOST_WILD = 0.1  # as a share of the rows
 _EXAMPLES = 200
 _DECISIVE = 9  # a gain in squared error, in units of the residual variance
-_BATCH_CELLS = 1 << 15
 
 
 class _Range(NamedTuple):
@@ -33,7 +33,11 @@ class _Range(NamedTuple):
     reach: float
 
     def distance(self, values: Any) -> np.ndarray:
-        return np.abs(columns.numbers(values) - self.centre)
+        offsets = columns.numbers(values) - self.centre
+        return np.abs(offsets, out=offsets)
+
+    def beyond(self, values: Any) -> np.ndarray:
+        return self.distance(values) > self.reach
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +59,7 @@ class Mend:
         return _stand_in(ordinary, suspects) is not None
 
     def is_wild(self, rows: Rows) -> np.ndarray:
-        return self.ordinary.distance(rows[self.name]) > self.ordinary.reach
+        return self.ordinary.beyond(rows[self.name])
 
     def dummy(self, rows: Rows) -> np.ndarray:
         return self.is_wild(rows)[None].astype(float)
@@ -77,9 +81,8 @@ def find_mends(
     numeric = [n for n in controls if not columns.is_labels(pilot[n])]
     numeric = [n for n in numeric if pilot[n].dtype.kind in "iuf"]
     whole = sample.n == columns.length(pilot)
-    step, bulks = max(_BATCH_CELLS // columns.length(pilot), 1), {}
-    for start in range(0, len(numeric), step):
-        names = numeric[start : start + step]
+    bulks = {}
+    for names in in_batches(numeric, columns.length(pilot)):
         measured = _bulks(np.array([pilot[name] for name in names], float))
         for name, centre, reach, farthest in zip(names, *measured, strict=True):
             if reach > 0 and (farthest > reach or not whole):
@@ -93,8 +96,7 @@ def find_mends(
     for name, bulk in bulks.items():
         found = [part[name] for part in parts if name in part]
         if found:
-            near = _table(pilot, [name, *responses], bulk.distance(pilot[name]) <= bulk.reach)
-            mend = _judge(name, responses, bulk, near, np.hstack(found))
+            mend = _judge(name, responses, bulk, pilot, np.hstack(found))
             if mend is not None:
                 mends[name] = mend
     return mends
@@ -125,17 +127,20 @@ def _far_rows(
     bulks: Mapping[str, _Range], responses: Sequence[str], rows: Rows
 ) -> dict[str, np.ndarray]:
     """For each control, its values beyond the bulk, stacked on those rows' responses."""
-    far = {name: bulk.distance(rows[name]) > bulk.reach for name, bulk in bulks.items()}
-    return {name: _table(rows, [name, *responses], far[name]) for name in far if far[name].any()}
+    far = {name: bulk.beyond(rows[name]).nonzero()[0] for name, bulk in bulks.items()}
+    return {name: _table(rows, [name, *responses], far[name]) for name in far if len(far[name])}
 
 
 def _judge(
-    name: str, responses: Sequence[str], bulk: _Range, near: np.ndarray, far: np.ndarray
+    name: str, responses: Sequence[str], bulk: _Range, pilot: Rows, far: np.ndarray
 ) -> Mend | None:
     """Go outwards gap by gap, until the responses stop following the control."""
     far = far[:, np.argsort(bulk.distance(far[0]), kind="stable")]
     distances = np.append(bulk.reach, bulk.distance(far[0]))
     starts = np.flatnonzero(distances[1:] / _GAP > distances[:-1])
+    if not len(starts):
+        return None
+    near = _table(pilot, [name, *responses], (~bulk.beyond(pilot[name])).nonzero()[0])
     for start, stop in pairwise([*starts, far.shape[1]]):
         band = far[:, start:stop]
         narrow = distances[start + 1] / _WIDE_GAP <= distances[start]
@@ -153,10 +158,14 @@ def _stand_in(ordinary: np.ndarray, suspects: np.ndarray, narrow: bool = False) 
     Both arrays hold the control and then the responses, by rows. Each response is fitted by a line
     in the control on the ordinary rows.
     """
-    mean, spread = ordinary.mean(axis=1, keepdims=True), ordinary.std(axis=1, keepdims=True)
+    n = ordinary.shape[1]
+    mean = ordinary.sum(axis=1, keepdims=True) / n
+    known = ordinary - mean
+    spread = np.sqrt(np.vecdot(known, known) / n)[:, None]
     spread[spread == 0] = 1.0
-    known, doubted = (ordinary - mean) / spread, (suspects - mean) / spread
-    slopes = known[1:] @ known[0] / known.shape[1]
+    known /= spread
+    doubted = (suspects - mean) / spread
+    slopes = known[1:] @ known[0] / n
     noise = np.maximum(1 - slopes**2, 1e-12)
     if narrow and not _turns_back(known, doubted, slopes, noise):
         return None

@@ -7,7 +7,7 @@ import builtins
 import inspect
 import operator
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
@@ -254,15 +254,15 @@ class Expression:
         self.text = text
         self.label = readable(text)
         self.plain = text.isidentifier() and self.label in scope.columns
-        binder = _Binder(scope)
-        if self.plain:
-            binder.variables[text] = self.label
-        else:
+        self.variables: tuple[str, ...] = (self.label,)
+        self.outside_objects: Sequence[Any] = ()  # what its other names stand for
+        self.compared: Sequence[tuple[str, object]] = ()  # each column == constant
+        if not self.plain:
+            binder = _Binder(scope)
             self._code = binder.compile(text)
-        self._variables, self._objects = binder.variables, binder.objects
-        self.variables = tuple(dict.fromkeys(binder.variables.values()))
-        self.outside_objects = list(binder.objects.values())  # what its other names stand for
-        self.compared = binder.compared  # each column == constant
+            self._variables, self._objects = binder.variables, binder.objects
+            self.variables = tuple(dict.fromkeys(binder.variables.values()))
+            self.outside_objects, self.compared = list(binder.objects.values()), binder.compared
 
     @classmethod
     def column(cls, name: str) -> Expression:

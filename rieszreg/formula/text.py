@@ -49,6 +49,8 @@ def identifier(name: str) -> str:
 
 def readable(text: str) -> str:
     """Write the column names in some text as the user knows them."""
+    if "_q_" not in text:
+        return text
     return _QUOTED.sub(lambda match: bytes.fromhex(match[1]).decode(errors="replace"), text)
 
 
