@@ -121,10 +121,14 @@ class CrossFitter:
         functions = self._select(split) | self._estimate(split, seed)
         return functions, self._clipped(split, self._held_out(split, functions))
 
+    def _selector(self, nuisance: Nuisance) -> Selector | None:
+        """Give the selector that learns a nuisance, or None where an estimator does."""
+        learner = self.riesz if isinstance(nuisance, Representer) else self.regression
+        return learner if isinstance(learner, Selector) else None
+
     @property
     def _selected(self) -> list[Nuisance]:
-        both = isinstance(self.regression, Selector)
-        return [n for n in self.wanted if both or isinstance(n, Representer)]
+        return [nuisance for nuisance in self.wanted if self._selector(nuisance)]
 
     def _solved(self) -> None:
         self.progress.advance(_SOLVING / len(self.wanted))
@@ -169,7 +173,7 @@ class CrossFitter:
         (study, split), estimator = self.study.for_training(split), self.regression
         functions: dict[Nuisance, FittedFunction] = {}
         for each in self.wanted:
-            if isinstance(each, Regression) and not isinstance(estimator, Selector):
+            if isinstance(each, Regression) and not self._selector(each):
                 block = Block(study.dictionary, study.sample.gather(study.reads), study.weight)
                 functions[each] = EstimatorFunction(estimator, block, each.outcome, split, seed)
                 self._solved()

@@ -172,15 +172,13 @@ class WithinFitter(CrossFitter):
         within = Within(self.study, list(self.wanted), split)
         training, moments = self._problems(split, within)
         loadings = cache(partial(self._loadings_within, split, within))
-        is_selector = isinstance(self.regression, Selector)
         functions: dict[Nuisance, FittedFunction] = {}
         of_fits = []
         for nuisance, held_out in zip(self.wanted, moments, strict=True):
-            selector = self.regression if is_selector else Lasso()
-            selector = self.riesz if isinstance(nuisance, Representer) else selector
-            coefficients = fit_folds(selector, nuisance, training, held_out, loadings)
+            selector = self._selector(nuisance)
+            coefficients = fit_folds(selector or Lasso(), nuisance, training, held_out, loadings)
             functions[nuisance], of_fit = LinearFunction(coefficients), within.of_fit(coefficients)
-            if isinstance(nuisance, Regression) and not is_selector:
+            if isinstance(nuisance, Regression) and selector is None:
                 offsets = within.of_target(nuisance) - of_fit
                 functions[nuisance], of_fit = self._estimate_net(nuisance, offsets, split, seed)
             of_fits.append(of_fit)

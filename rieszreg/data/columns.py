@@ -201,6 +201,11 @@ def levels(values: Values) -> pd.Index:
     return pd.Index(distinct.astype(np.int64) if distinct.dtype == bool else distinct)
 
 
+def is_binary(values: Values) -> bool:
+    """Tell whether at most two values occur. The first rows settle it for most amounts."""
+    return len(levels(values[:100])) <= 2 and len(levels(values)) <= 2
+
+
 def codes(values: Values, among: pd.Index) -> np.ndarray:
     """Find each value's position among the levels, or -1."""
     if is_labels(values):

@@ -140,6 +140,12 @@ def treats_rows_alone(evaluate: Callable[[Rows], Any], rows: Rows, reads: Iterab
     return True
 
 
+def is_rowwise(expression: Expression, sample: Sample) -> bool:
+    """Tell whether an expression's value on a row depends on no other row."""
+    rows = sample.gather(expression.variables)
+    return treats_rows_alone(lambda part: expression.values(part, columns.length(part)), rows, rows)
+
+
 def _distinct(evaluate: Callable[[Rows], Values], rows: Rows) -> Values:
     return pd.unique(evaluate(rows))
 

@@ -11,7 +11,7 @@ from rieszreg.data import columns
 from rieszreg.data.gaps import FilledSource
 from rieszreg.data.sample import Sample, complete_rows
 from rieszreg.data.sources import open_source
-from rieszreg.dictionary.factors import treats_rows_alone
+from rieszreg.dictionary.factors import is_rowwise
 from rieszreg.exceptions import DataError, FormulaError, suggest
 from rieszreg.formula.expression import Expression
 from rieszreg.functionals.checks import check_within_range
@@ -19,11 +19,6 @@ from rieszreg.functionals.estimand import Estimand
 from rieszreg.learners.nuisances import Functional
 from rieszreg.specification.binding import read_weights, with_values
 from rieszreg.specification.specification import Specification
-
-
-def _rowwise(expression: Expression, study: Study) -> bool:
-    rows = study.sample.gather(expression.variables)
-    return treats_rows_alone(lambda part: expression.values(part, columns.length(part)), rows, rows)
 
 
 def _open(frame: Any, needed: list[str], specification: Specification, label: str) -> Sample:
@@ -49,7 +44,7 @@ def read_other_samples(
     dictionary, label, weights = study.dictionary, estimand.call, specification.weights
     derived = [e for e in estimand.localization.given.values() if not e.plain]
     mixing = [factor.label for factor in dictionary.factors if factor.pinned]
-    mixing += [expression.label for expression in derived if not _rowwise(expression, study)]
+    mixing += [e.label for e in derived if not is_rowwise(e, study.sample)]
     if mixing:
         raise FormulaError(
             f"{mixing[0]} looks at other rows, so it would be wrong in the other sample of "

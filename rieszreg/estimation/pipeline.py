@@ -130,10 +130,7 @@ def _pools(fitted: list[Fitted], specification: Specification, sampling: Samplin
     for member in fitted:
         for heading in member.estimand.headings:
             members[heading].append(member)
-    headings = list(members)
-    if any(len(each) > 1 for each in members.values()):
-        headings.sort(key=lambda heading: -np.inf if heading.point is None else heading.point)
-    pools = [Pool(each, members[each], specification.sample, sampling) for each in headings]
+    pools = [Pool(heading, own, specification.sample, sampling) for heading, own in members.items()]
     pools = [pool for pool in pools if len(pool.groups)]
     if not pools:
         raise DataError(f"{fitted[0].estimand.call} has too few rows at those points. Change at=.")

@@ -39,9 +39,9 @@ def check_variation(study: Study, estimands: Sequence[Estimand], sampling: Sampl
                 for where, rows in parts.items():
                     what = f"{name!r} varies within a level of {factor}"
                     _check_count(varies & rows, sampling, call + where, what)
-        if name not in study.arm_codes and len(columns.levels(values[:100])) <= 2:
+        if name not in study.arm_codes and columns.is_binary(values):
             arms = columns.levels(values)
-            for code, arm in enumerate(arms if len(arms) == 2 else ()):
+            for code, arm in enumerate(arms):
                 rows = columns.codes(values, arms) == code
                 _check_count(rows, sampling, call, f"{name} = {show(arm)}")
 

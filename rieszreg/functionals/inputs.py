@@ -75,8 +75,7 @@ class Inputs:
         """Give a treatment's name, its value as a number, and the label of its contrast."""
         name = self.name(argument)
         values = self.sample.column(name)
-        has_two = all(len(columns.levels(part)) <= 2 for part in (values[:100], values))
-        if binary or columns.is_labels(values) or has_two:
+        if binary or columns.is_labels(values) or columns.is_binary(values):
             level, _, label = self.arms(argument).pair(ref, self.call)
             if binary or ref is not None or columns.is_labels(values):
                 return name, indicator(name, level), label

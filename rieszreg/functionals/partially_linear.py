@@ -73,7 +73,12 @@ def _staggered_over(study: Study, treatment: np.ndarray) -> tuple[str, str] | No
 
 class PartiallyLinear(Estimand):
     """E[D·(Y − γ(Z))] over the same for D. The representer is −E[D | Z], so the score is the
-    product of the two residuals."""
+    product of the two residuals.
+
+    E[D | Z] is learned twice on purpose. As the representer it is tuned to balance the controls. As
+    a regression it is fitted as Y is, so that its error cancels θ times the same error in γ. With
+    one fit for both, a strong effect moves the estimate by one standard error or more.
+    """
 
     @property
     def treatments(self) -> list[str]:

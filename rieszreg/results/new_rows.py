@@ -15,7 +15,7 @@ from rieszreg.data.columns import Rows, Values, show
 from rieszreg.data.gaps import FilledSource
 from rieszreg.data.sample import Sample, complete_rows
 from rieszreg.data.sources import open_source
-from rieszreg.dictionary.factors import Factor, treats_rows_alone
+from rieszreg.dictionary.factors import Factor, is_rowwise
 from rieszreg.exceptions import DataError, FormulaError, span, suggest
 from rieszreg.formula.expression import Expression
 from rieszreg.specification.binding import with_values
@@ -35,7 +35,7 @@ class Reader:
         names = list(names)
         derived = [e for e in self.derived if e.label in names and not e.plain]
         for expression in derived:
-            if not self._treats_rows_alone(expression):
+            if not is_rowwise(expression, self.data):
                 raise _looks_at_other_rows(expression.label)
         made = {expression.label for expression in derived}
         read = [*names, *(name for expression in derived for name in expression.variables)]
@@ -57,10 +57,6 @@ class Reader:
 
     def _some(self, name: str) -> Values:
         return self.pilot[name] if name in self.pilot else self.data.column(name)
-
-    def _treats_rows_alone(self, expression: Expression) -> bool:
-        rows = self.data.gather(expression.variables)
-        return treats_rows_alone(lambda r: expression.values(r, columns.length(r)), rows, rows)
 
     def has_levels(self, name: str) -> bool:
         """Tell whether a column holds labels, or numbers that the fit took as levels."""

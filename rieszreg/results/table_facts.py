@@ -72,8 +72,7 @@ def _reference_arm(
         return None
     values = specification.sample.column(name)
     compared = any(name in member.study.arm_codes for member in members)
-    # The first rows settle it for most amounts, without a pass over all of them.
-    if not compared and (len(columns.levels(values[:100])) > 2 or len(columns.levels(values)) > 2):
+    if not compared and not columns.is_binary(values):
         return None
     with suppress(DataError):  # levels with no order have no untreated one
         found = Arms.of(name, values, "")
