@@ -77,7 +77,7 @@ class PartiallyLinear(Estimand):
 
     E[D | Z] is learned twice on purpose. As the representer it is tuned to balance the controls. As
     a regression it is fitted as Y is, so that its error cancels θ times the same error in γ. With
-    one fit for both, a strong effect moves the estimate by one standard error or more.
+    one fit for both, a strong effect can move the estimate by more than a standard error.
     """
 
     @property
