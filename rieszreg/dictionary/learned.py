@@ -16,6 +16,7 @@ from rieszreg.dictionary.basis import Basis, Term
 from rieszreg.dictionary.factors import Factor, FactorMaker
 from rieszreg.dictionary.matrices import dense
 from rieszreg.formula.expression import Expression
+from rieszreg.limits import MIN_DEFAULT_CLUSTERS
 from rieszreg.search.copies import hidden_clusters
 from rieszreg.search.find import find_terms, is_spread
 from rieszreg.search.labels import Name, product_label, surface_label
@@ -106,6 +107,14 @@ def _sources(static: Basis, maker: FactorMaker) -> list[_Source]:
     return [source for source in sources if np.ptp(source.read(maker.pilot))]
 
 
+def trending_units(static: Basis, effects: FixedEffects | None) -> set[str]:
+    """Name the absorbed factors whose many levels each have a slope, as in C(state):year."""
+    products = (term for term in static.terms if len(term.factors) > 1)
+    factors = (f for term in products for f in term.factors if f.levels is not None)
+    names = {name for f in factors if f.width >= MIN_DEFAULT_CLUSTERS for name in f.variables}
+    return set() if effects is None else names.intersection(effects.names)
+
+
 def _owners(static: Basis, sources: list[_Source]) -> np.ndarray:
     """For each dense column, the position of the one source that it is made from, or −1."""
     owners = np.full(static.dense_width, -1)
@@ -192,7 +201,9 @@ def learn_terms(
 ) -> list[Learned]:
     """Search the controls of `static`. What predicts an outcome is left unpenalized, so that the
     regression keeps it and the representer balances it exactly."""
-    sources = _sources(static, maker)
+    # With their dummies, the search would trace each unit's path in time, and so the treatment.
+    units = trending_units(static, structure.effects)
+    sources = [each for each in _sources(static, maker) if units.isdisjoint(each.factor.variables)]
     if not sources:
         return []
     factors = [f for term in (*static.terms, *moving.terms) for f in term.factors]

@@ -92,7 +92,7 @@ class PartiallyLinear(Estimand):
             asking = np.ones(len(values), bool)
             needs = [Need(f"{name} = {show(x)}", values == x, asking) for x in levels]
             yield ArmsMeet(needs, study.pilot.weights, self.without_overlap, NEARLY_ALL)
-        yield Varies(name, TREATMENT, f"use deriv({name}) and write")
+        yield Varies(name, TREATMENT, f"use deriv({name}) and write", everywhere=False)
 
     def score(self, fitted: Fitted) -> Score:
         return discounting_wild_rows(per_unit_of_treatment(fitted), fitted.study)

@@ -53,8 +53,8 @@ class VariesGivenControls(Varies):
         found = determined_by(population.controls, self.values[population.rows])
         if found is not None:
             raise OverlapError(
-                f"{label} is not identified: the {self.name} is a function of {found[0]}, up to "
-                f"{found[1]:.2%} of its variance. {self.remedy}"
+                f"{label} is not identified: the {self.name} is a function of {found.name}, up to "
+                f"{found.left:.2%} of its variance. {self.remedy}"
             )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,15 @@ _ACCIDENTS = 10  # an exact fit on this many rows may be chance
 _MOST_TRIED = 10
 
 
-def determined_by(controls: PilotControls, amount: np.ndarray) -> tuple[str, float] | None:
+class Cause(NamedTuple):
+    """What fixes a treatment, and the share of its variance that is left."""
+
+    name: str
+    left: float
+    everywhere: bool = True  # or only in the rows where that control is not zero
+
+
+def determined_by(controls: PilotControls, amount: np.ndarray) -> Cause | None:
     """Name what fixes the treatment, if anything does, and the share of variance that it leaves."""
     if controls.n < _SPARE_ROWS or not np.ptp(amount):
         return None
@@ -37,7 +46,7 @@ def _variance_left(residuals: np.ndarray, fitted: int) -> float:
     return float(residuals @ residuals / spare) if spare >= _SPARE_ROWS else np.inf
 
 
-def _additive(controls: PilotControls, amount: np.ndarray) -> tuple[str, float] | None:
+def _additive(controls: PilotControls, amount: np.ndarray) -> Cause | None:
     """A factor, a curve in one control or an index that fixes the treatment."""
     amount = (amount - amount.mean()) / amount.std()
     for term, codes in controls.levels():
@@ -45,7 +54,7 @@ def _additive(controls: PilotControls, amount: np.ndarray) -> tuple[str, float] 
         within = amount - (np.bincount(codes, amount) / sizes)[codes]
         left = _variance_left(within, len(sizes))
         if left < LEAST_VARIANCE:
-            return f"the levels of the control {term.label!r}", left
+            return Cause(f"the levels of the control {term.label!r}", left)
 
     rows = some_rows(controls.n, _ROWS)
     static, amount = observations(controls.static, rows), amount[rows] - amount[rows].mean()
@@ -58,7 +67,7 @@ def _additive(controls: PilotControls, amount: np.ndarray) -> tuple[str, float] 
         # Rows of one cluster are neighbours too, so the steps that are taken must be short.
         short = np.abs(steps).sum() < _SHORT_STEP * len(rank) * np.count_nonzero(steps)
         if short and noise < LEAST_VARIANCE * rank.var() and np.count_nonzero(rank) >= _SPARE_ROWS:
-            return controls.describe(column), noise / rank.var()
+            return Cause(controls.describe(column), noise / rank.var())
 
     columns = largest(by_mean[0], MOST_COLUMNS)
     if not len(columns):
@@ -72,12 +81,12 @@ def _additive(controls: PilotControls, amount: np.ndarray) -> tuple[str, float] 
     if left < LEAST_VARIANCE:
         sizes = np.abs(slopes) * values.std(axis=1)
         used = sizes > 0.02 * sizes.max()
-        return controls.combination(columns[used], sizes[used]), left
+        return Cause(controls.combination(columns[used], sizes[used]), left)
     return None
 
 
 @np.errstate(all="ignore")  # a log or a reciprocal that does not exist fits nothing
-def _stored_product(controls: PilotControls, amount: np.ndarray) -> tuple[str, float] | None:
+def _stored_product(controls: PilotControls, amount: np.ndarray) -> Cause | None:
     """Find a control that is linear in f, g and f·g, as Stata's `gen tx = t*x` would store it.
 
     Here f is a power or the log of the treatment, and g is another control or its reciprocal.
@@ -89,6 +98,7 @@ def _stored_product(controls: PilotControls, amount: np.ndarray) -> tuple[str, f
         return None
     partners = list(stored.items())
     partners += [(name, 1 / x) for name, x in products.items() if x.all()]
+    first_mask = len(partners)
     partners += [(name, 1.0 * (x != 0)) for name, x in products.items() if not x.all()]
     size = np.clip(_PROBE_CELLS // (len(products) * len(partners)), 60, _PROBE_ROWS)
     rows, names = some_rows(controls.n, size), list(products)
@@ -109,7 +119,8 @@ def _stored_product(controls: PilotControls, amount: np.ndarray) -> tuple[str, f
             share = _share_left(products[names[j]], f, values)
             if share < _EXACT:
                 controls_named = " and ".join(map(repr, dict.fromkeys([names[j], partner])))
-                return f"the control{'s' * (partner != names[j])} {controls_named}", share
+                name = f"the control{'s' * (partner != names[j])} {controls_named}"
+                return Cause(name, share, everywhere=i < first_mask or partner != names[j])
     return None
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import copy
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
 from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import take
 from rieszreg.dictionary.basis import Term
+from rieszreg.dictionary.learned import trending_units
 from rieszreg.dictionary.matrices import observations
 from rieszreg.exceptions import listing
 from rieszreg.learners.folds import combine
@@ -28,6 +31,19 @@ class PilotControls:
             self.static = observations(self.static, positions)
         self._basis = study.dictionary.static
         self.terms = self._basis.terms
+        units = trending_units(self._basis, study.effects)
+        self._trends = [term for term in self.terms if not units.isdisjoint(term.variables)]
+
+    def without_trends(self) -> PilotControls:
+        """Copy the controls, with zeros for the units' own lines. Those belong to the fixed
+        effects: a law that stays in force always parts the arms along a unit's time."""
+        if not self._trends:
+            return self
+        others, kept = copy(self), np.ones(self._basis.width)
+        for term in self._trends:
+            kept[self._basis.positions(term)] = 0
+        others.static = sparse.diags_array(kept, format="csc") @ self.static
+        return others
 
     @cached_property
     def _straight(self) -> np.ndarray:

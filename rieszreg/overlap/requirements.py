@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import level_codes, numbers, show
 from rieszreg.exceptions import OverlapError
 from rieszreg.learners.nuisances import Functional
-from rieszreg.overlap.amounts import determined_by
+from rieszreg.overlap.amounts import Cause, determined_by
 from rieszreg.overlap.arms import ArmSearch
 from rieszreg.overlap.controls import PilotControls
 from rieszreg.overlap.gaps import NEARLY_ALL, Gap, Need
@@ -26,7 +26,7 @@ class Population:
         self.study, self.rows, self.material = study, rows, material
         self.controls = PilotControls(study, rows)
         self._searches: dict[tuple[str, ...], ArmSearch] = {}
-        self._causes: dict[str, tuple[str, float] | None] = {}
+        self._causes: dict[str, Cause | None] = {}
 
     def search(self, needs: list[Need]) -> ArmSearch:
         key = tuple(need.label for need in needs)
@@ -34,10 +34,10 @@ class Population:
             positions = self.study.pilot_positions[self.rows]
             clusters = [cluster[positions] for cluster in self.study.clusters]
             arms = np.array([need.members for need in needs])
-            self._searches[key] = ArmSearch(self.controls, arms, clusters)
+            self._searches[key] = ArmSearch(self.controls.without_trends(), arms, clusters)
         return self._searches[key]
 
-    def cause_of(self, column: str) -> tuple[str, float] | None:
+    def cause_of(self, column: str) -> Cause | None:
         if column not in self._causes:
             self._causes[column] = determined_by(self.controls, numbers(self.controls.rows[column]))
         return self._causes[column]
@@ -92,7 +92,8 @@ class ArmsMeet:
         if gap.share >= NEARLY_ALL:
             remedy = (
                 "If it does decide the treatment, the arms never meet, and neither trim= nor "
-                "overlap weights, ato(d), can compare them."
+                "overlap weights, ato(d), can compare them. Where a group and a period decide it, "
+                "use did(), or absorb both, as in 'y ~ plr(d) | x | group + period'."
             )
         remedy = f"Drop that control if it restates the treatment or follows from it. {remedy}"
         if gap.threshold_in:
@@ -114,6 +115,7 @@ class Varies:
     name: str
     column: str
     remedy: str  # completes "... it as a term"
+    everywhere: bool = field(default=True, kw_only=True)  # or some rows are enough
 
     def check(self, population: Population, tilt: np.ndarray, label: str) -> None:
         name, amount = self.name, numbers(population.controls.rows[self.column])
@@ -123,10 +125,11 @@ class Varies:
                 "those rows."
             )
         found = population.cause_of(self.column)
-        if found is not None:
+        if found is not None and (found.everywhere or self.everywhere):
+            where = "all rows" if found.everywhere else "the rows where that is not zero"
             raise OverlapError(
-                f"{label} is not identified: {name!r} is a function of {found[0]} in "
-                f"all rows, up to {found[1]:.2%} of its variance, so it cannot change while "
+                f"{label} is not identified: {name!r} is a function of {found.name} in "
+                f"{where}, up to {found.left:.2%} of its variance, so it cannot change while "
                 "the controls stay fixed. Drop that control. If it is computed from "
                 f"{name}, {self.remedy} it as a term, such as I({name}**2), which moves with it."
             )

@@ -226,3 +226,15 @@ def test_ordinary_groups_pass(by):
     for seed in range(10):
         data = simulate_binary(2000, 4, selection=1.2, seed=seed).data
         check(f"y ~ ate(d, by={by}) | {CONTROLS}", data.assign(g=data.index % 25))
+
+
+def test_plr_needs_the_treatment_to_vary_in_some_rows_only():
+    # Each law is in force for a share of the year, and the stricter takes over from the other.
+    rng = np.random.default_rng(0)
+    strict = np.where(rng.random(1000) < 0.3, rng.choice([0.25, 0.5, 0.75, 1], 1000), 0)
+    lax = np.where(strict > 0, 1 - strict, rng.choice([0, 0.5, 1], 1000))
+    data = pd.DataFrame({"strict": strict, "lax": lax, "y": lax + 2 * strict})
+    data["y"] += rng.normal(0, 0.5, 1000)
+    assert dml("y ~ plr(lax) | strict", data).params.item() == pytest.approx(1, abs=0.12)
+    with pytest.raises(OverlapError, match="'strict' in the rows where that is not zero"):
+        dml("y ~ deriv(lax) | strict", data)
