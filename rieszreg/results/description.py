@@ -140,9 +140,7 @@ def describe(specification: Specification, pools: list[Pool]) -> Description:
                 "Errors are not clustered, since ",
                 VariableName(specification.panel),
                 " has too few levels.",
-                Advice(
-                    " Name the units with cluster=, or list them first among the fixed effects."
-                ),
+                Advice(" Name the units with cluster=."),
             )
         )
     if len(studies[0].clusters) < len(sampling.clusters) and not options.has_given_folds:

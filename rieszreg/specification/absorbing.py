@@ -15,7 +15,7 @@ from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.learners.folds import combine
 from rieszreg.learners.selectors import Selector
-from rieszreg.limits import MIN_ROWS, SMALL_LEVEL
+from rieszreg.limits import MIN_DEFAULT_CLUSTERS, MIN_ROWS, SMALL_LEVEL
 from rieszreg.specification.specification import Specification
 
 _MANY_LEVELS = 20
@@ -24,6 +24,12 @@ _MOST_DUMMIES = 2_000
 _SMALL_SHARE = 0.2  # of the rows
 _IDENTIFYING = 0.6  # levels for each row; a panel of two periods has half as many
 _FIRST_LOOK = 1_000  # rows
+_ROWS_OF_AN_ARM = 200
+_MOST_MARKERS = 4
+_YEARS = (1800, 2100)
+_NAMED_LIKE_TIME = re.compile(
+    r"(?i)(?<![a-z])(t|time|date|period|wave|year|yr|quarter|qtr|month|week|day)(?![a-z])"
+)
 _AS_FACTOR = re.compile(r"(?:C|factor)\((\w+)(?:,(?!.*levels *=).*)?\)")
 
 Term = tuple[str, ...]
@@ -84,6 +90,46 @@ def _check_ids_are_not_numbers(specification: Specification) -> None:
                 f"amount. For an effect of each {name}, write C({name}), or move it to a third "
                 f"part, as in 'y ~ plr(d) | x | {name}'. For a trend in it, write I({name})."
             )
+
+
+def _check_trends_are_of_factors(specification: Specification) -> None:
+    """Refuse state:year for two absorbed columns of numbers, which would multiply their codes."""
+    formula, sample = specification.formula, specification.sample
+    for term in formula.controls.terms:
+        parts = [formula.expressions.get(text) for text in term]
+        names = [part.label for part in parts if part is not None and part.plain]
+        if len(term) != 2 or len(set(names).intersection(specification.absorbed)) != 2:
+            continue
+        if not any(columns.is_labels(sample.column(name)) for name in names):
+            unit, time = sorted(names, key=lambda name: _is_time(sample, name))
+            raise FormulaError(
+                f"{unit!r} and {time!r} are fixed effects, but {unit}:{time} would multiply their "
+                f"codes. For a trend in each {unit}, write C({unit}):{time}. For an effect of each "
+                f"pair, write {unit}^{time} in the third part, and for the product, "
+                f"I({unit} * {time})."
+            )
+
+
+def _is_time(sample: Sample, name: str) -> bool:
+    """Tell whether a factor holds periods, by its name, its type or a range of years."""
+    if _NAMED_LIKE_TIME.search(name):
+        return True
+    levels = columns.levels(sample.column(name))
+    if levels.dtype.kind in "iuf":
+        return bool(_YEARS[0] <= levels.min() and levels.max() <= _YEARS[1])
+    return levels.dtype.kind in "Mm"
+
+
+def _units_among(sample: Sample, factors: Sequence[str]) -> str:
+    """Choose the factor to cluster by: the first with enough levels that does not hold periods.
+
+    Shocks and treatments last over time, so clusters of periods leave errors far too small.
+    """
+    for name in factors if len(factors) > 1 else ():
+        levels = columns.identifier_codes(sample.column(name), name).max() + 1
+        if levels >= MIN_DEFAULT_CLUSTERS and not _is_time(sample, name):
+            return name
+    return factors[0]
 
 
 def _names_units(sample: Sample, name: str, others: Sequence[str]) -> bool:
@@ -181,27 +227,51 @@ def _determine(sample: Sample, factors: Sequence[Expression], name: str) -> bool
     return not columns.varies_in_its_level(rows[name], combine(codes, sample.n)).any()
 
 
-def _two_way(specification: Specification, terms: dict[Term, list[Expression]]) -> list[Term]:
+def _markers(specification: Specification, name: str) -> dict[Term, list[Expression]]:
+    """Find the few controls with two values that best mark an arm of a binary treatment, as
+    `treated` and `post` do: each has one value in that arm, and often the other outside it."""
+    formula, sample = specification.formula, specification.sample
+    lone = {t: formula.expressions.get(t[0]) for t in formula.controls.terms if len(t) == 1}
+    plain = {t: e for t, e in lone.items() if e is not None and e.plain and e.label != name}
+    treatment = sample.column(name)
+    if not plain or any(len(columns.levels(part)) > 2 for part in (treatment[:100], treatment)):
+        return {}
+    arm = columns.identifier_codes(treatment, name)
+    arms = [np.flatnonzero(arm == code) for code in (0, 1)]
+    rows = np.sort(np.concatenate([own[:: 1 + len(own) // _ROWS_OF_AN_ARM] for own in arms]))
+    some = sample.subset(rows).gather(control.label for control in plain.values())
+    differing = {}
+    for term, control in plain.items():
+        values = np.asarray(some[control.label])
+        for own in (values[arm[rows] == code] for code in (0, 1)):
+            if (own == own[0]).all() and len(columns.levels(some[control.label])) == 2:
+                differing[term] = np.mean(values != own[0])
+    best = sorted(differing, key=differing.__getitem__, reverse=True)[:_MOST_MARKERS]
+    return {term: [plain[term]] for term in best}
+
+
+def _two_way(
+    specification: Specification, terms: dict[Term, list[Expression]], absorbed: Sequence[Term]
+) -> dict[Term, list[Expression]]:
     """Find two factors that fix a partialled-out treatment together, as states and years fix a law.
 
     Only their sum can be held fixed, so they must not interact. The finer comes first.
     """
     sample = specification.sample
-    plain = {term: parts[0] for term, parts in terms.items() if len(term) == 1}
-    if len(plain) < 2:
-        return []
     estimands = [e for call in specification.estimands() for e in call]
     partialled = [
         e.excluded[0] for e in estimands if e.excluded and not e.moves and e.takes_fixed_effects
     ]
     head = sample.subset(np.arange(min(sample.n, _FIRST_LOOK)))
     for name in dict.fromkeys(partialled):
-        for pair in combinations(plain, 2):
-            factors = [plain[term] for term in pair]
+        known = terms | _markers(specification, name)
+        for pair in combinations([t for t in known if len(t) == 1 and t not in absorbed], 2):
+            factors = [known[term][0] for term in pair]
             together = _determine(head, factors, name) and _determine(sample, factors, name)
             if together and not any(_determine(sample, [factor], name) for factor in factors):
-                return sorted(pair, key=lambda term: -len(_level_sizes(sample, terms[term])))
-    return []
+                finer = sorted(pair, key=lambda term: -len(_level_sizes(sample, known[term])))
+                return {term: known[term] for term in finer}
+    return {}
 
 
 def _absorbing_controls(specification: Specification) -> Specification:
@@ -210,9 +280,12 @@ def _absorbing_controls(specification: Specification) -> Specification:
     Those with large levels stay in the dictionary too, so that an effect may vary with them.
     """
     formula = specification.formula
-    terms = {} if specification.options.dictionary == "as_written" else _factor_terms(specification)
+    if specification.options.dictionary == "as_written":
+        return specification
+    terms = _factor_terms(specification)
     small, large = _crowded(specification, terms)
-    small += _two_way(specification, {term: terms[term] for term in terms if term not in small})
+    two_way = _two_way(specification, terms, small)
+    terms, small = terms | two_way, [*small, *two_way]
     if not small and not large:
         return specification
     estimands = [estimand for call in specification.estimands() for estimand in call]
@@ -227,12 +300,13 @@ def _absorbing_controls(specification: Specification) -> Specification:
     others = [set(term) for term in formula.controls.terms if term not in chosen]
     gone = [t for t in (small if moved else small + large) if not any(set(t) < o for o in others)]
     left = {term: kept for term, kept in formula.controls.terms.items() if term not in gone}
+    candidates = [*specification.absorbed, *labels[: len({*small, *large})]]
     return replace(
         specification,
         formula=replace(formula, controls=replace(formula.controls, terms=left)),
         sample=sample,
         absorbed=tuple(dict.fromkeys([*specification.absorbed, *labels])),
-        panel=specification.panel or (labels[0] if small else None),
+        panel=_units_among(sample, candidates) if small or specification.absorbed else None,
     )
 
 
@@ -240,6 +314,9 @@ def absorbing(specification: Specification) -> Specification:
     """Settle the fixed effects: those of the formula's third part, and those among its controls."""
     _check_ids_are_not_numbers(specification)
     if specification.absorbed:
+        _check_trends_are_of_factors(specification)
+        units = _units_among(specification.sample, specification.absorbed)
+        specification = replace(specification, panel=units)
         for call in specification.estimands():
             for estimand in call:
                 estimand.check_takes_fixed_effects(specification.sample)

@@ -215,5 +215,4 @@ def bind(
     sample = with_values(sample, [e for call in formula.calls for e in call.variable_options])
     sample, absorbed = with_factors(sample, formula.absorbed)
     specification = Specification(formula, options, sample, weights, clusters, dropped, events)
-    panel = next(iter(absorbed), None)
-    return replace(specification, absorbed=absorbed, panel=panel, unclustered=cluster is False)
+    return replace(specification, absorbed=absorbed, unclustered=cluster is False)

@@ -3,6 +3,7 @@
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import patsy
 import pytest
 import statsmodels.formula.api as smf
 
@@ -37,7 +38,7 @@ def test_singletons_are_dropped_until_none_is_left():
 
 def test_the_first_factor_clusters_where_it_has_enough_levels():
     assert dml("y ~ plr(t) | 1 | unit + year", PANEL).table_facts["Clusters"] == "100"
-    assert "Errors are not clustered" in text_of(dml("y ~ plr(t) | 1 | year + unit", PANEL))
+    assert "Errors are not clustered" in text_of(dml("y ~ plr(t) | 1 | year", PANEL))
     assert dml("y ~ plr(t) | 1 | unit", PANEL, cluster=False).cov_type == "robust"
 
 
@@ -168,3 +169,72 @@ def test_too_many_totals_are_refused(monkeypatch):
     monkeypatch.setattr("rieszreg.crossfit.within.MAX_TOTALS", 100)
     with pytest.raises(SizeError, match="past the limit of 100"):
         dml("y ~ plr(t) | x | unit", PANEL, **QUICK)
+
+
+def with_a_law(units=30, periods=24):
+    """A law stays in force in two units of three, and the shocks last."""
+    data, rng = make_panel(units, periods), np.random.default_rng(1)
+    first = np.where(np.arange(units) % 3, rng.integers(4, periods - 4, units), periods)
+    law = 1 * (data.year >= first[data.unit])
+    shocks = 0.3 * rng.normal(size=(units, periods)).cumsum(axis=1).ravel()
+    return data.assign(law=law, y=law + shocks + 0.2 * data.level * data.year + data.x)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "1 | year + unit",
+        "1 | census + unit",
+        "1 | when + unit",
+        "1 | half + year + unit",
+        "C(unit) | year",
+        "C(year) + C(unit)",
+    ],
+)
+def test_units_are_the_clusters_wherever_they_are_listed(rest):
+    data = with_a_law(22, 24)
+    days = pd.Timestamp("2020-01-01") + pd.to_timedelta(data.year, "D")
+    data = data.assign(census=1980 + data.year, when=days, half=data.unit % 2)
+    expected = dml("y ~ plr(law) | 1 | unit + year", data)
+    found = dml(f"y ~ plr(law) | {rest}", data)
+    assert found.table_facts["Clusters"] == "22"
+    assert found.bse.item() == pytest.approx(expected.bse.item(), rel=0.01)
+
+
+def test_two_treated_units_are_refused_in_either_order():
+    data = PANEL.assign(law=(PANEL.unit < 2) & (PANEL.year > 2))
+    with pytest.raises(DataError, match="Too few clusters"):
+        dml("y ~ plr(law) | 1 | year + unit", data)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "plr(law) | x + C(unit):year | unit + year",
+        "ate(law) | x + C(unit):year | unit + year",
+        "plr(law) | x + C(unit) * year + C(year)",
+    ],
+)
+def test_a_law_that_stays_in_force_takes_a_trend_for_each_unit(rest):
+    data = with_a_law()
+    design = patsy.dmatrix("law + x + C(unit) * year + C(year)", data, return_type="dataframe")
+    ols = pd.Series(np.linalg.lstsq(design, data.y, rcond=None)[0], design.columns)
+    found = dml(f"y ~ {rest}", data)
+    assert found.params.item() == pytest.approx(ols["law"], abs=found.bse.item())
+    assert found.bse.item() < 0.25
+    assert "unit = " not in text_of(found)
+
+
+def test_a_product_of_the_codes_of_two_fixed_effects_is_refused():
+    with pytest.raises(FormulaError, match=r"write C\(unit\):year"):
+        dml("y ~ plr(t) | year:unit | unit + year", PANEL)
+
+
+@pytest.mark.parametrize("time", ["post", "C(year)"])
+def test_two_dummies_that_fix_the_treatment_give_the_textbook_regression(time):
+    data = PANEL.assign(treated=1 * (PANEL.level > 0), post=1 * (PANEL.year > 2))
+    data = data.assign(law=data.treated * data.post)
+    ols = smf.ols(f"y ~ law + treated + {time}", data).fit(cov_type="HC1")
+    found = dml(f"y ~ plr(law) | treated + {time}", data)
+    assert found.params.item() == pytest.approx(ols.params["law"])
+    assert found.bse.item() == pytest.approx(ols.bse["law"], rel=0.01)
