@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from rieszreg.data.columns import Values, show
 from rieszreg.dictionary.matrices import Matrix, dense, one_hot
 
 _CHUNK_CELLS = 1 << 19
+_SPARSE_COST = 100  # of a term in a sparse product, beside one in a dense product
 _MANY_ROWS = 50_000
 _FEW_DF = 20
 _PLENTY_OF_DF = 300
@@ -46,6 +48,17 @@ class Sampling:
     def cluster_counts(self) -> list[int]:
         return [int(cluster.max()) + 1 for cluster in self.clusters]
 
+    def of(self, rows: np.ndarray) -> Sampling:
+        """Keep some rows. Weights are not rescaled, nor clusters renumbered."""
+        return replace(
+            self,
+            n=len(rows),
+            weights=None if self.weights is None else self.weights[rows],
+            clusters=tuple(cluster[rows] for cluster in self.clusters),
+            index=None if self.index is None else self.index[rows],
+            cluster_columns=tuple((name, values[rows]) for name, values in self.cluster_columns),
+        )
+
     @property
     def df(self) -> float:
         return min(self.cluster_counts) - 1.0 if self.clusters else np.inf
@@ -62,15 +75,11 @@ class Correction:
     variance: float = 0.0  # that the pseudo-events add
     bias: float = 0.0  # the largest that tests and intervals must allow for
 
-    def inflate(self, totals: np.ndarray, way: int, start: int = 0, count: float = np.inf) -> None:
-        """Scale in place the influence of the units from `start` on.
-
-        The factors take the place of count / (count − 1), which the covariance applies later.
-        """
+    def inflate(self, totals: np.ndarray, way: int) -> None:
+        """Scale in place each unit's influence."""
         if way in self.factors:
             units, factor = self.factors[way]
-            span = slice(*units.searchsorted([start, start + len(totals)]))
-            totals[units[span] - start] *= factor[span] * np.sqrt(1 - 1 / count)
+            totals[units] *= factor
 
 
 @dataclass(frozen=True)
@@ -95,20 +104,19 @@ class Estimates:
 
     def influence(self, rows: slice) -> np.ndarray:
         """Give the influence of some rows, over (k, rows)."""
-        return self._mixed(lambda part: part[:, rows])
+        taken = [(mix, dense(part[:, rows])) for mix, part in self.parts]
+        first, *rest = (part if mix is None else mix @ part for mix, part in taken)
+        return sum(rest, first)
 
     def line(self, j: int) -> np.ndarray:
         """Give the influence of every row on the j-th estimate."""
         lines = (dense(part[[j]])[0] if mix is None else mix[j] @ part for mix, part in self.parts)
         return np.sum(list(lines), axis=0)
 
-    def cluster_totals(self, membership: Matrix) -> np.ndarray:
-        return self._mixed(lambda part: part @ membership)
-
-    def _mixed(self, take: Callable[[Matrix], Matrix]) -> np.ndarray:
-        taken = [(mix, dense(take(part))) for mix, part in self.parts]
-        first, *rest = (part if mix is None else mix @ part for mix, part in taken)
-        return sum(rest, first)
+    @property
+    def is_sparse(self) -> bool:
+        (mix, part), *others = self.parts
+        return mix is None and not others and sparse.issparse(part)
 
 
 def sparse_rows(rows: Sequence[np.ndarray], values: Sequence[np.ndarray], n: int) -> Matrix:
@@ -129,40 +137,88 @@ def corrections_of(groups: Sequence[Estimates]) -> list[Correction]:
     return [c for group in groups for c in group.corrections or [Correction()] * len(group.values)]
 
 
-def _chunks(groups: Sequence[Estimates], n: int) -> Iterator[np.ndarray]:
+def _joined(groups: Sequence[Estimates]) -> list[Estimates]:
+    """Join the influence of neighbouring sparse groups, since each use of one reads every row."""
+    joined = []
+    for is_sparse, neighbours in groupby(groups, lambda group: group.is_sparse):
+        run = list(neighbours)
+        if is_sparse and len(run) > 1:
+            part = sparse.vstack([sparse.csr_array(g.parts[0][1]) for g in run], format="csr")
+            run = [Estimates(np.hstack([g.by_repeat for g in run]), [(None, part)])]
+        joined += run
+    return joined
+
+
+def influence_chunks(groups: Sequence[Estimates], n: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield spans of the n rows, each with its influence over (every estimate, rows)."""
     by_row = [
         Estimates(g.by_repeat, [(m, p.tocsc() if sparse.issparse(p) else p) for m, p in g.parts])
-        for g in groups
+        for g in _joined(groups)
     ]
     size = max(_CHUNK_CELLS // sum(g.by_repeat.shape[1] for g in groups), 1024)
-    corrections = corrections_of(groups)
     for start in range(0, n, size):
-        chunk = np.concatenate([group.influence(slice(start, start + size)) for group in by_row])
-        for line, correction in zip(chunk, corrections, strict=True):
-            correction.inflate(line, 0, start, n)
-        yield chunk
+        span = slice(start, start + size)
+        yield span, np.concatenate([group.influence(span) for group in by_row])
 
 
-def _effective_df(squares: Iterable[np.ndarray]) -> np.ndarray:
-    second, fourth = np.sum([[s.sum(axis=1), np.einsum("ij,ij->i", s, s)] for s in squares], axis=0)
-    return np.maximum(2 * second**2 / np.where(fourth > 0, fourth, 1.0), 2.0)
+def _added_factors(corrections: Sequence[Correction], way: int, units: int) -> Matrix:
+    """Give the jackknife's factors less one, over (estimates, units).
+
+    They take the place of units / (units − 1), which the covariance applies later.
+    """
+    own = [each.factors.get(way, (np.arange(0), np.ones(0))) for each in corrections]
+    added = [factor * np.sqrt(1 - 1 / units) - 1 for _, factor in own]
+    return sparse_rows([where for where, _ in own], added, units)
 
 
-def _moments(chunks: Callable[[], Iterable[np.ndarray]], units: int, support: np.ndarray) -> Spread:
-    covariance = np.zeros((len(support), len(support)))
-    fourth = np.zeros(len(support))
-    for chunk in chunks():
-        covariance += chunk @ chunk.T
-        squares = chunk * chunk
-        fourth += np.einsum("ij,ij->i", squares, squares)
-    variance = np.diag(covariance)
-    df = 2 * variance**2 / np.where(fourth > 0, fourth, 1.0)
+def _chunks(groups: Sequence[Estimates], added: Matrix) -> Iterator[Matrix]:
+    """Yield the corrected influence of some units at a time, or of all if it is sparse enough."""
+    k, units = added.shape
+    if len(groups) == 1 and groups[0].is_sparse:
+        part = sparse.csr_array(groups[0].parts[0][1])
+        shared = np.bincount(part.indices).astype(float)
+        if _SPARSE_COST * (shared @ shared) < k * (k + _SPARSE_COST) * units:
+            yield part + part * added if added.nnz else part
+            return
+    by_unit = added.tocsc() if added.nnz else None
+    for span, chunk in influence_chunks(groups, units):
+        yield chunk if by_unit is None else chunk + chunk * dense(by_unit[:, span])
+
+
+def _powers(chunk: Matrix, ceiling: np.ndarray | None = None) -> np.ndarray:
+    """Give each line's Σa² and Σa⁴, with every a² capped at the line's ceiling."""
+    if sparse.issparse(chunk):
+        lines = np.split(chunk.data[None], chunk.indptr[1:-1], axis=1)
+        ceilings = [None] * len(lines) if ceiling is None else list(ceiling[:, None])
+        return np.hstack([_powers(line, top) for line, top in zip(lines, ceilings, strict=True)])
+    squares = chunk * chunk
+    if ceiling is not None:
+        np.minimum(squares, ceiling[:, None], out=squares)
+    return np.array([squares.sum(axis=1), np.einsum("ij,ij->i", squares, squares)])
+
+
+def _effective_df(powers: np.ndarray) -> np.ndarray:
+    second, fourth = powers
+    return 2 * second**2 / np.where(fourth > 0, fourth, 1.0)
+
+
+def _moments(groups: Sequence[Estimates], added: Matrix, support: np.ndarray | None) -> Spread:
+    """`support` counts the units that each estimate rests on: by default, those with influence."""
+    k, units = added.shape
+    covariance, powers, counts = np.zeros((k, k)), np.zeros((2, k)), np.zeros(k)
+    for chunk in _chunks(groups, added):
+        covariance += dense(chunk @ chunk.T)
+        powers += _powers(chunk)
+        if support is None:
+            counts += (chunk != 0).sum(axis=1)
+    df = _effective_df(powers)
     concentration = 2 / np.where(df > 0, df, np.inf)
     if df.min() < _PLENTY_OF_DF:
         # An outlier inflates the standard error along with the estimate, so it needs no heavier
         # tails as well. Capping it leaves the count of rows that the design rests on.
-        ceiling = _OUTLIER**2 * (variance / np.maximum(support, 1))[:, None]
-        df = _effective_df(np.minimum(chunk * chunk, ceiling) for chunk in chunks())
+        ceiling = _OUTLIER**2 * powers[0] / np.maximum(counts if support is None else support, 1)
+        capped = np.sum([_powers(chunk, ceiling) for chunk in _chunks(groups, added)], axis=0)
+        df = np.maximum(_effective_df(capped), 2.0)
     return Spread(covariance * units / max(units - 1, 1), df, concentration)
 
 
@@ -175,17 +231,21 @@ def _from_windows(part: Matrix, starts: np.ndarray) -> Spread:
     for i, j in np.argwhere(np.tril(low < high)):
         a, b = (lines[k][low[i, j] - starts[k] : high[i, j] - starts[k]] for k in (i, j))
         covariance[i, j] = covariance[j, i] = a @ b
-    df = np.hstack([_effective_df([line[None] ** 2]) for line in lines])
+    df = np.maximum(_effective_df(_powers(part)), 2.0)
     return Spread(covariance * n / (n - 1), df, 2 / df)
 
 
 def _clustered(groups: Sequence[Estimates], cluster: np.ndarray, way: int) -> Spread:
     count = int(cluster.max()) + 1
-    membership = one_hot(cluster, count).T
-    totals = np.concatenate([group.cluster_totals(membership) for group in groups])
-    for line, correction in zip(totals, corrections_of(groups), strict=True):
-        correction.inflate(line, way, count=count)
-    return _moments(lambda: [totals], count, np.count_nonzero(totals, axis=1))
+    membership, joined = one_hot(cluster, count).T, _joined(groups)
+    totals: dict[int, Matrix] = {}  # many estimates may share a part
+    for key, part in {id(part): part for group in joined for _, part in group.parts}.items():
+        if sparse.issparse(part):
+            totals[key] = part @ membership
+        else:
+            totals[key] = np.array([np.bincount(cluster, line) for line in part])
+    summed = [Estimates(g.by_repeat, [(mix, totals[id(p)]) for mix, p in g.parts]) for g in joined]
+    return _moments(summed, _added_factors(corrections_of(groups), way, count), None)
 
 
 def _from_sampling(groups: Sequence[Estimates], sampling: Sampling) -> Spread:
@@ -196,7 +256,8 @@ def _from_sampling(groups: Sequence[Estimates], sampling: Sampling) -> Spread:
             if spread.effective_df.min() >= _PLENTY_OF_DF:
                 return spread
         support = [np.full(len(g.values), n) if g.support is None else g.support for g in groups]
-        return _moments(lambda: _chunks(groups, n), n, np.concatenate(support))
+        added = _added_factors(corrections_of(groups), 0, n)
+        return _moments(_joined(groups), added, np.concatenate(support))
     ways = [_clustered(groups, cluster, way) for way, cluster in enumerate(sampling.clusters)]
     if len(ways) == 1:
         return ways[0]

@@ -14,6 +14,7 @@ from rieszreg.crossfit.second_stage import arm_codes
 from rieszreg.crossfit.study import Blocks
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.functionals.estimand import Fitted
+from rieszreg.inference.influence import influence_chunks
 from rieszreg.inference.scores import averaged
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.nuisances import Nuisance
@@ -21,7 +22,6 @@ from rieszreg.results.assembly import Assembly
 
 INFLUENTIAL_ROWS = 10
 _QUANTILES = {"min": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "max": 1}
-_CHUNK_CELLS = 1 << 22
 _FIT_BINS = 20
 
 
@@ -91,15 +91,14 @@ def influential_rows(assembly: Assembly, index: pd.Index) -> pd.DataFrame:
     """Give the rows that move some reported estimate by the most standard errors."""
     reported, se = assembly.panel(), assembly.inference.se
     se = np.where(se > 0, se, np.inf)[reported]
-    size, found = max(_CHUNK_CELLS // len(assembly.labels), 1024), []
-    for start in range(0, len(index), size):
-        span = slice(start, start + size)
-        influence = np.concatenate([group.influence(span) for group in assembly.groups])[reported]
+    found = []
+    for span, every in influence_chunks(assembly.groups, len(index)):
+        influence = every[reported]
         relative = np.abs(influence) / se[:, None]
         for row in np.argsort(-relative.max(axis=0), kind="stable")[:INFLUENTIAL_ROWS]:
             k = relative[:, row].argmax()
             label, change = assembly.labels[reported[k]].text, -influence[k, row]
-            found.append((start + row, label, change, change / se[k]))
+            found.append((span.start + row, label, change, change / se[k]))
     found.sort(key=lambda entry: -abs(entry[-1]))
     table = pd.DataFrame(found[:INFLUENTIAL_ROWS], columns=["row", "of", "change", "in_se"])
     rows = index[table.pop("row").to_numpy()]

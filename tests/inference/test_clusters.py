@@ -9,6 +9,7 @@ from scipy import stats
 from statsmodels.regression.linear_model import WLS
 
 from rieszreg import DataError, Lasso, dml
+from rieszreg.inference import influence
 
 FORMULA = "y ~ ate(d) | x"
 
@@ -106,3 +107,20 @@ def test_a_curve_along_a_trait_of_the_clusters_pools_several_of_them(call):
     band = dml(f"lcrmrte ~ {call} | lpolpc", panel, cluster="county", repeats=1).band()
     assert band["point"].max() > 4
     assert band["se"].max() < 2 * panel["lcrmrte"].std()
+
+
+@pytest.mark.parametrize("cluster", [None, "town", ["town", "year"]])
+def test_sparse_influences_have_the_covariance_of_dense_ones(monkeypatch, cluster):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"d": rng.integers(2, size=3000), "w": rng.lognormal(size=3000)})
+    data = data.assign(town=np.arange(3000) // 10, year=rng.integers(40, size=3000))
+    data = data.assign(g=data.town % 12, y=rng.standard_t(3, 3000))
+
+    def fit(cost):
+        monkeypatch.setattr(influence, "_SPARSE_COST", cost)
+        options = {"cluster": cluster, "weights": "w", "repeats": 1}
+        return dml("y ~ ate(d, by=g) + att(d, by=g) | 1", data, **options)
+
+    found, expected = fit(0), fit(float("inf"))
+    np.testing.assert_allclose(found.cov_params(), expected.cov_params(), atol=1e-12)
+    np.testing.assert_allclose(found.df, expected.df)

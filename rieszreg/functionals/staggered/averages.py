@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -31,6 +31,13 @@ Shares = Mapping[Cell, float]
 class Average(NamedTuple):
     groups: np.ndarray  # the codes of the by= groups with enough treated rows, or 0 for all rows
     estimates: Estimates
+
+
+class _Total(NamedTuple):
+    """The score of one average, to which its cells are added."""
+
+    score: Score
+    reach: np.ndarray | None  # the slots that it is over, in order, if not all
 
 
 def effective_count(weights: np.ndarray, clusters: list[np.ndarray]) -> float:
@@ -65,43 +72,49 @@ class Averages:
 
     @cached_property
     def _slots(self) -> Sampling:
-        whole, heads = self.sampling, self._heads
-        return replace(
-            whole,
-            n=len(heads),
-            weights=None if whole.weights is None else whole.weights[heads],
-            clusters=tuple(cluster[heads] for cluster in whole.clusters),
-            index=None if whole.index is None else whole.index[heads],
-            cluster_columns=tuple((name, v[heads]) for name, v in whole.cluster_columns),
-        )
+        return self.sampling.of(self._heads)
+
+    def _reach(self, cells: Shares) -> np.ndarray | None:
+        """Give the slots that these cells can touch, or None for all.
+
+        A cross-section's are the rows of the cells' periods, which are few of a long series.
+        """
+        timing = self.comparisons.timing
+        periods = {period for cell in cells for period in (cell.base, cell.period)}
+        if timing.unit is not None or 2 * len(periods) > len(timing.periods):
+            return None
+        return np.sort(np.concatenate([timing.by_period[t] for t in periods]), kind="stable")
 
     def of(self, wanted: Mapping[str, Shares], overall: str = "") -> dict[str, Average]:
         """Estimate each named average, in the groups where it rests on enough treated rows."""
         found = {}
-        for name, score in self._scores(wanted):
-            tilt = self.localization.tilt
-            score = score if tilt is None else score.times(tilt[self._heads])
-            average = self._mean(name, score, strict=name == overall)
+        for name, total in self._totals(wanted):
+            average = self._mean(name, total, strict=name == overall)
             if average is not None:
                 found[name] = average
         return found
 
-    def _scores(self, wanted: Mapping[str, Shares]) -> Iterator[tuple[str, Score]]:
-        repeats, n, names = len(self.comparisons.splits), self._slots.n, list(wanted)
-        size = max(_MOST_NUMBERS // ((repeats + 2) * n), 1)
-        for start in range(0, len(names), size):
-            scores, takers = {}, defaultdict(list)
-            for name in names[start : start + size]:
+    def _totals(self, wanted: Mapping[str, Shares]) -> Iterator[tuple[str, _Total]]:
+        repeats, names = len(self.comparisons.splits), deque(wanted)
+        while names:
+            totals, takers, held = {}, defaultdict(list), 0
+            while names and held < _MOST_NUMBERS:
+                name = names.popleft()
+                reach = self._reach(wanted[name])
+                n = self._slots.n if reach is None else len(reach)
                 outcome = np.zeros(n) if len(wanted[name]) == 1 else None
                 zeros = np.zeros((repeats, n)), np.zeros((1, n))
-                scores[name] = Score(*zeros, outcome=outcome, representer=np.zeros(n))
+                totals[name] = _Total(
+                    Score(*zeros, outcome=outcome, representer=np.zeros(n)), reach
+                )
+                held += (repeats + 2) * n
                 for cell, share in wanted[name].items():
-                    takers[cell].append((scores[name], share))
+                    takers[cell].append((totals[name], share))
             for fit in self.comparisons.fit(takers):
                 self._add(fit, takers[fit.cell])
-            yield from scores.items()
+            yield from totals.items()
 
-    def _add(self, fit: CellFit, takers: list[tuple[Score, float]]) -> None:
+    def _add(self, fit: CellFit, takers: list[tuple[_Total, float]]) -> None:
         terms = [(fit.treated, fit.outcome, fit.effects, 1.0)]
         for arm in fit.arms:
             alpha = arm.part.sign * arm.alpha
@@ -110,8 +123,9 @@ class Averages:
             cancels = self.sampling.clusters and arm.part.arm.endswith("before")
             terms.append((arm.part, arm.outcome, alpha * residuals, 0.0 if cancels else alpha))
         for part, outcome, numerator, representer in terms:
-            slots = self._slot[part.rows]
-            for score, share in takers:
+            own = self._slot[part.rows]
+            for (score, reach), share in takers:
+                slots = own if reach is None else reach.searchsorted(own)
                 assert score.denominator is not None and score.representer is not None
                 for total, values in zip(score.numerator, numerator, strict=True):
                     total[slots] += share * values
@@ -130,28 +144,42 @@ class Averages:
         count = effective_count(weights, [cluster[rows] for cluster in whole.clusters])
         return float(np.sqrt(count / (count - 1))) if count > 1.5 else 1.0
 
-    def _is_measurable(self, masses: np.ndarray, strict: bool) -> bool:
-        clusters = self._slots.clusters
-        if not has_enough(masses != 0, clusters):
-            return False
-        # Where one cluster holds nearly all, the overall effect is refused later, by its name.
-        largest = max((np.bincount(cluster, masses).max() for cluster in clusters), default=0.0)
-        return strict or largest <= DOMINANT * masses.sum()
-
-    def _mean(self, name: str, score: Score, strict: bool) -> Average | None:
-        by, slots = self.localization.by, self._slots
-        codes = np.zeros(slots.n, int) if by is None else by.codes[self._heads]
-        masses, labels = slots.weighted(score.masses), self.localization.group_labels
-        enough = [self._is_measurable(masses * (codes == i), strict) for i in range(len(labels))]
-        groups = np.flatnonzero(enough)
+    def _mean(self, name: str, total: _Total, strict: bool) -> Average | None:
+        (score, reach), local = total, self.localization
+        slots, heads = self._slots, self._heads
+        if reach is not None:
+            slots, heads = slots.of(reach), heads[reach]
+        if local.tilt is not None:
+            score = score.times(local.tilt[heads])
+        codes = np.zeros(slots.n, int) if local.by is None else local.by.codes[heads]
+        masses, labels = slots.weighted(score.masses), local.group_labels
+        treated = np.flatnonzero(masses)
+        members = (treated[codes[treated] == i] for i in range(len(labels)))
+        groups = np.flatnonzero([_is_measurable(masses, slots, own, strict) for own in members])
         if not len(groups):
             return None
-        if by is None:
+        if local.by is None:
             estimates = overall_mean(score, slots, name)
         else:
             codes = np.where(np.isin(codes, groups), np.searchsorted(groups, codes), -1)
             estimates = group_means(score, slots, codes, [f"{name}, {labels[i]}" for i in groups])
         part = sparse.csr_array(estimates.parts[0][1])
-        entries = part.data, self._heads[part.indices], part.indptr
+        entries = part.data, heads[part.indices], part.indptr
         on_rows = sparse.csr_array(entries, shape=(len(groups), self.sampling.n))
-        return Average(groups, replace(estimates, parts=[(None, on_rows)]))
+        corrections = estimates.corrections
+        if not slots.clusters:  # their units are then slots, and must become rows
+            corrections = [
+                replace(c, factors={way: (heads[u], f) for way, (u, f) in c.factors.items()})
+                for c in corrections
+            ]
+        return Average(groups, replace(estimates, parts=[(None, on_rows)], corrections=corrections))
+
+
+def _is_measurable(masses: np.ndarray, slots: Sampling, own: np.ndarray, strict: bool) -> bool:
+    """Judge the average over some treated slots, which are given by position."""
+    masses, clusters = masses[own], [cluster[own] for cluster in slots.clusters]
+    if not len(own) or not has_enough(masses != 0, clusters):
+        return False
+    # Where one cluster holds nearly all, the overall effect is refused later, by its name.
+    largest = max((np.bincount(cluster, masses).max() for cluster in clusters), default=0.0)
+    return strict or largest <= DOMINANT * masses.sum()
