@@ -68,6 +68,19 @@ def _score_blocks(learned: list[Learned], train: np.ndarray, blocks: Blocks) -> 
     return _side_by_side(_score(learned, train, block, fold) for block, fold in blocks)
 
 
+def _without_unused_columns(
+    study: Study, functions: dict[Nuisance, FittedFunction]
+) -> tuple[Study, dict[Nuisance, FittedFunction]]:
+    """Spare a pass the columns that no lasso selected. The pilot's are already built."""
+    linear = {key: f for key, f in functions.items() if isinstance(f, LinearFunction)}
+    if study.fits_in_pilot or not linear or len(linear) < len(functions):
+        return study, functions
+    used = np.any([f.coefficients.any(axis=0) for f in linear.values()], axis=0)
+    dictionary, left = study.dictionary.narrowed(used)
+    narrow = {key: replace(f, coefficients=f.coefficients[:, left]) for key, f in linear.items()}
+    return replace(study, dictionary=dictionary), dict(narrow)
+
+
 def _sum(
     dictionary: Dictionary, nuisances: list[Nuisance], folds: int, n: int, blocks: Blocks
 ) -> Sums:
@@ -180,8 +193,10 @@ class CrossFitter:
         return functions
 
     def _held_out(self, split: Split, functions: dict[Nuisance, FittedFunction]) -> Scored:
+        study, functions = _without_unused_columns(self.study, functions)
         learned = [(each, functions[each], applied) for each, applied in self.wanted.items()]
-        return _side_by_side(self._pass(partial(_score_blocks, learned, split.train), split.fold))
+        scoring = partial(_score_blocks, learned, split.train)
+        return _side_by_side(replace(self, study=study)._pass(scoring, split.fold))
 
     def _clipped(self, split: Split, scored: Scored) -> Scored:
         for i, nuisance in enumerate(self.wanted):

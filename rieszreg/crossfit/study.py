@@ -53,6 +53,10 @@ class Study:
     def pilot(self) -> Block:
         return Block(self.dictionary, self.pilot_rows, self.weight)
 
+    @property
+    def fits_in_pilot(self) -> bool:
+        return len(self.pilot_positions) == self.sample.n
+
     def release(self) -> None:
         """Free the pilot's matrices, which are built again when they are needed."""
         self.__dict__.pop("pilot", None)
@@ -113,7 +117,7 @@ class Study:
 
         The function may be sent to other processes, so it must not hold the study.
         """
-        if len(self.pilot_positions) == self.sample.n:
+        if self.fits_in_pilot:
             return iter([function([(self.pilot, passed)])])
         on_rows = partial(_on_blocks, function, self.dictionary, self.weight)
         return self.sample.assign({_PASSED: passed}).map(on_rows, [*self.reads, _PASSED])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import combinations, product
@@ -227,6 +228,21 @@ class Basis:
             if abs(values[a] @ values[b]) > (1 - 1e-12) * size[a] * size[b]:
                 self._original[self._original == max(a, b)] = min(a, b)
         return self._original != np.arange(len(values))
+
+    def narrowed(self, kept: np.ndarray) -> Basis:
+        """Copy the basis with just the marked dense columns, for `matrix` to evaluate no others."""
+        narrow = copy(self)
+        narrow._live = self._live.copy()
+        narrow._live[self._live] = kept
+        narrow._width = int(kept.sum())
+        needed, placements = narrow._live.copy(), []
+        for placed in reversed(self._placed.values()):
+            if needed[placed.span].any():
+                placements.append(placed)
+                if placed.against is not None:
+                    needed[placed.against] = True
+        narrow._placed = {placed.term: placed for placed in reversed(placements)}
+        return narrow
 
     def forget_pilot(self) -> None:
         del self._pilot, self._values

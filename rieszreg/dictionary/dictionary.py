@@ -113,6 +113,19 @@ class Dictionary:
         kept = ~chosen | (moving == 0)
         return replace(self, pairs=self.pairs[kept], free=self.free[kept])
 
+    def narrowed(self, used: np.ndarray) -> tuple[Dictionary, np.ndarray]:
+        """Copy the dictionary without the dense static columns that no used column holds.
+
+        The second result marks the columns that are left.
+        """
+        moving, static = self.pairs.T
+        needed = np.arange(self.static.width) >= self.static.dense_width
+        needed[0] = needed[static[used]] = True
+        left = needed[static]
+        pairs = np.column_stack([moving, np.cumsum(needed)[static] - 1])[left]
+        basis = self.static.narrowed(needed[: self.static.dense_width])
+        return replace(self, static=basis, pairs=pairs, free=self.free[left]), left
+
     def names(self) -> list[str]:
         moving, static = self.moving.names(), self.static.names()
         return [

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import pytest
 
 from rieszreg import dml
 from rieszreg.crossfit.passes import CrossFitter
+from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import dense
 from rieszreg.functionals.definition import OUTCOME
 from rieszreg.inference import influence
@@ -52,6 +54,25 @@ def fit_in_pieces(monkeypatch, data, case, partition, block):
         patch.setattr(CrossFitter, "sums", lambda *given: calls.append(given[:2]) or sums(*given))
         results = dml(formula, data, context={"other": data[data.x1 > 0]}, repeats=1, **options)
     return results, *calls[0]
+
+
+@pytest.mark.parametrize("rest", ["", " + C(many)", " | many"])
+def test_scoring_only_the_selected_columns_changes_no_score(monkeypatch, data, rest):
+    monkeypatch.setattr("rieszreg.specification.absorbing._MANY_LEVELS", ROWS)
+    noise = pd.DataFrame(np.random.default_rng(1).standard_normal((ROWS, 8))).add_prefix("z")
+    formula = f"y ~ ate(d) | I(x1**2) + x1 + x1:x2 + bs(x2, df=4) + {' + '.join(noise)}{rest}"
+    fit = partial(dml, formula, data.join(noise), dictionary="linear", repeats=1)
+    shares, narrowed = [], Dictionary.narrowed
+
+    def recorded(dictionary, used):
+        shares.append(narrowed(dictionary, used)[1].mean())
+        return narrowed(dictionary, used)
+
+    monkeypatch.setattr(Dictionary, "narrowed", recorded)
+    scores = fit().scores
+    assert 0 < min(shares) < 1
+    monkeypatch.setattr(Dictionary, "narrowed", lambda whole, used: (whole, used | True))
+    np.testing.assert_allclose(scores, fit().scores, atol=1e-9)
 
 
 @pytest.mark.parametrize("case", CASES)
