@@ -15,6 +15,7 @@ MARKERS = ["o", "s", "^", "D", "v"]
 GUIDE: dict[str, Any] = {"color": "0.4", "linewidth": 0.7, "zorder": 1}
 # Text properties under which "$5 to $10" is not mathematics.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MOST_PANELS = 12
 _LEGEND: dict[str, Any] = {"fontsize": "small", "edgecolor": "none", "borderaxespad": 0.2}
 
 
@@ -26,6 +27,29 @@ def axes(ax: Axes | None, height: float) -> Axes:
         _, ax = pyplot.subplots(figsize=(6.0, height), layout="constrained")
         ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def panels(ax: Axes | None, names: Sequence[str], height: float) -> list[Axes] | None:
+    """Give axes for each name: new ones, or those that an earlier call made beside `ax`.
+
+    Give None where they must share: on the user's own axes, or if they are too many.
+    """
+    keys = [f"panel {name}" for name in names]
+    if ax is not None:
+        made = {each.get_gid(): each for each in ax.figure.axes}
+        return [made[key] for key in keys] if set(keys) <= set(made) else None
+    if not 1 < len(names) <= _MOST_PANELS:
+        return None
+    from matplotlib import pyplot
+
+    across = 1 if len(names) <= 3 else 2
+    down = -(-len(names) // across)
+    figure = pyplot.figure(figsize=(1 + 5 * across, height * down), layout="constrained")
+    for position, key in enumerate(keys, 1):
+        figure.add_subplot(down, across, position, gid=key).spines[["top", "right"]].set_visible(
+            False
+        )
+    return figure.axes
 
 
 def add_legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str]) -> float:

@@ -48,6 +48,7 @@ _ABOVE = 230  # Unicode's class of the marks above a letter, which replace its d
 
 # A character with the accents that follow it, or the first of a pair that TeX would join.
 _SPECIAL = re.compile(r".[\u0300-\u036f]+|-(?=-)|,(?=,)|[^A-Za-z0-9 .,:;!?()+=/@-]")
+_MINUS = re.compile(r"(?<![^ (\[=])-(?=\d)")  # as in "time -3", but not in "18-24"
 _LONG_WORD = 16
 _PIECE = re.compile(r"\w{0,16}\W*")
 
@@ -108,7 +109,7 @@ def escape_latex(text: str) -> str:
     if isinstance(text, Latex):
         return one_line(text.source)
     words = []
-    for word in unicodedata.normalize("NFC", one_line(text)).split(" "):
+    for word in _MINUS.sub("−", unicodedata.normalize("NFC", one_line(text))).split(" "):
         pieces = _PIECE.findall(word) if len(word) > _LONG_WORD else [word]
         escaped = [_SPECIAL.sub(_latex_character, piece) for piece in pieces if piece]
         words.append(r"\allowbreak{}".join(escaped))

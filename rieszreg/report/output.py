@@ -15,6 +15,8 @@ from rieszreg.report.numbers import Number
 from rieszreg.report.tabular import TEXT_WIDTH, Cell, Tabular, page_html, wrap
 
 _SUFFIXES = [".tex", ".html", ".md", ".txt", ".csv", ".xlsx"]
+_LINES_PER_PAGE = 40
+_NOTE_WIDTH = 90  # characters of small type on a line
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,14 +37,23 @@ class Table:
         return "\n".join([*wrap(self.caption, width), "=" * width, *lines, "=" * width, *notes])
 
     def as_latex(self) -> str:
-        """Give a fragment that needs only booktabs: a `table` float if there is a caption."""
-        body = self._tabular.as_latex(self.notes)
+        """Give a fragment that needs only booktabs: a `table` float if there is a caption.
+
+        A table too long for a page continues in further parts.
+        """
+        note_lines = sum(len(wrap(note, _NOTE_WIDTH)) for note in self.notes)
+        *earlier, last = self._tabular.pages(_LINES_PER_PAGE, note_lines)
+        parts = [*(page.as_latex() for page in earlier), last.as_latex(self.notes)]
         if not self.caption:
-            return body
+            return "\n\\medskip\n".join(parts)
         caption = rf"\caption{{{escape_latex(self.caption)}}}"
         label = rf"\label{{{self.label}}}" if self.label else ""
-        opening = [r"\begin{table}[htbp]", r"\centering", caption + label, r"\smallskip"]
-        return "\n".join([*opening, body, r"\end{table}"])
+        titles = [caption + label] + [r"\tablename~\thetable{} (continued)\par"] * len(earlier)
+        lines = []
+        for title, part in zip(titles, parts, strict=True):
+            lines += [r"\begin{table}[htbp]", r"\centering", title, r"\smallskip"]
+            lines += [part, r"\end{table}"]
+        return "\n".join(lines)
 
     def as_html(self) -> str:
         """Give an HTML fragment, which is also what a notebook shows."""

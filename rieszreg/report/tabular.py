@@ -1,10 +1,13 @@
 """Rows of formatted cells, laid out as text, Markdown, HTML or LaTeX."""
 
+from __future__ import annotations
+
+import math
 import re
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from string import Template
 
 from rieszreg.report.escape import escape_html, escape_latex, escape_markdown, one_line
@@ -130,6 +133,31 @@ class Tabular:
                 lines.append(f'<tr style="background:none">{cells}</tr>')
             lines.append(f"</{tag}>")
         return "\n".join([*lines, "</table>"])
+
+    def pages(self, most: int, below: int) -> list[Tabular]:
+        """Cut the rows into parts of about `most` lines, each under the header.
+
+        The last has the footer, and leaves room for `below` more lines.
+        """
+        room = max(most - len(self.header), 1)
+        length = len(self.body) + len(self.footer) + below
+        size = length / math.ceil(length / room or 1)
+        starts = [0]
+        for i in range(1, len(self.body)):
+            if i >= size * len(starts) and self._opens_an_entry(i):
+                starts.append(i)
+        *earlier, last = (self.body[a:b] for a, b in pairwise([*starts, len(self.body)]))
+        return [
+            *(replace(self, body=body, footer=()) for body in earlier),
+            replace(self, body=last),
+        ]
+
+    def _opens_an_entry(self, i: int) -> bool:
+        """Tell whether a row of the body heads a panel, or has its standard errors below it."""
+        before, label, after = (self.body[min(j, len(self.body) - 1)][0] for j in (i - 1, i, i + 1))
+        if isinstance(before, Span):
+            return False
+        return isinstance(label, Span) or after == "" or all(row[0] != "" for row in self.body)
 
     def as_latex(self, notes: Sequence[str] = (), *, panel: bool = False) -> str:
         """Give a booktabs table and its notes. A `panel` has small type and fills the line."""

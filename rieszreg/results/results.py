@@ -15,6 +15,7 @@ from rieszreg.functionals.ratios import FIRST_STAGE
 from rieszreg.functionals.staggered.pools import BY_COHORT, BY_EVENT_TIME, BY_PERIOD, GROUP_TIME
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.scores import averaged
+from rieszreg.report import canvas
 from rieszreg.report.interop import TableColumn
 from rieszreg.report.summary import Summary
 from rieszreg.results import curves, nuisances, panels, reporting
@@ -255,9 +256,26 @@ class Results(Parameters):
         """Draw a curve with both bands and the data's density, or else a forest plot.
 
         For one `rd`, draw binned means and the line on each side. On axes that hold another
-        result, it is drawn beside that one, with `label` in the legend.
+        result, it is drawn beside that one, with `label` in the legend. Up to 12 outcomes get a
+        panel each, of which the first is returned.
         """
-        return curves.plot(self._fit, alpha, ax, bandwidth, smoothness, label, color)
+        rows = len(self.params) / len(self._specification.outcomes)
+        binned = any(pool.estimand.is_local for pool in self._pools)
+        height = 3.0 if binned or len(self._fit.on_curve) else 1.2 + 0.32 * rows
+        drawn = [
+            curves.plot(fit, alpha, panel, bandwidth, smoothness, label, color)
+            for fit, panel in self._in_panels(ax, height)
+        ]
+        return drawn[0]
+
+    def _in_panels(self, ax: Axes | None, height: float) -> list[tuple[AssembledFit, Axes | None]]:
+        """Pair each outcome with axes of its own, since their units differ."""
+        made = canvas.panels(ax, list(self._specification.outcomes.values()), height)
+        if made is None:
+            return [(self._fit, ax)]
+        return [
+            (own._fit, panel) for own, panel in zip(self.by_outcome.values(), made, strict=True)
+        ]
 
     def distribution(self, alpha: float = 0.05) -> pd.DataFrame:
         """For `qte` and `qtt`: give each arm's P(Y ≤ point), with limits as in `band()`."""
@@ -272,7 +290,9 @@ class Results(Parameters):
         color: Any = None,
     ) -> Axes:
         """For `qte` and `qtt`: draw each arm's distribution function with both bands."""
-        return plot_distributions(self._fit, alpha, ax, label, color)
+        pairs = self._in_panels(ax, height=3.0)
+        drawn = [plot_distributions(fit, alpha, panel, label, color) for fit, panel in pairs]
+        return drawn[0]
 
     def _table_columns(self, alpha: float) -> list[TableColumn]:
         return reporting.table_columns(self._fit, alpha)
