@@ -264,6 +264,9 @@ class Expression:
             self.variables = tuple(dict.fromkeys(binder.variables.values()))
             self.outside_objects, self.compared = list(binder.objects.values()), binder.compared
 
+    def __repr__(self) -> str:
+        return self.label
+
     @classmethod
     def column(cls, name: str) -> Expression:
         return cls(identifier(name), Scope([name]))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rieszreg.data import columns
 from rieszreg.data.columns import show
 from rieszreg.exceptions import DataError, FormulaError, listing
 from rieszreg.formula.expression import Expression
@@ -34,6 +35,14 @@ from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, MIN_ROWS
 def _from_treatment(
     data: Inputs, d: Any, ref: Any, period: np.ndarray, time: str, owner: str | None
 ) -> np.ndarray:
+    name = data.name(d)
+    values = data.sample.column(name)
+    if not columns.is_labels(values) and len(columns.levels(values)) > 2:
+        raise DataError(
+            f"{data.call} needs {name!r} to have two levels, but it has "
+            f"{len(columns.levels(values)):,} values. If it is the first treated period, "
+            f"write did(adoption={name}, ...). If it is an amount, write did({name} > 0, ...)."
+        )
     arms = data.arms(d)
     level, _, _ = arms.pair(ref, data.call)
     on = indicator(arms.name, level)(data.sample.gather([arms.name])) > 0

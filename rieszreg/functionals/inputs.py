@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,11 @@ from rieszreg.learners.nuisances import PerRow
 from rieszreg.limits import MAX_ARMS, MAX_NUMERIC_ARMS
 
 _RESOLUTION = 1e-7
-_NO_AND_YES = [("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("0", "1")]
+_OFF_AND_ON = [("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("0", "1")]
+_OFF_AND_ON += [("before", "after"), ("pre", "post")]
+_UNTREATED = re.compile(
+    r"(control|comparison|placebo|(un|no[nt]?)[ _-]?treat(ed|ment))([ _]group)?"
+)
 
 
 @dataclass(frozen=True)
@@ -81,14 +86,36 @@ class Inputs:
                 return name, indicator(name, level), label
         elif ref is not None:
             raise FormulaError(
-                f"In {self.call}, ref= needs a treatment with two levels. Remove it."
+                f"In {self.call}, ref= needs a treatment with two levels. Remove it.{_stray(ref)}"
             )
         return name, lambda rows: columns.numbers(rows[name]), ""
+
+
+def _stray(ref: Any) -> str:
+    """Explain a column that was taken for ref=, as the second one is in ate(a, b)."""
+    if not isinstance(ref, Expression):
+        return ""
+    return (
+        f" An extra argument is read as ref=. For groups, write by={ref.label}; a control goes "
+        "after the '|', and another treatment in a call of its own, as in ate(a) + ate(b)."
+    )
 
 
 def indicator(name: str, level: object) -> PerRow:
     among = pd.Index([level])
     return lambda rows: columns.codes(rows[name], among) + 1.0
+
+
+def in_order_of_words(levels: pd.Index) -> pd.Index | None:
+    """Order labels that say which comes first: no and yes, pre and post, a control and others."""
+    by_word = {folded(level): level for level in levels}
+    for words in _OFF_AND_ON:
+        if set(words) == set(by_word) and len(levels) == 2:
+            return pd.Index([by_word[word] for word in words])
+    untreated = [level for level in levels if _UNTREATED.fullmatch(folded(level))]
+    if len(untreated) == 1:
+        return pd.Index([*untreated, *levels.drop(untreated)])
+    return None
 
 
 def _one_level(name: str, level: object) -> DataError:
@@ -129,10 +156,9 @@ class Arms:
         if not labelled:
             return cls(name, levels, ordered=True)
         # Words outrank an order: surveys code 1 = yes and 2 = no, and read_stata keeps that order.
-        by_word = {folded(level): level for level in levels}
-        for words in _NO_AND_YES:
-            if set(words) == set(by_word):
-                return cls(name, pd.Index([by_word[word] for word in words]), ordered=True)
+        worded = in_order_of_words(levels)
+        if worded is not None:
+            return cls(name, worded, ordered=True)
         if not values.ordered and levels.dtype.kind in "biuf":
             return cls(name, levels.sort_values(), ordered=True)
         return cls(name, levels, ordered=bool(values.ordered))
@@ -150,7 +176,7 @@ class Arms:
             if folded(show(level)) == wanted or (np.isscalar(ref) and level == ref):
                 return level
         hint = suggest(wanted, map(show, self.levels))
-        raise DataError(f"ref={wanted!r} is not a level of {self.name!r}. {hint}")
+        raise DataError(f"ref={wanted!r} is not a level of {self.name!r}. {hint}{_stray(ref)}")
 
     def contrasts(self, ref: Any) -> list[tuple[Any, Any, str]]:
         """Give (level, reference, label) for each other level. "1 vs 0" alone needs no label."""

@@ -16,7 +16,6 @@ from rieszreg.data.columns import show
 from rieszreg.data.sample import Sample
 from rieszreg.exceptions import DataError, FormulaError, OverlapError, listing
 from rieszreg.formula.expression import Expression
-from rieszreg.formula.text import split
 from rieszreg.functionals.definition import nuisances_of
 from rieszreg.functionals.estimand import Estimand, Fitted, Pool
 from rieszreg.functionals.first_stage import MUST_VARY, Combining, FirstStage
@@ -200,11 +199,6 @@ def pliv(data: Inputs, d: Any, *instruments: Any, ref: Any = None) -> list[Estim
     """The coefficient is θ in Y = θ·D + g(X) + noise, where the noise is unrelated to the
     instruments at given controls X."""
     name, amount, label = data.amount(d, ref, binary=False)
-    if name not in data.sample.source.names and len(split(name, "+")) > 1:
-        raise FormulaError(
-            f"{data.call} takes one treatment, but + lists several, as it does for instruments. "
-            f"For the effect of their sum, write I({name})."
-        )
     if not instruments:
         raise FormulaError(
             f"{data.call} needs an instrument after the treatment, as in pliv({name}, z1, z2). "

@@ -15,6 +15,8 @@ from rieszreg.formula.text import identifier, parse_python
 from rieszreg.functionals.registry import COLUMN_PARAMETERS
 from rieszreg.specification.formula import BoundCall, BoundFormula
 
+_ROLES = {"d": "treatment", "treatment": "treatment", "z": "instrument"}
+
 
 def _key(node: ast.AST) -> str:
     """Give one key to an expression, however it is spaced, and with or without I()."""
@@ -58,7 +60,19 @@ class _Substitution(ast.NodeTransformer):
         return written
 
 
-def _as_columns(call: BoundCall, derived: dict[str, Expression]) -> BoundCall:
+def _check_is_one_variable(call: BoundCall, role: str, value: Expression, scope: Scope) -> None:
+    """Refuse a + b, which lists two variables everywhere else in a formula."""
+    node = parse_python(value.text)
+    if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)):
+        return
+    if all(Expression(ast.unparse(side), scope).variables for side in (node.left, node.right)):
+        raise FormulaError(
+            f"{call.label} takes one {role}, but + lists several. For their sum, write "
+            f"I({value.label}). Calls can be joined, as in ate(a) + ate(b)."
+        )
+
+
+def _as_columns(call: BoundCall, derived: dict[str, Expression], scope: Scope) -> BoundCall:
     """The call with a column for each expression that must be one, which joins `derived`."""
     if call.entry.written is not None:
         return call
@@ -70,6 +84,8 @@ def _as_columns(call: BoundCall, derived: dict[str, Expression]) -> BoundCall:
         first = next((e for e in derived.values() if _key(parse_python(e.text)) == key), value)
         if parameter not in COLUMN_PARAMETERS and first.label not in derived:
             return value
+        if parameter in _ROLES:
+            _check_is_one_variable(call, _ROLES[parameter], value, scope)
         derived[first.label] = first
         return Expression.column(first.label)
 
@@ -82,11 +98,11 @@ def _as_columns(call: BoundCall, derived: dict[str, Expression]) -> BoundCall:
 def with_derived_columns(formula: BoundFormula) -> tuple[BoundFormula, list[Expression]]:
     """Rewrite the formula in the new columns, and give the expressions that make them."""
     derived: dict[str, Expression] = {}
-    calls = [_as_columns(call, derived) for call in formula.calls]
+    calls = [_as_columns(call, derived, formula.scope) for call in formula.calls]
     if not derived:
         return formula, []
     # A deriv in the same expression must move the new column too, wherever it stands.
-    calls = [_as_columns(call, derived) for call in calls]
+    calls = [_as_columns(call, derived, formula.scope) for call in calls]
     scope = replace(formula.scope, columns=dict.fromkeys([*formula.scope.columns, *derived]))
     rewrite = _Substitution(derived, scope)
     for i, call in enumerate(calls):

@@ -117,7 +117,7 @@ BAD_COLUMNS = {
     "wide letters": ("g", one_changed("g", "ｗｅｓｔ"), "'g'.*typography"),
     "a full stop": ("g", one_changed("g", "west."), r"'west\.'.*typography"),
     "typeset minus": ("x", [f"{x:.3f}".replace("-", "−") for x in DATA.x], "such as '−"),
-    "no order": ("d", np.where(DATA.d, "treated", "untreated"), "'d'.*no order.*ref="),
+    "no order": ("d", np.where(DATA.d, "cash", "voucher"), "'d'.*no order.*ref="),
     "one level": ("d", 1, "'d' has one level"),
     "small arm": ("d", ROW < 3, "d = 1 has 3"),
     "infinite control": ("x", one_changed("x", np.inf).astype(float), "'x' holds infinite"),

@@ -11,6 +11,7 @@ import pandas as pd
 from rieszreg.data import columns
 from rieszreg.data.columns import Values, folded, show
 from rieszreg.exceptions import DataError, listing
+from rieszreg.functionals.inputs import in_order_of_words
 
 _YEAR_FIRST = re.compile(r"(\d{4})[\W_]*([qmhw]?)(\d{1,2})")
 _MONTHS_IN = {"": 1, "m": 1, "q": 3, "h": 6}
@@ -53,6 +54,9 @@ def _is_text(levels: pd.Index) -> bool:
 def read_periods(values: Values, name: str) -> tuple[pd.Index, np.ndarray]:
     """Give the periods in order, and each row's position among them."""
     periods = columns.levels(values)
+    worded = in_order_of_words(periods) if _is_text(periods) else None
+    if worded is not None:
+        return worded, columns.codes(values, worded)
     if not columns.is_labels(values) or values.ordered:
         return periods, columns.codes(values, periods)
     if not _is_text(periods):
