@@ -52,7 +52,7 @@ class DML(Portable):
                 code, so never pass untrusted text.
             data: A pandas, polars, pyarrow or Dask frame, or a dict of columns.
             cluster: A column name or an array, or a list of two for two-way clusters. The default
-                is the first fixed effect, which `False` turns off.
+                is the absorbed units, which `False` turns off.
             weights: Sampling weights, as a column name or an array. Their scale does not matter.
             missing: `"drop"` rows with a missing value in a used column, or `"raise"`.
                 `"indicator"` keeps those that lack only controls, with a dummy for each gap.

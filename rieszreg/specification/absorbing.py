@@ -30,6 +30,7 @@ _YEARS = (1800, 2100)
 _NAMED_LIKE_TIME = re.compile(
     r"(?i)(?<![a-z])(t|time|date|period|wave|year|yr|quarter|qtr|month|week|day)(?![a-z])"
 )
+_NAMED_LIKE_CODES = re.compile(r"(?i).*((?<!a)id|code|fips)")  # but not "paid"
 _AS_FACTOR = re.compile(r"(?:C|factor)\((\w+)(?:,(?!.*levels *=).*)?\)")
 
 Term = tuple[str, ...]
@@ -75,18 +76,30 @@ def without_singletons(specification: Specification) -> Specification:
     return specification.keeping(kept, "singletons")
 
 
+def _numbers_units(specification: Specification, name: str) -> bool:
+    """Tell whether a column of numbers repeats as units do. One of digits as text is absorbed."""
+    formula, sample = specification.formula, specification.sample
+    others = [*formula.variables_of(formula.controls.terms), *specification.absorbed]
+    return name not in sample.source.text and _names_units(sample, name, others)
+
+
 def _check_ids_are_not_numbers(specification: Specification) -> None:
-    formula = specification.formula
+    formula, sample = specification.formula, specification.sample
     for term in formula.controls.terms:
         control = formula.expressions.get(term[0])
         if len(term) > 1 or control is None or not control.plain:
             continue
         name = control.label
-        if name not in specification.clusters or name in specification.absorbed:
+        is_cluster = name in specification.clusters
+        is_suspect = control.text in formula.controls.named and _NAMED_LIKE_CODES.fullmatch(name)
+        if name in specification.absorbed or not (is_cluster or is_suspect):
             continue
-        if not columns.is_labels(specification.sample.column(name)):
+        if columns.is_labels(sample.column(name)):
+            continue
+        if is_cluster or _numbers_units(specification, name):
+            role = "names the clusters" if is_cluster else "numbers a panel's units"
             raise FormulaError(
-                f"{name!r} names the clusters, but among the controls it would be read as an "
+                f"{name!r} {role}, but among the controls it would be read as an "
                 f"amount. For an effect of each {name}, write C({name}), or move it to a third "
                 f"part, as in 'y ~ plr(d) | x | {name}'. For a trend in it, write I({name})."
             )
