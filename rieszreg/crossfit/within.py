@@ -127,11 +127,11 @@ class Within:
         self.of_columns = effects.solve(into_levels @ totals)
         self.of_targets = effects.solve(into_levels @ own)
         # Residuals sum to zero in a whole level, so only the factors that folds split need theirs.
-        is_whole = cells.codes[0].max() == effects.factors[0].max()
-        first = int(is_whole * (cells.codes[0].max() + 1))
-        crossed = effects.by_row(cells.of_rows[:, int(is_whole) :] - first)
-        left = totals[first:] - crossed @ self.of_columns
-        own_left = own[first:] - crossed @ self.of_targets
+        is_whole = bool(cells.codes[0].max() + 1 == effects.finest)
+        first = effects.finest * is_whole
+        crossed = effects.crossed(cells.of_rows[:, int(is_whole) :] - first, not is_whole)
+        left = totals[first:] - crossed @ self.of_columns[first:]
+        own_left = own[first:] - crossed @ self.of_targets[first:]
         sizes = np.einsum("kjj->j", grams)
         dictionary = self.study.dictionary
         is_regression = np.array([[isinstance(each, Regression)] for each in self.nuisances])
@@ -139,9 +139,14 @@ class Within:
             held = np.flatnonzero(cells.fold == k)
             raw, cut = totals[held], held[held >= first] - first
             a, c = self.of_columns[cells.level[held]], self.of_targets[cells.level[held]]
-            removed = raw.T @ a + a[held >= first].T @ left[cut]
+            whole = len(held) - len(cut)
+            if is_whole:  # the fold's own levels are all that its other cells meet
+                reaching, met = effects.reaching(held[:whole]), cells.level[held[whole:]] - first
+                left[cut] -= (reaching @ a[:whole])[met]
+                own_left[cut] -= (reaching @ c[:whole])[met]
+            removed = raw.T @ a + a[whole:].T @ left[cut]
             gram -= (removed + removed.T) / 2
-            moments[:, k] -= c.T @ raw + own_left[cut].T @ a[held >= first]
+            moments[:, k] -= c.T @ raw + own_left[cut].T @ a[whole:]
             # Of a column that the fixed effects span, only rounding is left. A functional that
             # moves it keeps its moment, so that the solver finds that it has no representer.
             spanned = gram.diagonal() <= _ROUNDING * sizes

@@ -75,43 +75,48 @@ class FixedEffects:
     def count(self) -> int:
         return int(self.levels[:, -1].max()) + 1
 
-    def by_row(self, cells: np.ndarray) -> sparse.csr_array:
-        """Give `crossed` with an entry for each row, which is quicker to make and to use once."""
-        members = dummies(cells, self.weights, int(cells.max(initial=-1)) + 1).tocsr()
-        factors = self.levels.shape[1]
-        values, levels = np.repeat(members.data, factors), self.levels[members.indices].ravel()
-        entries = values, levels, members.indptr.astype(np.intp) * factors
-        return sparse.csr_array(entries, shape=(members.shape[0], self.count))
+    @cached_property
+    def finest(self) -> int:
+        """The number of levels of the finest factor."""
+        return int(self.factors[0].max()) + 1
 
-    def crossed(self, cells: np.ndarray) -> Any:
+    def crossed(self, cells: np.ndarray, with_finest: bool = True) -> Any:
         """Give the weight that other dummies share with each level, over (cells, levels).
 
-        It is dense where the rows fill much of it, as a panel's do.
+        It is dense where the rows fill much of it, as a panel's do. Otherwise it has an entry for
+        each row, which is quicker to make and to use once.
         """
-        count = int(cells.max(initial=-1)) + 1
-        size = count * self.count
-        if not 0 < size <= _DENSE * len(cells):
-            shared = self.by_row(cells)
-            shared.sum_duplicates()
-            return shared
-        shared = np.zeros(size)
-        for cell, level in product(cells.T, self.levels.T):
-            shared += np.bincount(cell * self.count + level, self.weights, size)
-        return shared.reshape(count, self.count)
+        levels = self.levels if with_finest else self.levels[:, 1:] - self.finest
+        count, width = int(cells.max(initial=-1)) + 1, int(levels.max(initial=-1)) + 1
+        if count * width <= _DENSE * len(cells):
+            shared = np.zeros(count * width)
+            for cell, level in product(cells.T, levels.T):
+                shared += np.bincount(cell * width + level, self.weights, len(shared))
+            return shared.reshape(count, width)
+        members, factors = dummies(cells, self.weights, count).tocsr(), levels.shape[1]
+        values, columns = np.repeat(members.data, factors), levels[members.indices].ravel()
+        entries = values, columns, members.indptr.astype(np.intp) * factors
+        return sparse.csr_array(entries, shape=(count, width))
 
     @cached_property
     def _blocks(self) -> tuple[np.ndarray, Any, Any]:
         """D′WD is kept as its diagonal, and the other factors' columns above and below."""
         mass = np.concatenate([np.bincount(codes, self.weights) for codes in self.factors])
-        finest = int(self.factors[0].max()) + 1
-        others = self.crossed(self.levels[:, 1:] - finest)
-        return mass[:, None], others[:, :finest].T, others[:, finest:]
+        others = self.crossed(self.levels[:, 1:] - self.finest)
+        if sparse.issparse(others):
+            others.sum_duplicates()
+        return mass[:, None], others[:, : self.finest].T, others[:, self.finest :]
+
+    def reaching(self, levels: np.ndarray) -> Any:
+        """Give the weight that some of the finest levels share with the other factors' levels,
+        over (those others, `levels`)."""
+        return self._blocks[1][levels].T
 
     @cached_property
     def _inverse(self) -> np.ndarray:
         """Rank is judged against the levels' weights, since a nested factor leaves nothing."""
         mass, shared, own = self._blocks
-        first, rest = np.split(mass, [shared.shape[0]])
+        first, rest = np.split(mass, [self.finest])
         schur = (own - shared.T @ (shared * (1 / first))) @ np.eye(len(rest))
         roots, vectors = np.linalg.eigh(schur / np.sqrt(rest * rest.T))
         vectors = vectors[:, roots > _NULL] / np.sqrt(rest)
@@ -120,21 +125,22 @@ class FixedEffects:
     def solve(self, totals: np.ndarray) -> np.ndarray:
         """Give effects A with D′WD·A = totals. Both are over (levels, columns)."""
         mass, shared, own = self._blocks
-        finest = shared.shape[0]
-        effects = totals / mass
+        finest, effects = self.finest, totals / mass
         if own.shape[0]:
             right = totals[finest:] - shared.T @ effects[:finest]
             if own.shape[0] <= _FEW_LEVELS:
                 effects[finest:] = self._inverse @ right
             else:
                 effects[finest:] = self._iterate(right, np.einsum("lc,lc->c", totals, effects))
-            effects[:finest] -= shared @ effects[finest:] / mass[:finest]
+            carried = shared @ effects[finest:]
+            carried /= mass[:finest]
+            effects[:finest] -= carried
         return effects
 
     def _iterate(self, right: np.ndarray, size: np.ndarray) -> np.ndarray:
         """Run conjugate gradients on all columns at once, until each is solved beside its size."""
         mass, shared, own = self._blocks
-        first, rest = np.split(mass, [shared.shape[0]])
+        first, rest = np.split(mass, [self.finest])
         solution, left, direction = np.zeros_like(right), right.copy(), right / rest
         error = np.einsum("lc,lc->c", left, direction)
         for _ in range(_MOST_STEPS):

@@ -86,8 +86,10 @@ def test_unpenalized_controls_give_the_within_regression():
     assert result.bse.item() == pytest.approx(peer.se()["t"], rel=0.05)
 
 
+@pytest.mark.parametrize("entries", [0, 100], ids=["sparse", "dense"])
 @pytest.mark.parametrize("cluster", ["unit", "shop"], ids=["whole levels", "split levels"])
-def test_each_folds_regression_is_least_squares_on_demeaned_columns(cluster):
+def test_each_folds_regression_is_least_squares_on_demeaned_columns(monkeypatch, cluster, entries):
+    monkeypatch.setattr("rieszreg.solvers.effects._DENSE", entries)
     data = PANEL.assign(fold=PANEL[cluster] % 3)
     options = UNPENALIZED | {"weights": "w", "folds": "fold", "cluster": cluster}
     result = dml("y ~ ate(d) | x | unit + year", data, **options)
