@@ -304,7 +304,8 @@ class Pool:
         scores = [scoring(member) for member in self.members]
         total, n = scores[0], self.sampling.n
         if len(scores) > 1 or self.members[0].study.positions is not None:
-            total = added_up(scores, [member.study.own(np.arange(n)) for member in self.members], n)
+            every = np.arange(n)
+            total = added_up(scores, [member.study.own(every) for member in self.members], n)
         tilt = self.estimand.localization.tilt
         return total if tilt is None else total.times(tilt)
 

@@ -16,6 +16,7 @@ import scipy.linalg
 from scipy.optimize import minimize_scalar
 
 from rieszreg.dictionary.matrices import lengths, one_hot, pseudo_inverse
+from rieszreg.learners.folds import combine
 from rieszreg.solvers.screening import critical_value
 
 FEW_INSTRUMENTS = 10  # up to this many are combined by least squares alone
@@ -35,8 +36,7 @@ class Grouping:
     def every(cls, clusters: Sequence[np.ndarray]) -> list[Grouping]:
         ways = [cls(1.0, pd.factorize(cluster)[0]) for cluster in clusters]
         if len(clusters) == 2:
-            first, second = clusters
-            ways.append(cls(-1.0, pd.factorize(first * (second.max() + 1) + second)[0]))
+            ways.append(cls(-1.0, combine(clusters, len(clusters[0]))))
         return ways or [cls(1.0, None)]
 
     def totals(self, matrix: np.ndarray, values: np.ndarray) -> np.ndarray:

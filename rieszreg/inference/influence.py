@@ -13,6 +13,7 @@ from scipy import sparse
 
 from rieszreg.data.columns import Values, show
 from rieszreg.dictionary.matrices import Matrix, dense, one_hot
+from rieszreg.learners.folds import combine
 
 _CHUNK_CELLS = 1 << 19
 _SPARSE_COST = 100  # of a term in a sparse product, beside one in a dense product
@@ -112,6 +113,14 @@ class Estimates:
         """Give the influence of every row on the j-th estimate."""
         lines = (dense(part[[j]])[0] if mix is None else mix[j] @ part for mix, part in self.parts)
         return np.sum(list(lines), axis=0)
+
+    def compact(self) -> Estimates:
+        """Store as sparse any part that is mostly zeros, as that of one event time is."""
+        parts = list(self.parts)
+        for i, (mix, part) in enumerate(parts):
+            if not sparse.issparse(part) and 4 * np.count_nonzero(part) < part.size:
+                parts[i] = mix, sparse.csr_array(part)
+        return replace(self, parts=parts)
 
     @property
     def is_sparse(self) -> bool:
@@ -261,8 +270,7 @@ def _from_sampling(groups: Sequence[Estimates], sampling: Sampling) -> Spread:
     ways = [_clustered(groups, cluster, way) for way, cluster in enumerate(sampling.clusters)]
     if len(ways) == 1:
         return ways[0]
-    first, second = sampling.clusters
-    both = _clustered(groups, pd.factorize(first * (second.max() + 1) + second)[0], way=2)
+    both = _clustered(groups, combine(sampling.clusters, sampling.n), way=2)
     covariance = ways[0].covariance + ways[1].covariance - both.covariance
     size = np.sqrt(np.diag(both.covariance))
     size = np.where(size > 0, size, 1.0)

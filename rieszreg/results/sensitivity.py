@@ -261,9 +261,10 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
             if estimand not in moments:
                 moments[estimand] = estimand.second_moments(member, refine)
             squares, rows = _rows_of_scale(member, tilt, moments[estimand])
-            scale += study.spread(rows, n)
-            noise += study.spread(squares, n)
-            count += study.spread(tilt > 0, n)
+            own = slice(None) if study.positions is None else study.positions
+            scale[:, own] += rows
+            noise[:, own] += squares
+            count[own] += tilt > 0
         section, below = pool.averages(), score.denominator
         stage = Estimates(
             np.ones_like(section.estimates.by_repeat),
@@ -274,10 +275,10 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
             assert section.denominators is not None
             # The noise of the first stage enters on its own, and so not through the scale.
             stage, below = section.denominators.estimates, _group_means(pool, score.masses)[None]
-        estimates.append(section.estimates)
+        estimates.append(section.estimates.compact())
         stages.append(stage)
-        scales.append(pool.means(Score(scale, below)).estimates)
-        sigma2.append([pool.means(Score(x[None], count[None])).estimates.values for x in noise])
+        scales.append(pool.means(Score(scale, below)).estimates.compact())
+        sigma2.append([_ratios(pool, each, count) for each in noise])
     every, k = estimates + scales + stages, len(df)
     estimate, size, first = np.concatenate([each.values for each in every]).reshape(3, k)
     covariance = joint_spread(every, pools[0].sampling).covariance.reshape(3, k, 3, k)
@@ -285,6 +286,13 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
     covariance = np.einsum("akbk,ak,bk->abk", covariance, signs, signs)
     variance, *drift = np.hstack(sigma2)
     return Exposure(estimate, variance, np.abs(size), covariance, df, first, np.array(drift))
+
+
+def _ratios(pool: Pool, numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    """Divide two weighted sums, in each reported group."""
+    group = pool.estimand.localization.group_codes(len(numerator))
+    above, below = (np.bincount(group, pool.sampling.weighted(x)) for x in (numerator, denominator))
+    return above[pool.groups] / below[pool.groups]
 
 
 def _group_means(pool: Pool, values: np.ndarray) -> np.ndarray:
