@@ -59,7 +59,7 @@ def fit_in_pieces(monkeypatch, data, case, partition, block):
 @pytest.mark.parametrize("rest", ["", " + C(many)", " | many"])
 def test_scoring_only_the_selected_columns_changes_no_score(monkeypatch, data, rest):
     monkeypatch.setattr("rieszreg.specification.absorbing._MANY_LEVELS", ROWS)
-    noise = pd.DataFrame(np.random.default_rng(1).standard_normal((ROWS, 8))).add_prefix("z")
+    noise = pd.DataFrame(np.random.default_rng(1).standard_normal((ROWS, 30))).add_prefix("z")
     formula = f"y ~ ate(d) | I(x1**2) + x1 + x1:x2 + bs(x2, df=4) + {' + '.join(noise)}{rest}"
     fit = partial(dml, formula, data.join(noise), dictionary="linear", repeats=1)
     shares, narrowed = [], Dictionary.narrowed
