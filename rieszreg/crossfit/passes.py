@@ -167,7 +167,10 @@ class CrossFitter:
         for functional, mean in self._other_means.items():
             own = study.weight_of(functional)
             mass = np.bincount(split.fold, study.weights * (1.0 if own is None else own))
-            moments[Representer(functional)] += mass[:, None] * mean
+            total, added = moments[Representer(functional)], mass[:, None] * mean
+            total += added
+            # A group's own dummy cancels, and the solver would take what rounding leaves for a gap.
+            total[np.abs(total) <= 1e-10 * np.abs(added)] = 0.0
         loadings = cache(partial(self._loadings, split))
         functions: dict[Nuisance, FittedFunction] = {}
         for nuisance, held_out in moments.items():

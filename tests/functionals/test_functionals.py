@@ -132,3 +132,14 @@ def test_a_dose_keeps_its_values_whatever_the_order_of_its_categories(order):
     band = dml("y ~ dose(k) | x", data, repeats=1).band()
     assert list(band["point"]) == [1, 2, 3]
     assert_allclose(band["estimate"], [10, 20, 30], atol=0.5)
+
+
+@pytest.mark.parametrize("groups", [12, 20, 30])
+def test_a_shift_that_changes_little_is_estimated_in_many_groups(groups):
+    rng = np.random.default_rng(groups)
+    data = pd.DataFrame({"x": rng.normal(size=3000), "g": rng.integers(groups, size=3000)})
+    data["y"] = data.x + rng.normal(0, 0.1, 3000)
+    other = data[::2]
+    result = dml("y ~ dist_shift(to=other, by=g) | x", data, repeats=1, dictionary="linear")
+    expected = other.groupby("g").x.mean() - data.groupby("g").x.mean()
+    assert_allclose(result.params, expected, atol=0.02)
