@@ -28,7 +28,7 @@ import pandas as pd
 from matplotlib import pyplot
 from tabulate import tabulate
 
-from rieszreg import FormulaError, RieszWarning, coefplot, dml, register, table
+from rieszreg import FormulaError, RieszError, RieszWarning, coefplot, dml, register, table
 
 LIMIT = 11
 ENOUGH_SECONDS = 0.05  # a shorter job is run again, and its better time counts
@@ -183,6 +183,8 @@ def fits(options: argparse.Namespace) -> Lines:
                 line[axis] = growth(*(Cost(seconds(job), peak_bytes(job)) for job in jobs))
             except FormulaError:
                 line[axis] = "-"
+            except RieszError as error:  # these data are ordinary, so it is a fault
+                line[axis] = f"{type(error).__name__}!"
         yield line
 
 
