@@ -157,22 +157,24 @@ class Dictionary:
 
         The static columns come whole, or as the two parts of `Basis.parts`.
         """
-        return _times_static(self._grid(coefficients), static, rest)
+        return _times_static(self.grid(coefficients), static, rest)
 
     def values(
         self, coefficients: np.ndarray, moving: np.ndarray, static: Matrix, rest: Matrix = None
     ) -> np.ndarray:
         """Give b(X)′t over (folds, rows), for coefficients t over (folds, dictionary)."""
-        grid = self._grid(coefficients)
+        grid = self.grid(coefficients)
         # Of many arms, most have only a level, which needs no product with the static columns.
         varies = grid[:, :, 1:].any(axis=(0, 2))
         slopes = _times_static(grid[:, varies], static, rest)
         values = np.einsum("kan,an->kn", slopes, moving[varies])
-        if not varies.all():
-            values += (grid[:, :, 0] * ~varies) @ moving
+        level = grid[:, :, 0].any(axis=0) & ~varies
+        if level.any():
+            values += grid[:, level, 0] @ moving[level]
         return values
 
-    def _grid(self, coefficients: np.ndarray) -> np.ndarray:
+    def grid(self, coefficients: np.ndarray) -> np.ndarray:
+        """Spread an array over (..., dictionary) over (..., moving, static)."""
         grid = np.zeros((*coefficients.shape[:-1], self.moving.width, self.static.width))
         grid[..., self.pairs[:, 0], self.pairs[:, 1]] = coefficients
         return grid
@@ -184,7 +186,9 @@ class Dictionary:
 
 def _times_static(grid: np.ndarray, static: Matrix, rest: Matrix) -> np.ndarray:
     flat, (width, n) = grid.reshape(-1, grid.shape[-1]), static.shape
-    slopes = flat[:, :width] @ static
+    used = np.flatnonzero(flat[:, :width].any(axis=0))
+    few = isinstance(static, np.ndarray) and 4 * len(used) < width  # so a copy of them is quicker
+    slopes = flat[:, used] @ static[used] if few else flat[:, :width] @ static
     if rest is not None:
         slopes += flat[:, width:] @ rest
     return slopes.reshape(*grid.shape[:-1], n)

@@ -6,12 +6,16 @@ a mixture of the cells' Grams of the static columns, which are far smaller.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
 _FEW_COLUMNS = 300  # up to here, all rows at once cost less than several requests
 _BATCH_CELLS = 1 << 18
+_ROUNDING = 1e-10
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,15 @@ class SummedCells:
 
     def rows(self, columns: np.ndarray) -> np.ndarray:
         return self.grams.take(columns, axis=2)
+
+    @cached_property
+    def _total(self) -> np.ndarray:
+        return self.grams.sum(axis=1, keepdims=True)
+
+    def pooled(self, arms: np.ndarray) -> SummedCells:
+        """Join the marked arms into one, which comes last."""
+        rest = self.grams[:, ~arms]
+        return SummedCells(np.hstack([rest, self._total - rest.sum(axis=1, keepdims=True)]))
 
     def squares(self, slopes: np.ndarray) -> float:
         """Give Σ u′Su over the cells, for slopes u over (folds, arms, columns)."""
@@ -51,6 +64,11 @@ class KeptCells:
 
     def rows(self, columns: np.ndarray) -> np.ndarray:
         return np.array([[z[columns] @ z.T for z in fold] for fold in self.matrices])
+
+    def pooled(self, arms: np.ndarray) -> KeptCells:
+        return KeptCells(
+            [[*compress(f, ~arms), np.hstack(list(compress(f, arms)))] for f in self.matrices]
+        )
 
     def squares(self, slopes: np.ndarray) -> float:
         used, total = np.flatnonzero(slopes.any(axis=(0, 1))), 0.0
@@ -76,6 +94,36 @@ class FoldGrams:
         """Take cells that have one arm, and whose columns are those of b itself."""
         return cls(cells, np.ones((1, 1)), np.argwhere(np.ones((1, size))), size)
 
+    def unvisited(self, moments: np.ndarray) -> np.ndarray:
+        """Mark the arms that have no part in M, which is over (folds, dictionary).
+
+        None is marked unless the moving columns are a constant and then a dummy for each arm.
+        """
+        arms, low = self.patterns.shape[1], self.patterns[1:].min(axis=1, keepdims=True)
+        if not np.array_equal(self.patterns[1:] > low, np.eye(arms)):
+            return np.zeros(arms, bool)
+        grid, held = self.grid(moments), self.grid(np.ones((1, len(self.pairs))))
+        own = np.abs(grid[:, 1:] - low * grid[:, :1]) * held[:, 1:]  # as if they were not centred
+        return (own <= _ROUNDING * np.abs(grid).max(axis=1, keepdims=True)).all(axis=(0, 2))
+
+    def pooling(self, arms: np.ndarray) -> tuple[FoldGrams, np.ndarray]:
+        """Make the marked arms one, without their dummies. Also mark the columns that remain."""
+        moving = np.append(True, ~arms)
+        kept = moving[self.pairs[:, 0]]
+        pairs = self.pairs[kept]
+        pairs[:, 0] = np.cumsum(moving)[pairs[:, 0]] - 1
+        patterns = self.patterns[moving][:, [*np.flatnonzero(~arms), arms.argmax()]]
+        return FoldGrams(self.cells.pooled(arms), patterns, pairs, self.width), kept
+
+    def grid(self, values: np.ndarray) -> np.ndarray:
+        """Spread an array over (folds, dictionary) over (folds, moving, the cells' columns)."""
+        shape = len(values), len(self.patterns), self.width
+        if len(self.pairs) == shape[1] * shape[2]:
+            return values.reshape(shape)
+        grid = np.zeros((shape[0], shape[1] * shape[2]))
+        grid[:, self.places] = values
+        return grid.reshape(shape)
+
     def rows(self, columns: np.ndarray, mix: np.ndarray) -> np.ndarray:
         """Give these rows of Σ mix[k, j] × fold j's Gram, over (k, rows, dictionary)."""
         moving, static = self.pairs[columns].T
@@ -84,9 +132,21 @@ class FoldGrams:
         mixed = (mix @ own.reshape(len(own), -1)).reshape(len(mix), *own.shape[1:])
         grid = self.patterns[moving, None] * self.patterns @ mixed.swapaxes(1, 2)[:, place]
         flat = grid.reshape(len(mix), len(columns), -1)
-        if flat.shape[2] == len(self.pairs):
-            return flat
-        return flat.take(self.pairs[:, 0] * self.width + self.pairs[:, 1], axis=2)
+        return flat if flat.shape[2] == len(self.pairs) else flat.take(self.places, axis=2)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        return self.pairs[:, 0] * self.width + self.pairs[:, 1]
+
+    def all_rows(self, mix: np.ndarray) -> np.ndarray:
+        """Give what `rows` would for every column, by a way that suits a small dictionary."""
+        own, (count, arms) = self.cells.rows(np.arange(self.width)), self.patterns.shape
+        mixed = (mix @ own.reshape(len(own), -1)).reshape(len(mix), arms, -1)
+        blocks = (self.patterns[:, None] * self.patterns).reshape(-1, arms) @ mixed
+        moving, static = self.pairs.T
+        starts = (moving * count * self.width + static) * self.width
+        places = starts[:, None] + (moving * self.width**2 + static)
+        return blocks.reshape(len(mix), -1).take(places, axis=1)
 
     def batches(self, columns: np.ndarray) -> list[np.ndarray]:
         """Cut a request for rows into parts whose temporary arrays are small."""
@@ -102,27 +162,30 @@ class FoldGrams:
 
     def loss(self, coefficients: np.ndarray, moments: np.ndarray) -> float:
         """Give t′Gt − 2M′t summed over the folds, from arrays over (folds, dictionary)."""
-        grid = np.zeros((len(coefficients), len(self.patterns), self.width))
-        grid[:, self.pairs[:, 0], self.pairs[:, 1]] = coefficients
-        squares = self.cells.squares(self.patterns.T @ grid)
+        squares = self.cells.squares(self.patterns.T @ self.grid(coefficients))
         return squares - 2 * float(np.vdot(coefficients, moments))
 
 
 class TrainingGrams:
-    """It forms a row of every fold's training G when one fold first needs it, and keeps it."""
+    """It forms a row of a fold's training G when that is first needed, and keeps it."""
 
     def __init__(self, held_out: FoldGrams, averaging: np.ndarray) -> None:
         self.held_out, self.averaging = held_out, averaging
-        size = len(held_out.pairs)
-        self._rows = np.empty((len(averaging), size, size))  # memory is taken only as it fills
-        self._place, self._count = np.full(size, -1), 0
+        folds, size = len(averaging), len(held_out.pairs)
+        self._whole = len(held_out.patterns) * held_out.width <= _FEW_COLUMNS
+        if self._whole:
+            self._rows = held_out.all_rows(averaging)
+            self.diagonal = np.einsum("kjj->kj", self._rows).copy()
+            return
+        self._rows = np.empty((folds, size, size))  # memory is taken only as it fills
+        self._place, self._count = np.full((folds, size), -1), np.zeros(folds, int)
         self._diagonals = held_out.cells.diagonal()
         self.diagonal = self.between(np.arange(size), np.arange(size))
-        if size <= _FEW_COLUMNS:
-            self._form(np.arange(size))
 
     def between(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Give the entries for these pairs of columns, over (folds, pairs)."""
+        if self._whole:
+            return self._rows[:, first, second]
         patterns, (moving, static) = self.held_out.patterns, self.held_out.pairs.T
         if np.array_equal(static[first], static[second]):
             entries = self._diagonals[:, :, static[first]]
@@ -132,17 +195,51 @@ class TrainingGrams:
         return self.averaging @ np.einsum("ja,kaj->kj", mix, entries)
 
     def rows(self, fold: int, columns: np.ndarray) -> np.ndarray:
-        if self._count < len(self._place):
-            missing = columns[self._place[columns] < 0]
-            if len(missing):
-                self._form(np.unique(missing))
-        return self._rows[fold].take(self._place[columns], axis=0)
+        if self._whole:
+            return self._rows[fold].take(columns, axis=0)
+        place = self._place[fold]
+        missing = columns[place[columns] < 0]
+        if len(missing):
+            self._form(fold, np.unique(missing))
+        return self._rows[fold].take(place[columns], axis=0)
 
-    def _form(self, columns: np.ndarray) -> None:
+    @property
+    def has_roots(self) -> bool:
+        """Tell whether G is large, and known through the rows of the data."""
+        return not self._whole and isinstance(self.held_out.cells, KeptCells)
+
+    def _cells(self) -> Iterator[tuple[int, int, np.ndarray]]:
+        assert isinstance(self.held_out.cells, KeptCells)
+        for fold, by_arm in enumerate(self.held_out.cells.matrices):
+            for arm, z in enumerate(by_arm):
+                yield fold, arm, z
+
+    def roots(self, fold: int, columns: np.ndarray) -> np.ndarray:
+        """Give B over (columns, training rows), such that BB′ is G on these columns."""
+        moving, static = self.held_out.pairs[columns].T
+        sizes = np.sqrt(self.averaging[fold])[:, None, None] * self.held_out.patterns[moving]
+        parts = [
+            z[static] * sizes[k, :, a, None] for k, a, z in self._cells() if self.averaging[fold, k]
+        ]
+        return np.concatenate(parts, axis=1)
+
+    def times(self, folds: list[int], coefficients: np.ndarray) -> np.ndarray:
+        """Give Gt for each of these folds and its own t, in one pass over the rows."""
+        patterns, mix = self.held_out.patterns, self.averaging[folds]
+        slopes = patterns.T @ self.held_out.grid(coefficients)
+        used, totals = np.flatnonzero(slopes.any(axis=(0, 1))), np.zeros_like(slopes)
+        slopes = slopes[:, :, used]
+        for k, arm, z in self._cells():
+            totals[:, arm] += (z @ (slopes[:, arm] @ z[used] * mix[:, k, None]).T).T
+        return (patterns @ totals).reshape(len(folds), -1)[:, self.held_out.places]
+
+    def _form(self, fold: int, columns: np.ndarray) -> None:
+        # From kept rows, a product for one fold has done most of the work for the others.
+        folds = slice(None) if self.has_roots else slice(fold, fold + 1)
         for batch in self.held_out.batches(columns):
-            first, self._count = self._count, self._count + len(batch)
-            self._rows[:, first : self._count] = self.held_out.rows(batch, self.averaging)
-            self._place[batch] = np.arange(first, self._count)
+            first, last = self._count[fold], self._count[fold] + len(batch)
+            self._rows[folds, first:last] = self.held_out.rows(batch, self.averaging[folds])
+            self._place[folds, batch], self._count[folds] = np.arange(first, last), last
 
 
 @dataclass(frozen=True)
@@ -154,6 +251,9 @@ class TrainingGram:
 
     def diagonal(self) -> np.ndarray:
         return self.grams.diagonal[self.fold]
+
+    def roots(self, columns: np.ndarray) -> np.ndarray:
+        return self.grams.roots(self.fold, columns)
 
     def __getitem__(self, columns: np.ndarray) -> np.ndarray:
         return self.grams.rows(self.fold, columns)

@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from rieszreg.dictionary.matrices import dense, one_hot, times
+from rieszreg.data.columns import numbers
+from rieszreg.dictionary.matrices import Matrix, dense, observations, one_hot, times
 from rieszreg.learners.blocks import Block
-from rieszreg.learners.nuisances import Nuisance
+from rieszreg.learners.nuisances import Nuisance, Regression
 
 _PROBE_ROWS = 200
 _FEW_VALUES = 15
 _MOST_INITIAL = 2
+
+
+class _Arm(NamedTuple):
+    rows: np.ndarray
+    static: Matrix
+    squares: Matrix
+
+
+def _arms(pilot: Block) -> Iterator[_Arm]:
+    """Part the pilot by arm, where the arms decide the moving columns. Two are not worth it."""
+    patterns = pilot.dictionary.patterns
+    if patterns is not None and len(patterns) > 2:
+        for arm in range(patterns.shape[1]):
+            rows = np.flatnonzero(pilot.arms == arm)
+            static = observations(pilot.static, rows)
+            yield _Arm(rows, static, static * static)
 
 
 class Loadings:
@@ -29,34 +47,61 @@ class Loadings:
         self.count = np.maximum(training.sum(axis=1), 1)[:, None]
         weights = training * (1.0 if pilot.weights is None else pilot.weights)
         self.weights = weights * self.count / np.maximum(weights.sum(axis=1)[:, None], 1e-300)
-        self.squares = pilot.static * pilot.static
-        self.sizes = self._sum_of_squares(pilot.moving * np.sqrt(self.weights)[:, None])
+        self._arms = list(_arms(pilot))
+        self._patterns = self.dictionary.patterns if self._arms else None
+        self.sizes = self._weighted_squares(self.weights)
+
+    @cached_property
+    def squares(self) -> Matrix:
+        return self.pilot.static * self.pilot.static
+
+    def _weighted_squares(self, per_row: np.ndarray) -> np.ndarray:
+        """Σ per_row × b² over (folds, dictionary), from an array over (folds, rows)."""
+        if self._patterns is None:
+            return self._sum_of_squares(self.pilot.moving * np.sqrt(per_row)[:, None])
+        sums = np.stack([per_row[:, arm.rows] @ arm.squares.T for arm in self._arms], axis=1)
+        return self.dictionary.select(self._patterns**2 @ sums)
 
     def _sum_of_squares(self, factors: np.ndarray) -> np.ndarray:
         """Σ (factor × static column)² over (folds, dictionary), from (folds, moving, rows)."""
         sums = (factors * factors).reshape(-1, self.pilot.n) @ self.squares.T
         return self.dictionary.select(sums.reshape(*factors.shape[:2], -1))
 
-    def _errors(self, nuisance: Nuisance, coefficients: np.ndarray) -> np.ndarray:
-        slopes = self.dictionary.slopes(coefficients, self.pilot.static)
-        fitted = np.einsum("kan,an->kn", slopes, self.pilot.moving)
-        if self.offsets is not None:
-            fitted += self.offsets(nuisance, coefficients)
+    def _fitted(self, nuisance: Nuisance, coefficients: np.ndarray) -> np.ndarray:
+        if self._patterns is None:
+            fitted = self.dictionary.values(coefficients, self.pilot.moving, *self.pilot.parts)
+        else:
+            slopes = self._patterns.T @ self.dictionary.grid(coefficients)
+            fitted = np.empty_like(self.weights)
+            for arm, own in zip(self._arms, slopes.swapaxes(0, 1), strict=True):
+                fitted[:, arm.rows] = own @ arm.static
+        return fitted if self.offsets is None else fitted + self.offsets(nuisance, coefficients)
+
+    def _noise(self, nuisance: Nuisance, fitted: np.ndarray) -> np.ndarray:
+        """Σ (b × fitted − m(b))² with squared weights, over (folds, dictionary)."""
+        if isinstance(nuisance, Regression):
+            residuals = fitted - numbers(self.pilot.rows[nuisance.outcome])
+            return self._weighted_squares((self.weights * residuals) ** 2)
+        return self._sum_of_squares(self._errors(nuisance, fitted))
+
+    def _errors(self, nuisance: Nuisance, fitted: np.ndarray) -> np.ndarray:
         errors = self.pilot.moving * fitted[:, None] - self.pilot.drive(nuisance)
         errors *= self.weights[:, None]
         return errors
 
     def absolute(self, nuisance: Nuisance, coefficients: np.ndarray) -> np.ndarray:
         """Give the root mean square of b·(b′t) − m(b), as the paper has it."""
-        return np.sqrt(self._sum_of_squares(self._errors(nuisance, coefficients)) / self.count)
+        return np.sqrt(self._noise(nuisance, self._fitted(nuisance, coefficients)) / self.count)
 
     def relative(self, nuisance: Nuisance, coefficients: np.ndarray) -> np.ndarray:
         """Divide the absolute loadings by the size of b, with clusters summed before squaring."""
-        errors = self._errors(nuisance, coefficients)
-        noise = alone = self._sum_of_squares(errors)
+        fitted = self._fitted(nuisance, coefficients)
+        noise = alone = self._noise(nuisance, fitted)
         for cluster in self.clusters:
             # A pilot holds only a share of each cluster's pairs of rows.
-            shared = (self._clustered(errors, cluster) - alone) / self.coverage
+            shared = (
+                self._clustered(self._errors(nuisance, fitted), cluster) - alone
+            ) / self.coverage
             noise = np.maximum(noise, alone + shared)
         unseen = self.sizes <= 0
         typical = noise[:, :1] / np.maximum(self.sizes[:, :1], 1e-300)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from copy import copy
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy.linalg.lapack import dpstrf, dtrtrs
@@ -12,48 +14,64 @@ from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.exceptions import OverlapError, listing
 from rieszreg.learners.folds import Split
 from rieszreg.learners.grams import FoldGrams, TrainingGram, TrainingGrams
-from rieszreg.learners.selectors import Selector
+from rieszreg.learners.selectors import Lasso, Selector
 from rieszreg.learners.sums import Sums
-from rieszreg.solvers import DantzigProgram, Unbounded, least_squares
+from rieszreg.learners.working import WorkingLasso
+from rieszreg.solvers import DantzigProgram, LassoProgram, Unbounded, least_squares
 
 _SPANNED = 1e-10
 _MOST_RAISED = 3  # a column that plainly matters must still be selected
 _MOST_EXCLUSIONS = 30
+_MANY_ARMS = 4
 
 
 class Training:
     """Arrays have folds first. `scale` is each column's spread, given the unpenalized ones."""
 
     def __init__(self, dictionary: Dictionary, grams: FoldGrams, sums: Sums, split: Split) -> None:
-        self.dictionary, self.free = dictionary, dictionary.free
-        self.held_out = grams
         self.averaging = split.train / (split.train @ sums.weight)[:, None]
-        grams_of_folds = TrainingGrams(grams, self.averaging)
-        self.grams = [TrainingGram(grams_of_folds, k) for k in range(split.count)]
         self.count = split.train @ sums.count
+        self._set_up(dictionary, grams)
+
+    def for_arms_in(self, moments: np.ndarray) -> tuple[Training, np.ndarray | slice]:
+        """Give a smaller problem for this M, and its columns' places in the dictionary.
+
+        A representer is zero in every arm that its functional never visits. Those arms need no
+        columns of their own, so a contrast costs the same however many arms there are.
+        """
+        if self.held_out.patterns.shape[1] < _MANY_ARMS:
+            return self, slice(None)
+        unvisited = self.held_out.unvisited(moments)
+        if np.count_nonzero(unvisited) < 2:
+            return self, slice(None)
+        grams, kept = self.held_out.pooling(unvisited)
+        pairs, narrow = self.dictionary.pairs[kept], copy(self)
+        narrow._set_up(replace(self.dictionary, pairs=pairs, free=self.free[kept]), grams)
+        return narrow, kept
+
+    def _set_up(self, dictionary: Dictionary, grams: FoldGrams) -> None:
+        self.dictionary, self.free, self.held_out = dictionary, dictionary.free, grams
+        grams_of_folds = TrainingGrams(grams, self.averaging)
+        self.grams = [TrainingGram(grams_of_folds, k) for k in range(len(self.count))]
         self.diagonal = grams_of_folds.diagonal
-        self._products, self._twins = _products_and_twins(dictionary)
+        products, twins = _products_and_twins(dictionary)
         self.variance = np.zeros_like(self.diagonal)
-        self._covariance = grams_of_folds.between(self._twins, self._products)
+        covariance = grams_of_folds.between(twins, products)
         place = np.cumsum(~self.free) - 1
         for k, gram in enumerate(self.grams):
             explained = _on_free_columns(gram, self.free)
             squares = np.einsum("uj,uj->j", explained, explained)
             self.variance[k, ~self.free] = self.diagonal[k, ~self.free] - squares
-            pair = explained[:, place[self._twins]], explained[:, place[self._products]]
-            self._covariance[k] -= np.einsum("uj,uj->j", *pair)
+            pair = explained[:, place[twins]], explained[:, place[products]]
+            covariance[k] -= np.einsum("uj,uj->j", *pair)
         self.spanned = ~self.free & (self.variance <= _SPANNED * self.diagonal)
         self.scale = np.sqrt(np.where(self.free | self.spanned, 0.0, self.variance))
         # A column whose spread lies in a held-out row would be almost free, and explode there.
         self.floored_scale = np.clip(self.scale.mean(axis=0), self.scale, _MOST_RAISED * self.scale)
-
-    @cached_property
-    def one_armed(self) -> np.ndarray:
-        """Mark products d·z that are a multiple of z, as when a rare dummy has no treated row."""
-        both = self.scale[:, self._twins] * self.scale[:, self._products]
-        result = np.zeros_like(self.spanned)
-        result[:, self._products] = (both > 0) & (np.abs(self._covariance) >= (1 - 1e-9) * both)
-        return result
+        # A product d·z is a multiple of z where, for example, a rare dummy has no treated row.
+        both = self.scale[:, twins] * self.scale[:, products]
+        self.one_armed = np.zeros_like(self.spanned)
+        self.one_armed[:, products] = (both > 0) & (np.abs(covariance) >= (1 - 1e-9) * both)
 
 
 def _products_and_twins(dictionary: Dictionary) -> tuple[np.ndarray, np.ndarray]:
@@ -97,12 +115,25 @@ class FoldProblem:
             self.excluded = self.excluded | training.one_armed[fold]
         self._exclusions = 0
         costs = np.ones_like(self.scale) if published else self.scale
-        self._program = selector.program(self.gram, moments, costs)
+        self._program: LassoProgram | DantzigProgram | WorkingLasso
+        self._least_squares: Callable[[np.ndarray], np.ndarray]
+        if isinstance(selector, Lasso) and self.gram.grams.has_roots:
+            self._program = WorkingLasso(self.gram, moments)
+            self._least_squares = self._program.least_squares
+        else:
+            self._program = selector.program(self.gram, moments, costs)
+            self._least_squares = partial(least_squares, self.gram, moments)
         self.has_preview = isinstance(self._program, DantzigProgram)
-        self._least_squares = partial(least_squares, self.gram, moments)
+        self.needs_review = isinstance(self._program, WorkingLasso)
 
     def solve(self, bounds: np.ndarray) -> np.ndarray:
         return self._retry(self._program.solve, lambda: np.where(self.excluded, np.inf, bounds))
+
+    def review(self, fitted: np.ndarray, bounds: np.ndarray) -> bool:
+        """Tell from Gt whether the solution on a working set is that of the whole problem."""
+        assert isinstance(self._program, WorkingLasso)
+        self._program.slack = self.moments - fitted
+        return self._program.is_optimal(np.where(self.excluded, np.inf, bounds))
 
     def preview(self, bounds: np.ndarray) -> np.ndarray:
         """Give the lasso's solution, from which a Dantzig program starts."""

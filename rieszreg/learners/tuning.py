@@ -16,7 +16,8 @@ from rieszreg.solvers.screening import critical_value
 
 PATH_RATIO = 0.7
 PATH_STEPS = 22
-DEAR_SUPPORT = 50  # a linear program on more columns costs many times the lasso
+SMOOTH_SUPPORT = 20  # with more columns selected, no single one can make the loss jump
+DEAR_SUPPORT = 50  # with more, the next step may cost more than all before it
 PLUGIN_ROUNDS = 3
 PAPER_ROUNDS = 10
 _ROUNDING = 1e-9
@@ -30,12 +31,14 @@ def fit_folds(
     loadings: Callable[[], Loadings],
 ) -> np.ndarray:
     """Fit coefficients over (folds, dictionary). `held_out` is each fold's own sum for M."""
-    moments = training.averaging @ held_out
-    folds = [FoldProblem(selector, training, k, moment) for k, moment in enumerate(moments)]
     automatic = "cv" if isinstance(nuisance, Representer) else "plugin"
     penalty = automatic if selector.penalty == "auto" else selector.penalty
     if penalty == "cv":
-        return _cross_validated(folds, training, held_out)
+        coefficients = np.zeros_like(held_out)
+        narrow, kept = training.for_arms_in(held_out)
+        coefficients[:, kept] = _cross_validated(selector, narrow, held_out[:, kept])
+        return coefficients
+    folds = _problems(selector, training, held_out)
     level = 0.5 * critical_value(training.dictionary.size) / np.sqrt(training.count)[:, None]
     if penalty == "plugin":
         return _plug_in(folds, training, level, loadings(), nuisance)
@@ -44,14 +47,30 @@ def fit_folds(
     return _solve(folds, float(penalty) * training.scale)
 
 
+def _problems(selector: Selector, training: Training, held_out: np.ndarray) -> list[FoldProblem]:
+    moments = training.averaging @ held_out
+    return [FoldProblem(selector, training, k, moment) for k, moment in enumerate(moments)]
+
+
 def _solve(folds: list[FoldProblem], bounds: np.ndarray) -> np.ndarray:
-    return np.array([fold.solve(bound) for fold, bound in zip(folds, bounds, strict=True)])
+    """Solve these folds' problems, each with its own row of bounds."""
+    solutions, pending = np.zeros_like(bounds), list(range(len(folds)))
+    while pending:
+        solutions[pending] = [folds[k].solve(bounds[k]) for k in pending]
+        if not folds[0].needs_review:
+            break
+        fitted = folds[0].gram.grams.times(
+            [folds[k].gram.fold for k in pending], solutions[pending]
+        )
+        pending = [
+            k for k, own in zip(pending, fitted, strict=True) if not folds[k].review(own, bounds[k])
+        ]
+    return solutions
 
 
-def _cross_validated(
-    folds: list[FoldProblem], training: Training, held_out: np.ndarray
-) -> np.ndarray:
+def _cross_validated(selector: Selector, training: Training, held_out: np.ndarray) -> np.ndarray:
     """Lower one λ for all folds until the held-out loss t′Gt − 2M′t has clearly turned up."""
+    folds = _problems(selector, training, held_out)
     loss = partial(training.held_out.loss, moments=held_out)
     best = np.array([fold.refit(training.free) for fold in folds])
     if (np.abs(held_out.sum(axis=0)) <= _ROUNDING * np.abs(held_out).sum(axis=0)).all():
@@ -60,6 +79,7 @@ def _cross_validated(
     slack = np.array([f.moments - t[free] @ f.gram[free] for f, t in zip(folds, best, strict=True)])
     usable = (training.scale > 0) & ~np.array([fold.excluded for fold in folds])
     level = np.max(np.abs(slack[usable]) / training.floored_scale[usable], initial=0.0)
+    previous = best
     for _ in range(PATH_STEPS):
         level *= PATH_RATIO
         if level == 0 or rises == 2:
@@ -68,18 +88,30 @@ def _cross_validated(
         try:
             if folds[0].has_preview:
                 lasso = np.array([f.preview(b) for f, b in zip(folds, bounds, strict=True)])
-                selected = np.count_nonzero(lasso[:, ~training.free]) / len(folds)
-                if selected > DEAR_SUPPORT and loss(lasso) > least:
+                if _selected(lasso, training) > DEAR_SUPPORT and loss(lasso) > least:
                     break
             coefficients = _solve(folds, bounds)
         except OverlapError:
             break  # with more columns than rows, small λ has no solution
-        value = loss(coefficients)
+        value, selected = loss(coefficients), _selected(coefficients, training)
         if value < least:
             best, least, rises = coefficients, value, 0
         else:
             rises += 1
+        if rises and selected > SMOOTH_SUPPORT:
+            break
+        if (
+            selected > DEAR_SUPPORT
+            and loss(coefficients + 1e-3 * (coefficients - previous)) > value
+        ):
+            break  # the step has gained, but has already passed the lowest point on its line
+        previous = coefficients
     return best
+
+
+def _selected(coefficients: np.ndarray, training: Training) -> float:
+    """Count the penalized columns that an average fold uses."""
+    return np.count_nonzero(coefficients[:, ~training.free]) / len(coefficients)
 
 
 def _plug_in(
@@ -97,8 +129,10 @@ def _plug_in(
         floor = 1e-6 * loadings.max() if floor is None else floor  # an exact fit has no noise
         bounds = level * training.floored_scale * np.maximum(loadings, floor)
         changed = []
-        for k in moving:
-            support = (folds[k].solve(bounds[k]) != 0) | training.free
+        for k, solution in zip(
+            moving, _solve([folds[k] for k in moving], bounds[moving]), strict=True
+        ):
+            support = (solution != 0) | training.free
             if (support != ((coefficients[k] != 0) | training.free)).any():
                 coefficients[k] = folds[k].refit(support)
                 changed.append(k)
@@ -123,8 +157,10 @@ def _published(
     moving = np.ones(len(folds), bool)
     for _ in range(PAPER_ROUNDS):
         bounds = level * relief * (0.2 + noise.absolute(nuisance, coefficients))
-        for k in np.flatnonzero(moving):
-            solution = folds[k].solve(bounds[k])
+        chosen = np.flatnonzero(moving)
+        for k, solution in zip(
+            chosen, _solve([folds[k] for k in chosen], bounds[chosen]), strict=True
+        ):
             moving[k] = np.linalg.norm(solution - coefficients[k]) >= 1e-6
             coefficients[k] = solution
     return coefficients

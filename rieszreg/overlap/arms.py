@@ -35,22 +35,44 @@ def _implied_clusters(values: np.ndarray, arm: np.ndarray) -> Iterator[np.ndarra
                 yield codes
 
 
+class SharedWork:
+    """What the searches in one population have in common. Many arms make many comparisons."""
+
+    def __init__(self, controls: PilotControls) -> None:
+        self.controls, self._squares = controls, controls.static * controls.static
+        self._ordered: dict[int, np.ndarray] = {}
+        self._models: dict[bytes, tuple[np.ndarray, np.ndarray, Index]] = {}
+
+    def ordered(self, column: int) -> np.ndarray:
+        if column not in self._ordered:
+            self._ordered[column] = np.sort(dense(self.controls.static[[column]])[0])
+        return self._ordered[column]
+
+    def model(self, arm: np.ndarray) -> tuple[np.ndarray, np.ndarray, Index]:
+        """Give the arm's relatedness to each column, by mean and by spread, and its index."""
+        key, static = arm.tobytes(), self.controls.static
+        if key not in self._models:
+            (by_mean,), (by_spread,) = relatedness(static, arm[None].astype(float), self._squares)
+            self._models[key] = by_mean, by_spread, Index.select(static, arm, by_mean)
+        return self._models[key]
+
+
 class ArmSearch:
     """It looks where arms are likeliest to part: in levels, a few columns and fitted indexes."""
 
-    def __init__(
-        self, controls: PilotControls, arms: np.ndarray, clusters: list[np.ndarray]
-    ) -> None:
-        self._controls, static = controls, controls.static
+    def __init__(self, shared: SharedWork, arms: np.ndarray, clusters: list[np.ndarray]) -> None:
+        self._shared, self._controls = shared, shared.controls
         # Of two arms, each is the other's complement.
         self._arms = arms = arms[:1] if len(arms) == 2 and (arms[0] ^ arms[1]).all() else arms
-        by_mean, by_spread = relatedness(static, arms.astype(float))
-        self._columns = controls.suspects(by_mean, by_spread)
-        self._values = dense(static[self._columns])
-        self._indexes = [Index.select(static, *pair) for pair in zip(arms, by_mean, strict=True)]
+        by_mean, by_spread, self._indexes = zip(*map(shared.model, arms), strict=True)
+        self._columns = self._controls.suspects(np.array(by_mean), np.array(by_spread))
         self._declared = self._rows_per_unit(clusters)
         implied = self._rows_per_unit(list(_implied_clusters(self._values, arms[0])))
         self._unit = max(self._declared, implied)
+
+    @property
+    def _values(self) -> np.ndarray:
+        return dense(self._controls.static[self._columns])
 
     def _rows_per_unit(self, clusters: list[np.ndarray]) -> float:
         return max((gaps.rows_per_cluster(c, self._arms) for c in clusters), default=1.0)
@@ -65,6 +87,10 @@ class ArmSearch:
             allowance = sum(fitted * (1 + np.log(max(count / fitted, 1))) for count in ways)
             return gap.share >= least and gap.share * (gap.evidence - allowance) >= DECISIVE
 
+        def along(index: Index) -> Gap:
+            line = index(controls.static)
+            return gaps.along(line, np.sort(line), needs, mass, self._unit)
+
         controls = self._controls
         for term, codes in controls.levels():
             gap = gaps.in_levels(codes, needs, mass, self._declared)
@@ -73,7 +99,9 @@ class ArmSearch:
         for column, line in zip(self._columns, self._values, strict=True):
             # However few the clusters, nothing compares arms whose ranges do not touch.
             apart = self._unit > 1 and _apart(line, needs)
-            gap = gaps.along(line, needs, mass, 1.0 if apart else self._unit)
+            gap = gaps.along(
+                line, self._shared.ordered(column), needs, mass, 1.0 if apart else self._unit
+            )
             if counts(gap, controls.choices[column]):
                 is_score = not controls.choices[column] and len(np.unique(line)) > _FEW_VALUES
                 name = controls.name(column) if is_score and _apart(line, needs) else ""
@@ -83,11 +111,11 @@ class ArmSearch:
             size = len(index.columns)
             if size < 2:
                 continue
-            gap = gaps.along(index(controls.static), needs, mass, self._unit)
+            gap = along(index)
             if 0.5 < gap.share < 1:
                 # Least squares blurs a sharp boundary, which a logit finds.
                 index = index.logistic(controls.static, arm)
-                gap = gaps.along(index(controls.static), needs, mass, self._unit)
+                gap = along(index)
             if counts(gap, size + controls.choices[index.columns].sum()):
                 sizes = np.abs(index.slopes) * dense(controls.static[index.columns]).std(axis=1)
                 phrase = controls.combination(index.columns, sizes)

@@ -64,7 +64,7 @@ def without_an_arm(
 
     All `values`, and the arm's `own`, are sorted. A curve's windows reach across short stretches.
     """
-    n, edges = len(values), np.r_[-np.inf, own, np.inf]
+    n, edges = len(values), np.concatenate([[-np.inf], own, [np.inf]])
     starts, stops = values.searchsorted(edges[:-1], "right"), values.searchsorted(edges[1:])
     rows = stops - starts
     evidence = rows * _surprise(len(own) / n) / rows_per_unit
@@ -78,9 +78,18 @@ def without_an_arm(
         yield Stretch(values[starts[i]], values[stops[i] - 1], "one arm has no rows", evidence[i])
 
 
-def along(line: np.ndarray, needs: Sequence[Need], mass: np.ndarray, rows_per_unit: float) -> Gap:
-    """Find the rows that lack an arm along one variable. `mass` sums to one."""
-    ordered, lacking, evidence = np.sort(line), np.zeros((len(needs), len(line)), bool), 0.0
+def along(
+    line: np.ndarray,
+    ordered: np.ndarray,
+    needs: Sequence[Need],
+    mass: np.ndarray,
+    rows_per_unit: float,
+) -> Gap:
+    """Find the rows that lack an arm along one variable, which `ordered` holds sorted.
+
+    `mass` sums to one.
+    """
+    lacking, evidence = np.zeros((len(needs), len(line)), bool), 0.0
     for rows, need in zip(lacking, needs, strict=True):
         own = np.sort(line[need.members])
         for stretch in without_an_arm(ordered, own, rows_per_unit, for_a_curve=False):

@@ -19,12 +19,18 @@ _SUREST = 30.0  # log odds
 _RIDGE = 0.01  # on standardized columns: it only keeps a separated fit finite
 
 
-def relatedness(static: Matrix, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Give squared correlations with each column and with its spread, over (targets, columns)."""
+def relatedness(
+    static: Matrix, targets: np.ndarray, squares: Matrix = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give squared correlations with each column and with its spread, over (targets, columns).
+
+    A caller with many targets can keep the columns' `squares`.
+    """
+    squares = static * static if squares is None else squares
     standard = centred(targets) / targets.shape[1]
     standard /= np.maximum(targets.std(axis=1, keepdims=True), 1e-300)
     probes = np.vstack([standard, np.full(targets.shape[1], 1 / targets.shape[1])]).T
-    first, second = (static @ probes).T, ((static * static) @ probes).T
+    first, second = (static @ probes).T, (squares @ probes).T
     variance = second[-1] - first[-1] ** 2
     variance = np.where(variance > 1e-12 * second[-1], variance, np.inf)
     spread = (second[:-1] - 2 * first[-1] * first[:-1]) / variance

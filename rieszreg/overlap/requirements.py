@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from rieszreg.data.columns import level_codes, numbers, show
 from rieszreg.exceptions import OverlapError
 from rieszreg.learners.nuisances import Functional
 from rieszreg.overlap.amounts import Cause, determined_by
-from rieszreg.overlap.arms import ArmSearch
+from rieszreg.overlap.arms import ArmSearch, SharedWork
 from rieszreg.overlap.controls import PilotControls
 from rieszreg.overlap.gaps import NEARLY_ALL, Gap, Need
 
@@ -28,13 +29,17 @@ class Population:
         self._searches: dict[tuple[str, ...], ArmSearch] = {}
         self._causes: dict[str, Cause | None] = {}
 
+    @cached_property
+    def _shared(self) -> SharedWork:
+        return SharedWork(self.controls.without_trends())
+
     def search(self, needs: list[Need]) -> ArmSearch:
         key = tuple(need.label for need in needs)
         if key not in self._searches:
             positions = self.study.pilot_positions[self.rows]
             clusters = [cluster[positions] for cluster in self.study.clusters]
             arms = np.array([need.members for need in needs])
-            self._searches[key] = ArmSearch(self.controls.without_trends(), arms, clusters)
+            self._searches[key] = ArmSearch(self._shared, arms, clusters)
         return self._searches[key]
 
     def cause_of(self, column: str) -> Cause | None:

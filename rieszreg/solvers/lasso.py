@@ -33,9 +33,9 @@ class LassoProgram:
     minima, the result is the shortest once G is scaled to a unit diagonal.
     """
 
-    def __init__(self, G: Symmetric, M: Floats) -> None:
+    def __init__(self, G: Symmetric, M: Floats, start: Floats | None = None) -> None:
         self._gram = Gram(G, M)
-        self._last = np.zeros(len(M))
+        self._last = np.zeros(len(M)) if start is None else start / self._gram.inverse_scale
         self._block: Factorization | None = None
         self._ridge = 0.0
 

@@ -27,6 +27,12 @@ def test_rows_and_losses_are_those_of_the_whole_matrix(kept, arms):
     for fold in range(FOLDS):
         rows = rng.integers(0, len(pairs), 40)
         np.testing.assert_allclose(training.rows(fold, rows), expected[fold, rows], atol=1e-10)
+    if kept:
+        roots, t = training.roots(1, rows), rng.standard_normal((2, len(pairs)))
+        np.testing.assert_allclose(roots @ roots.T, expected[1][np.ix_(rows, rows)], atol=1e-10)
+        np.testing.assert_allclose(
+            training.times([2, 0], t), np.vecdot(expected[[2, 0]], t[:, None])
+        )
     for first, second in (np.nonzero(static[:, None] == static), (rows, rows[::-1])):
         np.testing.assert_allclose(training.between(first, second), expected[:, first, second])
     for share in (0.01, 1.0):
@@ -34,3 +40,23 @@ def test_rows_and_losses_are_those_of_the_whole_matrix(kept, arms):
         t *= rng.random(t.shape) < share
         loss = np.einsum("ki,kij,kj", t, whole, t) - 2 * np.vdot(t, moments)
         assert grams.loss(t, moments) == pytest.approx(loss)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+@pytest.mark.parametrize("visited", [[2], [0, 3], [0, 1, 2, 3]])
+def test_pooling_unvisited_arms_leaves_the_other_columns_as_they_were(kept, visited):
+    rng, arms, width = np.random.default_rng(0), 6, 4
+    patterns = np.vstack([np.ones(arms), np.eye(arms) - rng.dirichlet(np.ones(arms))[:, None]])
+    pairs = np.argwhere(np.ones((arms + 1, width)))[:-1]
+    z = [[rng.standard_normal((width, 5)) for _ in range(arms)] for _ in range(FOLDS)]
+    summed = np.array([[cell @ cell.T for cell in fold] for fold in z])
+    grams = FoldGrams(KeptCells(z) if kept else SummedCells(summed), patterns, pairs, width)
+    by_arm = rng.standard_normal((FOLDS, len(visited), width))
+    moments = (patterns[:, visited] @ by_arm)[:, pairs[:, 0], pairs[:, 1]]
+
+    unvisited = grams.unvisited(moments)
+    assert np.flatnonzero(~unvisited).tolist() == visited
+    pooled, columns = grams.pooling(unvisited)
+    assert columns.sum() == width * (1 + len(visited))
+    expected = grams.in_full(FOLDS)[:, columns][:, :, columns]
+    np.testing.assert_allclose(pooled.in_full(FOLDS), expected, atol=1e-10)

@@ -1,0 +1,77 @@
+"""A fold's lasso on a growing working set, for dictionaries that are wide beside the rows.
+
+A whole row of G then costs a pass over the data, and few of its entries matter. So G is formed
+only among the columns near their bounds, and one pass checks all others for every fold at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from rieszreg.learners.grams import TrainingGram
+from rieszreg.solvers import LassoProgram, Unbounded, least_squares
+
+_NEAR = 0.9  # a column that is this close to its bound is likely to reach it
+_AT = 1 - 1e-6  # ties count, so that they are broken as in the whole problem
+_BATCH = 200  # the set grows by at most this many columns more than it has
+
+
+class WorkingLasso:
+    """It takes and gives arrays over (dictionary,). `slack` is M − Gt at the last solution."""
+
+    def __init__(self, gram: TrainingGram, moments: np.ndarray) -> None:
+        self._source, self._moments = gram, moments
+        self._columns, self._held = np.empty(0, np.intp), np.zeros(len(moments), bool)
+        self._roots: list[np.ndarray] = []  # one matrix for each time that the set grew
+        self._gram = np.empty((0, 0))
+        self._program: LassoProgram | None = None
+        self._last = np.zeros(len(moments))
+        self.slack = np.zeros(len(moments))
+
+    def solve(self, bounds: np.ndarray) -> np.ndarray:
+        """Minimize over the working set. This is the whole minimum if `is_optimal` says so."""
+        size, near = np.abs(self.slack), self._outside(bounds, _NEAR) & (bounds > 0)
+        found = np.flatnonzero(near)
+        nearest = found[np.argsort(bounds[found] / size[found])[: _BATCH + len(self._columns)]]
+        self._admit(np.append(np.flatnonzero((bounds == 0) & ~self._held), nearest))
+        if self._program is None:
+            moments, start = self._moments[self._columns], self._last[self._columns]
+            self._program = LassoProgram(self._gram, moments, start)
+        self._last = self._spread(self._program.solve, bounds)
+        return self._last
+
+    def least_squares(self, support: np.ndarray) -> np.ndarray:
+        self._admit(np.flatnonzero(support & ~self._held))
+        return self._spread(
+            partial(least_squares, self._gram, self._moments[self._columns]), support
+        )
+
+    def is_optimal(self, bounds: np.ndarray) -> bool:
+        return not self._outside(bounds, _AT).any()
+
+    def _outside(self, bounds: np.ndarray, share: float) -> np.ndarray:
+        return (np.abs(self.slack) > share * bounds) & ~self._held
+
+    def _admit(self, columns: np.ndarray) -> None:
+        if len(columns):
+            new, count = self._source.roots(columns), len(self._columns)
+            self._roots.append(new)
+            border = np.hstack([new @ roots.T for roots in self._roots])
+            gram = np.empty((count + len(columns),) * 2)
+            gram[:count, :count], gram[count:], gram[:, count:] = self._gram, border, border.T
+            self._gram = gram
+            self._columns, self._held[columns] = np.append(self._columns, columns), True
+            self._program = None
+
+    def _spread(self, solver: Callable[[np.ndarray], np.ndarray], given: np.ndarray) -> np.ndarray:
+        whole = np.zeros(len(given))
+        try:
+            if len(self._columns):
+                whole[self._columns] = solver(given[self._columns])
+        except Unbounded as proof:
+            whole[self._columns] = proof.direction
+            raise Unbounded(whole) from None
+        return whole
