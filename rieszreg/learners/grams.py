@@ -33,6 +33,9 @@ class SummedCells:
     def rows(self, columns: np.ndarray) -> np.ndarray:
         return self.grams.take(columns, axis=2)
 
+    def whole(self) -> np.ndarray:
+        return self.grams
+
     @cached_property
     def _total(self) -> np.ndarray:
         return self.grams.sum(axis=1, keepdims=True)
@@ -64,6 +67,9 @@ class KeptCells:
 
     def rows(self, columns: np.ndarray) -> np.ndarray:
         return np.array([[z[columns] @ z.T for z in fold] for fold in self.matrices])
+
+    def whole(self) -> np.ndarray:
+        return np.array([[z @ z.T for z in fold] for fold in self.matrices])
 
     def pooled(self, arms: np.ndarray) -> KeptCells:
         return KeptCells(
@@ -140,13 +146,13 @@ class FoldGrams:
 
     def all_rows(self, mix: np.ndarray) -> np.ndarray:
         """Give what `rows` would for every column, by a way that suits a small dictionary."""
-        own, (count, arms) = self.cells.rows(np.arange(self.width)), self.patterns.shape
-        mixed = (mix @ own.reshape(len(own), -1)).reshape(len(mix), arms, -1)
-        blocks = (self.patterns[:, None] * self.patterns).reshape(-1, arms) @ mixed
-        moving, static = self.pairs.T
-        starts = (moving * count * self.width + static) * self.width
-        places = starts[:, None] + (moving * self.width**2 + static)
-        return blocks.reshape(len(mix), -1).take(places, axis=1)
+        own = self.cells.whole()
+        mixed = (mix @ own.reshape(len(own), -1)).reshape(len(mix), *own.shape[1:])
+        grid = (self.patterns[:, None] * self.patterns)[:, None] @ mixed.swapaxes(1, 2)[:, None]
+        flat = grid.reshape(len(mix), -1, len(self.patterns) * self.width)
+        if flat.shape[2] == len(self.pairs):
+            return flat
+        return flat.take(self.places, axis=1).take(self.places, axis=2)
 
     def batches(self, columns: np.ndarray) -> list[np.ndarray]:
         """Cut a request for rows into parts whose temporary arrays are small."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from scipy.linalg.lapack import dpstrf, dtrtrs
@@ -17,7 +16,7 @@ from rieszreg.learners.grams import FoldGrams, TrainingGram, TrainingGrams
 from rieszreg.learners.selectors import Lasso, Selector
 from rieszreg.learners.sums import Sums
 from rieszreg.learners.working import WorkingLasso
-from rieszreg.solvers import DantzigProgram, LassoProgram, Unbounded, least_squares
+from rieszreg.solvers import DantzigProgram, LassoProgram, Unbounded
 
 _SPANNED = 1e-10
 _MOST_RAISED = 3  # a column that plainly matters must still be selected
@@ -116,13 +115,10 @@ class FoldProblem:
         self._exclusions = 0
         costs = np.ones_like(self.scale) if published else self.scale
         self._program: LassoProgram | DantzigProgram | WorkingLasso
-        self._least_squares: Callable[[np.ndarray], np.ndarray]
         if isinstance(selector, Lasso) and self.gram.grams.has_roots:
             self._program = WorkingLasso(self.gram, moments)
-            self._least_squares = self._program.least_squares
         else:
             self._program = selector.program(self.gram, moments, costs)
-            self._least_squares = partial(least_squares, self.gram, moments)
         self.has_preview = isinstance(self._program, DantzigProgram)
         self.needs_review = isinstance(self._program, WorkingLasso)
 
@@ -142,7 +138,7 @@ class FoldProblem:
         return self._retry(lasso.solve, lambda: np.where(self.excluded, np.inf, bounds))
 
     def refit(self, support: np.ndarray) -> np.ndarray:
-        return self._retry(self._least_squares, lambda: support & ~self.excluded)
+        return self._retry(self._program.refit, lambda: support & ~self.excluded)
 
     def _retry(
         self, solver: Callable[[np.ndarray], np.ndarray], given: Callable[[], np.ndarray]

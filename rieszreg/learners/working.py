@@ -7,12 +7,11 @@ only among the columns near their bounds, and one pass checks all others for eve
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from rieszreg.learners.grams import TrainingGram
-from rieszreg.solvers import LassoProgram, Unbounded, least_squares
+from rieszreg.solvers import LassoProgram, Unbounded
 
 _NEAR = 0.9  # a column that is this close to its bound is likely to reach it
 _AT = 1 - 1e-6  # ties count, so that they are broken as in the whole problem
@@ -27,27 +26,23 @@ class WorkingLasso:
         self._columns, self._held = np.empty(0, np.intp), np.zeros(len(moments), bool)
         self._roots: list[np.ndarray] = []  # one matrix for each time that the set grew
         self._gram = np.empty((0, 0))
-        self._program: LassoProgram | None = None
+        self._program = LassoProgram(self._gram, np.empty(0))
         self._last = np.zeros(len(moments))
         self.slack = np.zeros(len(moments))
 
     def solve(self, bounds: np.ndarray) -> np.ndarray:
         """Minimize over the working set. This is the whole minimum if `is_optimal` says so."""
-        size, near = np.abs(self.slack), self._outside(bounds, _NEAR) & (bounds > 0)
-        found = np.flatnonzero(near)
-        nearest = found[np.argsort(bounds[found] / size[found])[: _BATCH + len(self._columns)]]
-        self._admit(np.append(np.flatnonzero((bounds == 0) & ~self._held), nearest))
-        if self._program is None:
-            moments, start = self._moments[self._columns], self._last[self._columns]
-            self._program = LassoProgram(self._gram, moments, start)
+        if not (self.is_optimal(bounds) and self._held[bounds == 0].all()):
+            near = np.flatnonzero(self._outside(bounds, _NEAR) & (bounds > 0))
+            order = np.argsort(bounds[near] / np.abs(self.slack[near]))
+            free = np.flatnonzero((bounds == 0) & ~self._held)
+            self._admit(np.append(free, near[order[: _BATCH + len(self._columns)]]))
         self._last = self._spread(self._program.solve, bounds)
         return self._last
 
-    def least_squares(self, support: np.ndarray) -> np.ndarray:
+    def refit(self, support: np.ndarray) -> np.ndarray:
         self._admit(np.flatnonzero(support & ~self._held))
-        return self._spread(
-            partial(least_squares, self._gram, self._moments[self._columns]), support
-        )
+        return self._spread(self._program.refit, support)
 
     def is_optimal(self, bounds: np.ndarray) -> bool:
         return not self._outside(bounds, _AT).any()
@@ -64,7 +59,8 @@ class WorkingLasso:
             gram[:count, :count], gram[count:], gram[:, count:] = self._gram, border, border.T
             self._gram = gram
             self._columns, self._held[columns] = np.append(self._columns, columns), True
-            self._program = None
+            moments, start = self._moments[self._columns], self._last[self._columns]
+            self._program = LassoProgram(gram, moments, start)
 
     def _spread(self, solver: Callable[[np.ndarray], np.ndarray], given: np.ndarray) -> np.ndarray:
         whole = np.zeros(len(given))

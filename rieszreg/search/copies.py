@@ -7,8 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from rieszreg.search.space import is_binary
-
 _FEWEST_UNITS = 12
 _MOST_UNITS = 0.75  # as a share of the rows
 _WITHIN = 0.05  # the share of a target's variance that may lie within units
@@ -21,18 +19,24 @@ def hidden_clusters(controls: np.ndarray, targets: Sequence[np.ndarray]) -> list
     Were each copy new evidence, the search would learn every unit by heart. The list is empty,
     or holds the codes of the fewest such units.
     """
-    # Rows alike in every control but only one target may follow a rule, which must be found.
-    keys = [(pd.util.hash_pandas_object(pd.DataFrame(controls.T), index=False).to_numpy(), all)]
-    keys += [(x, any) for x in controls if not is_binary(x)]
+    most, counts = _MOST_UNITS * controls.shape[1], [_distinct(x) for x in controls]
+    keys = [(x, count, any) for x, count in zip(controls, counts, strict=True)]
+    if max(counts, default=0) <= most:
+        # Rows alike in every control but only one target may follow a rule, which must be found.
+        rows = pd.util.hash_pandas_object(pd.DataFrame(controls.T), index=False).to_numpy()
+        keys.insert(0, (rows, _distinct(rows), all))
     varying, found = [target for target in targets if np.ptp(target)], []
-    for key, enough in keys:
-        ordered = np.sort(key)
-        count = 1 + np.count_nonzero(ordered[1:] > ordered[:-1])
-        if _FEWEST_UNITS <= count <= _MOST_UNITS * len(key):
+    for key, count, enough in keys:
+        if _FEWEST_UNITS <= count <= most:
             units = pd.factorize(key)[0]
             if enough(_repeats(target, units) for target in varying):
                 found.append(units)
     return sorted(found, key=np.max)[:1]
+
+
+def _distinct(values: np.ndarray) -> int:
+    ordered = np.sort(values)
+    return 1 + int(np.count_nonzero(ordered[1:] > ordered[:-1]))
 
 
 def _repeats(target: np.ndarray, units: np.ndarray) -> bool:

@@ -97,6 +97,9 @@ class DantzigProgram:
             else:
                 return self._polish(t, lower, upper) * unit * gram.inverse_scale
 
+    def refit(self, support: np.ndarray) -> Floats:
+        return self.lasso.refit(support)
+
     def _polish(self, t: Floats, lower: Floats, upper: Floats) -> Floats:
         """Put t exactly on its vertex, which HiGHS's updated factors only come close to."""
         gram, support = self._gram, t.nonzero()[0]

@@ -5,6 +5,8 @@ Blocks are scaled to a unit diagonal, so no tolerance depends on the units of a 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -195,9 +197,16 @@ def least_squares(G: Symmetric, M: Floats, support: NDArray[np.bool_]) -> Floats
     Raises `Unbounded` if there is none.
     """
     gram = Gram(G, M)
+    return solve_on(gram, support, partial(Factorization, gram))
+
+
+def solve_on(
+    gram: Gram, support: NDArray[np.bool_], factor: Callable[[Indices], Factorization]
+) -> Floats:
+    """Do as `least_squares`, for a caller that may hold the factorization already."""
     bounds = gram.unit_bounds(np.where(support, 0.0, np.inf))
     columns = (bounds == 0).nonzero()[0]
-    block = Factorization(gram, columns)
+    block = factor(columns)
     gram.check_bounded(columns, block.null, bounds)
     t = np.zeros(len(bounds))
     t[columns] = block.solve(gram.unit_M[columns]) * block.inverse_scale

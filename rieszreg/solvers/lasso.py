@@ -18,6 +18,7 @@ from rieszreg.solvers.gram import (
     Indices,
     Symmetric,
     rank_tolerance,
+    solve_on,
 )
 
 # A round adds this many columns more than are active, so the active set can double.
@@ -46,6 +47,10 @@ class LassoProgram:
         t = self._search(bounds)
         self._last = self._search_with_ridge(bounds) if t is None else t
         return self._last * gram.inverse_scale
+
+    def refit(self, support: np.ndarray) -> Floats:
+        """Give least squares on these columns. On the last solution's, it factors nothing."""
+        return solve_on(self._gram, support, self._factor)
 
     def _search(self, bounds: Floats) -> Floats | None:
         """The minimizer on the unit scale, or None if the search stalls."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import ndtri
 
-from rieszreg.solvers.gram import Symmetric, least_squares
+from rieszreg.solvers.gram import Symmetric
 from rieszreg.solvers.lasso import LassoProgram
 
 _FEW_COLUMNS = 200  # up to here, all of G costs less than a few requests for rows
@@ -27,7 +27,7 @@ def post_lasso(
     program, noise = LassoProgram(gram, moments), total
     for _ in range(rounds):
         support = program.solve(np.where(usable, bounds * np.sqrt(noise), np.inf)) != 0
-        coefficients = least_squares(gram, moments, support)
+        coefficients = program.refit(support)
         noise = max(total - coefficients @ moments, 0.01**rounds * total)
     return coefficients
 
