@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy.linalg.lapack import dpstrf, dtrtrs
@@ -122,8 +123,9 @@ class FoldProblem:
         self.has_preview = isinstance(self._program, DantzigProgram)
         self.needs_review = isinstance(self._program, WorkingLasso)
 
-    def solve(self, bounds: np.ndarray) -> np.ndarray:
-        return self._retry(self._program.solve, lambda: np.where(self.excluded, np.inf, bounds))
+    def solve(self, bounds: np.ndarray, most: float = np.inf) -> np.ndarray:
+        solver = partial(self._program.solve, most=most)
+        return self._retry(solver, lambda: np.where(self.excluded, np.inf, bounds))
 
     def review(self, fitted: np.ndarray, bounds: np.ndarray) -> bool:
         """Tell from Gt whether the solution on a working set is that of the whole problem."""
@@ -131,11 +133,11 @@ class FoldProblem:
         self._program.slack = self.moments - fitted
         return self._program.is_optimal(np.where(self.excluded, np.inf, bounds))
 
-    def preview(self, bounds: np.ndarray) -> np.ndarray:
+    def preview(self, bounds: np.ndarray, most: float) -> np.ndarray:
         """Give the lasso's solution, from which a Dantzig program starts."""
         assert isinstance(self._program, DantzigProgram)
-        lasso = self._program.lasso
-        return self._retry(lasso.solve, lambda: np.where(self.excluded, np.inf, bounds))
+        solver = partial(self._program.lasso.solve, most=most)
+        return self._retry(solver, lambda: np.where(self.excluded, np.inf, bounds))
 
     def refit(self, support: np.ndarray) -> np.ndarray:
         return self._retry(self._program.refit, lambda: support & ~self.excluded)

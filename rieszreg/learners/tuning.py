@@ -12,6 +12,7 @@ from rieszreg.learners.loadings import Loadings
 from rieszreg.learners.nuisances import Nuisance, Representer
 from rieszreg.learners.selectors import Selector
 from rieszreg.learners.training import FoldProblem, Training
+from rieszreg.solvers import TooDense
 from rieszreg.solvers.screening import critical_value
 
 PATH_RATIO = 0.7
@@ -36,7 +37,12 @@ def fit_folds(
     if penalty == "cv":
         coefficients = np.zeros_like(held_out)
         narrow, kept = training.for_arms_in(held_out)
-        coefficients[:, kept] = _cross_validated(selector, narrow, held_out[:, kept])
+        # With more columns than rows, a representer has no minimum at a small λ. One step can
+        # lead there from a few dozen columns, and the proof of it is slow.
+        rows = training.count.min()
+        is_wide = isinstance(nuisance, Representer) and narrow.dictionary.size > rows
+        most = max(rows / 2, DEAR_SUPPORT) if is_wide else np.inf
+        coefficients[:, kept] = _cross_validated(selector, narrow, held_out[:, kept], most)
         return coefficients
     folds = _problems(selector, training, held_out)
     level = 0.5 * critical_value(training.dictionary.size) / np.sqrt(training.count)[:, None]
@@ -52,11 +58,11 @@ def _problems(selector: Selector, training: Training, held_out: np.ndarray) -> l
     return [FoldProblem(selector, training, k, moment) for k, moment in enumerate(moments)]
 
 
-def _solve(folds: list[FoldProblem], bounds: np.ndarray) -> np.ndarray:
+def _solve(folds: list[FoldProblem], bounds: np.ndarray, most: float = np.inf) -> np.ndarray:
     """Solve these folds' problems, each with its own row of bounds."""
     solutions, pending = np.zeros_like(bounds), list(range(len(folds)))
     while pending:
-        solutions[pending] = [folds[k].solve(bounds[k]) for k in pending]
+        solutions[pending] = [folds[k].solve(bounds[k], most) for k in pending]
         if not folds[0].needs_review:
             break
         fitted = folds[0].gram.grams.times(
@@ -68,8 +74,11 @@ def _solve(folds: list[FoldProblem], bounds: np.ndarray) -> np.ndarray:
     return solutions
 
 
-def _cross_validated(selector: Selector, training: Training, held_out: np.ndarray) -> np.ndarray:
-    """Lower one λ for all folds until the held-out loss t′Gt − 2M′t has clearly turned up."""
+def _cross_validated(
+    selector: Selector, training: Training, held_out: np.ndarray, most: float
+) -> np.ndarray:
+    """Lower one λ for all folds until the held-out loss t′Gt − 2M′t has clearly turned up, or a
+    fold would select more than `most` columns."""
     folds = _problems(selector, training, held_out)
     loss = partial(training.held_out.loss, moments=held_out)
     best = np.array([fold.refit(training.free) for fold in folds])
@@ -87,12 +96,12 @@ def _cross_validated(selector: Selector, training: Training, held_out: np.ndarra
         bounds = level * training.floored_scale
         try:
             if folds[0].has_preview:
-                lasso = np.array([f.preview(b) for f, b in zip(folds, bounds, strict=True)])
+                lasso = np.array([f.preview(b, most) for f, b in zip(folds, bounds, strict=True)])
                 if _selected(lasso, training) > DEAR_SUPPORT and loss(lasso) > least:
                     break
-            coefficients = _solve(folds, bounds)
-        except OverlapError:
-            break  # with more columns than rows, small λ has no solution
+            coefficients = _solve(folds, bounds, most)
+        except (OverlapError, TooDense):
+            break
         value, selected = loss(coefficients), _selected(coefficients, training)
         if value < least:
             best, least, rises = coefficients, value, 0

@@ -7,6 +7,7 @@ only among the columns near their bounds, and one pass checks all others for eve
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -30,14 +31,14 @@ class WorkingLasso:
         self._last = np.zeros(len(moments))
         self.slack = np.zeros(len(moments))
 
-    def solve(self, bounds: np.ndarray) -> np.ndarray:
+    def solve(self, bounds: np.ndarray, most: float = np.inf) -> np.ndarray:
         """Minimize over the working set. This is the whole minimum if `is_optimal` says so."""
         if not (self.is_optimal(bounds) and self._held[bounds == 0].all()):
             near = np.flatnonzero(self._outside(bounds, _NEAR) & (bounds > 0))
             order = np.argsort(bounds[near] / np.abs(self.slack[near]))
             free = np.flatnonzero((bounds == 0) & ~self._held)
             self._admit(np.append(free, near[order[: _BATCH + len(self._columns)]]))
-        self._last = self._spread(self._program.solve, bounds)
+        self._last = self._spread(partial(self._program.solve, most=most), bounds)
         return self._last
 
     def refit(self, support: np.ndarray) -> np.ndarray:

@@ -2,6 +2,6 @@
 
 from rieszreg.solvers.dantzig import DantzigProgram
 from rieszreg.solvers.gram import Unbounded, least_squares
-from rieszreg.solvers.lasso import LassoProgram
+from rieszreg.solvers.lasso import LassoProgram, TooDense
 
-__all__ = ["DantzigProgram", "LassoProgram", "Unbounded", "least_squares"]
+__all__ = ["DantzigProgram", "LassoProgram", "TooDense", "Unbounded", "least_squares"]

@@ -53,12 +53,15 @@ class DantzigProgram:
         for option, value in _OPTIONS.items():
             self._highs.setOptionValue(option, value)
 
-    def solve(self, bounds: Floats) -> Floats:
-        """Find the minimizer, shaped like `bounds`. Raise `Unbounded` if no t is feasible."""
+    def solve(self, bounds: Floats, most: float = np.inf) -> Floats:
+        """Find the minimizer, shaped like `bounds`. Raise `Unbounded` if no t is feasible.
+
+        `most` limits the lasso from which the program starts.
+        """
         gram = self._gram
         # The lasso's optimality conditions are these constraints. So it either proves that they
         # cannot be met, or gives columns that keep every working program feasible.
-        feasible = self.lasso.solve(bounds) / gram.inverse_scale
+        feasible = self.lasso.solve(bounds, most) / gram.inverse_scale
         bounds = gram.unit_bounds(bounds)
         included, support = bounds < np.inf, feasible.nonzero()[0]
         cost_unit = self._costs[support].max(initial=0.0) / _MAGNITUDE

@@ -27,6 +27,10 @@ _BATCH = 12
 _RIDGE_SLACK = 1e-3
 
 
+class TooDense(Exception):
+    """The search has reached more penalized columns than the caller would accept."""
+
+
 class LassoProgram:
     """Minimize t′Gt − 2M′t + 2 Σ bounds_j |t_j|, each time starting from the last solution.
 
@@ -40,11 +44,14 @@ class LassoProgram:
         self._block: Factorization | None = None
         self._ridge = 0.0
 
-    def solve(self, bounds: Floats) -> Floats:
-        """Find the minimizer, shaped like `bounds`. Raise `Unbounded` if there is none."""
+    def solve(self, bounds: Floats, most: float = np.inf) -> Floats:
+        """Find the minimizer, shaped like `bounds`. Raise `Unbounded` if there is none.
+
+        Raise `TooDense` as soon as more than `most` penalized columns are active.
+        """
         gram = self._gram
         bounds = gram.unit_bounds(bounds)
-        t = self._search(bounds)
+        t = self._search(bounds, most)
         self._last = self._search_with_ridge(bounds) if t is None else t
         return self._last * gram.inverse_scale
 
@@ -52,7 +59,7 @@ class LassoProgram:
         """Give least squares on these columns. On the last solution's, it factors nothing."""
         return solve_on(self._gram, support, self._factor)
 
-    def _search(self, bounds: Floats) -> Floats | None:
+    def _search(self, bounds: Floats, most: float = np.inf) -> Floats | None:
         """The minimizer on the unit scale, or None if the search stalls."""
         gram = self._gram
         active = (np.logical_or(self._last, bounds == 0) & (bounds < np.inf)).nonzero()[0]
@@ -62,6 +69,8 @@ class LassoProgram:
         for _ in range(100 + 10 * len(t)):
             block, values, objective = self._descend(active, signs, t, bounds, objective)
             active = block.columns
+            if len(active) > most and np.count_nonzero(bounds[active]) > most:
+                raise TooDense
             t = np.zeros(len(t))
             t[active] = values
             fitted = (values * block.inverse_scale).dot(block.rows)
@@ -76,9 +85,9 @@ class LassoProgram:
             if face in visited:
                 return None
             visited.add(face)
-            entering, most = (excess > noise).nonzero()[0], _BATCH + len(active)
-            if len(entering) > most:
-                entering = entering[excess[entering].argpartition(-most)[-most:]]
+            entering, room = (excess > noise).nonzero()[0], _BATCH + len(active)
+            if len(entering) > room:
+                entering = entering[excess[entering].argpartition(-room)[-room:]]
             signs[entering] = np.sign(gradient[entering])
             active = np.concatenate((active, entering))
             active.sort()

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from rieszreg import Lasso, dml
 from rieszreg.learners import tuning
 from rieszreg.learners.grams import TrainingGrams
+from rieszreg.learners.training import FoldProblem
 
 
 def wide(n, p):
@@ -61,3 +62,15 @@ def test_a_contrast_among_many_arms_weights_its_own_two_by_their_propensities():
         truth = (1.0 * (d == arm) - (d == 0)) / chances[x, d]
         assert np.std(result.riesz.iloc[:, arm - 1] - truth) < 0.1 * truth.std()
     assert (np.abs(result.params - np.arange(1, arms) / 2) < 3 * result.bse).all()
+
+
+def test_a_path_gives_up_before_the_lasso_runs_out_of_rows(monkeypatch):
+    formula, data = wide(150, 500)
+    proofs, exclude = [], FoldProblem._exclude
+    monkeypatch.setattr(FoldProblem, "_exclude", lambda *given: proofs.append(exclude(*given)))
+    early = dml(formula, data, dictionary="linear", repeats=1)
+    assert not proofs
+    monkeypatch.setattr(tuning, "DEAR_SUPPORT", np.inf)
+    patient = dml(formula, data, dictionary="linear", repeats=1)
+    assert proofs
+    assert_allclose(early.riesz, patient.riesz)
