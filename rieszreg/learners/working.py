@@ -16,7 +16,7 @@ from rieszreg.solvers import LassoProgram, Unbounded
 
 _NEAR = 0.9  # a column that is this close to its bound is likely to reach it
 _AT = 1 - 1e-6  # ties count, so that they are broken as in the whole problem
-_BATCH = 200  # the set grows by at most this many columns more than it has
+_BATCH = 100  # the set grows by at most this many columns more than are selected
 
 
 class WorkingLasso:
@@ -37,7 +37,7 @@ class WorkingLasso:
             near = np.flatnonzero(self._outside(bounds, _NEAR) & (bounds > 0))
             order = np.argsort(bounds[near] / np.abs(self.slack[near]))
             free = np.flatnonzero((bounds == 0) & ~self._held)
-            self._admit(np.append(free, near[order[: _BATCH + len(self._columns)]]))
+            self._admit(np.append(free, near[order[: _BATCH + np.count_nonzero(self._last)]]))
         self._last = self._spread(partial(self._program.solve, most=most), bounds)
         return self._last
 
