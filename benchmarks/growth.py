@@ -8,7 +8,7 @@ NumPy allocate beyond the data, and is traced in a run of its own.
 
 Fits use one split and no search, whose cost hardly grows and would hide what does. The line
 "ate(d), searching" has the search. A ratio far below ten still means that fixed costs weigh, and
---scale multiplies the units of every design.
+--scale multiplies the units of every design. The whole takes about seven CPU minutes.
 """
 
 from __future__ import annotations
