@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from rieszreg.data.threads import blas_threads
 from rieszreg.estimation.pipeline import after_trimming, estimate
 from rieszreg.exceptions import RieszError, SizeError
 from rieszreg.learners.selectors import Lasso, Selector
@@ -89,6 +90,7 @@ class DML(Portable):
         names = {"context": context or {}, "caller": callers_names()}
         return cls(bind(formula, data, options, cluster=cluster, weights=weights, **names))
 
+    @blas_threads(1)
     def fit(self) -> Results:
         """Cross-fit the regression and the representer."""
         try:

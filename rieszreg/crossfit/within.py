@@ -96,9 +96,9 @@ def _sum_by_cell(
     sums, totals = Sums(dictionary, len(nuisances), folds), np.zeros((count, dictionary.size))
     reached = np.zeros(count, bool)
     for block, passed in blocks:
-        sums.add(block, passed[:, 0].astype(np.int16), nuisances)
         own, cells = pd.factorize(passed[:, 1:].ravel())
         values = dictionary.product(block.moving, block.static)
+        sums.add(block, passed[:, 0].astype(np.int16), nuisances)
         members = dummies(own.reshape(block.n, -1), block.weights, len(cells))
         totals[cells] += dense(members @ values.T)
         reached[cells] = True

@@ -16,7 +16,7 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.dictionary.additions import near_dependences
 from rieszreg.dictionary.factors import Factor
-from rieszreg.dictionary.matrices import Matrix, lengths, pseudo_inverse, stack, times
+from rieszreg.dictionary.matrices import Matrix, lengths, observations, pseudo_inverse, stack, times
 
 SPARSE_WIDTH = 64
 _EXPLAINED = 1e-9  # what is left of a column below this share of its size is rounding error
@@ -304,19 +304,26 @@ class Basis:
         parts = self.parts(rows, n)
         return stack(parts) if self._sparse else parts[0]
 
-    def parts(self, rows: Rows, n: int) -> list[Matrix]:
-        """Give the dense columns and then any sparse ones, each over (columns, n)."""
-        values = self.dense_part(rows, n)
-        if self._sparse:
-            return [values, stack([t.sparse_matrix(rows, self._centres[t]) for t in self._sparse])]
-        return [values]
+    def parts(self, rows: Rows, n: int, order: np.ndarray | None = None) -> list[Matrix]:
+        """Give the dense columns and then any sparse ones, each over (columns, n).
 
-    def dense_part(self, rows: Rows, n: int) -> np.ndarray:
+        `order` puts the rows in another order.
+        """
+        values = self.dense_part(rows, n, order)
+        if not self._sparse:
+            return [values]
+        rest = stack([term.sparse_matrix(rows, self._centres[term]) for term in self._sparse])
+        return [values, rest if order is None else observations(rest, order)]
+
+    def dense_part(self, rows: Rows, n: int, order: np.ndarray | None = None) -> np.ndarray:
         values = np.empty((len(self._live), n))
         values[0] = 1.0
         for placed in self._placed.values():
-            block = values[placed.span]
-            np.subtract(placed.term.matrix(rows), placed.centre, out=block)
+            block, raw = values[placed.span], placed.term.matrix(rows)
+            if order is None:
+                np.subtract(raw, placed.centre, out=block)
+            else:  # the default mode would write through a buffer
+                (raw - placed.centre).take(order, axis=1, out=block, mode="wrap")
             if placed.slopes is not None:
                 block -= placed.slopes @ values[placed.against]
             if placed.rotation is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.dictionary.dictionary import Dictionary
-from rieszreg.dictionary.matrices import Matrix, stack
+from rieszreg.dictionary.matrices import Matrix, observations, stack
 from rieszreg.learners.nuisances import Changes, Functional, Nuisance, Piece, Regression
 
 _BLOCK_CELLS = 1 << 20  # a block of this many numbers stays in the processor's cache
@@ -33,6 +33,12 @@ class Block:
     def parts(self) -> list[Matrix]:
         """Give the dense static columns and then any sparse ones, each over (columns, n)."""
         return self.dictionary.static.parts(self.rows, self.n)
+
+    def parts_in(self, order: np.ndarray) -> list[Matrix]:
+        """Give the parts with their rows in this order, which is cheapest as they are built."""
+        if "parts" in self.__dict__:
+            return [observations(part, order) for part in self.parts]
+        return self.dictionary.static.parts(self.rows, self.n, order)
 
     @cached_property
     def static(self) -> Matrix:

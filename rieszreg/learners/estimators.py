@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from rieszreg.data import columns
+from rieszreg.data.threads import allowed_threads, blas_threads
 from rieszreg.dictionary.dictionary import counterfactual
 from rieszreg.exceptions import RieszError
 from rieszreg.learners.blocks import Block
@@ -148,7 +149,7 @@ class EstimatorFunction:
         for k, train in enumerate(split.train[:, split.fold]):
             model = seeded_clone(learner, seed + k)
             weights = None if block.weights is None else block.weights[train]
-            with _blaming(learner, "be fitted on"):
+            with _blaming(learner, "be fitted on"), blas_threads(allowed_threads()):
                 fit_with_weights(model, features[train], target[train], weights)
             self.models.append(model)
 

@@ -8,7 +8,7 @@ from itertools import accumulate, groupby, pairwise
 import numpy as np
 
 from rieszreg.dictionary.dictionary import Dictionary
-from rieszreg.dictionary.matrices import Matrix, observations, stack, times
+from rieszreg.dictionary.matrices import Matrix, stack, times
 from rieszreg.learners.blocks import Block
 from rieszreg.learners.grams import FoldGrams, KeptCells, SummedCells
 from rieszreg.learners.nuisances import Nuisance
@@ -60,7 +60,7 @@ class Sums:
         cell = fold if self.patterns is None else (fold * arms + block.arms).astype(np.int16)
         order = np.argsort(cell, kind="stable")
         ends = np.searchsorted(cell[order], np.arange(folds * arms + 1))
-        parts = [observations(part, order) for part in block.parts]
+        parts = block.parts_in(order)
         drives = [block.compact_drive(each) for each in nuisances]
         # A drive that is the same on all rows, as an arm's is, needs only the columns' totals.
         varying = [i for i, drive in enumerate(drives) if drive.shape[1] > 1]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from rieszreg.data.threads import blas_threads
 from rieszreg.functionals.estimand import Pool
 from rieszreg.functionals.ratios import FIRST_STAGE
 from rieszreg.functionals.staggered.pools import BY_COHORT, BY_EVENT_TIME, BY_PERIOD, GROUP_TIME
@@ -119,6 +120,7 @@ class Results(Parameters):
         error, as the other two carry the bias of one regularized fit."""
         return nuisances.estimators(self._fit)
 
+    @blas_threads(1)
     def diagnostics(self) -> Diagnostics | OwnDiagnostics:
         """Measure balance, the spread of α̂, influential rows, held-out fit and selected terms.
 
@@ -129,6 +131,7 @@ class Results(Parameters):
             return own
         return Diagnostics(self._pools, self._fit.assembly, self._description)
 
+    @blas_threads(1)
     def sensitivity(
         self,
         cf_y: float = 0.03,
@@ -169,6 +172,7 @@ class Results(Parameters):
         title = f"Best linear projection of {calls}"
         return Projection(self._fit.table(assembly, None, title), regressors)
 
+    @blas_threads(1)
     def predict(self, frame: Any = None, *, learner: Any = None) -> pd.Series | pd.DataFrame:
         """Estimate each row's effect, given its controls. Several effects get a column each.
 
@@ -179,6 +183,7 @@ class Results(Parameters):
         """
         return predict(RowEffects.among(self._pools, self._specification, None), frame, learner)
 
+    @blas_threads(1)
     def targeting(
         self, *, learner: Any = None, groups: int = 4, effect: str | None = None
     ) -> Targeting:
@@ -195,6 +200,7 @@ class Results(Parameters):
             raise choose_one(effects, "targeting()")
         return Targeting(effects[0], self._about(effects[0]), learner, groups)
 
+    @blas_threads(1)
     def policy(
         self,
         cost: float | Mapping[Any, float] = 0,
