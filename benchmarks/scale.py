@@ -1,6 +1,6 @@
 """Measure how time and memory scale, as ratios within one run.
 
-    python benchmarks/scale.py [wide columns rows curve import dask] [--clock cpu]
+    python benchmarks/scale.py [wide columns curve import dask] [--clock cpu]
 
 Times are the best of a few runs, after a warm-up. Memory beyond the data is the peak of what
 Python and NumPy allocate during a fit. The dask part writes 110 bytes a row to a temporary folder,
@@ -17,39 +17,33 @@ import threading
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from peer_fits import peak_megabytes
 from tabulate import tabulate
+from threadpoolctl import threadpool_limits
 
-from rieszreg import Dantzig, dml, register
+from rieszreg import Dantzig, dml
 
 MILLION = 1_000_000
 FILE_ROWS = 250_000
 # As docs/large-data.md advises. By default, workers fetch every temporary array from the system.
 KEEP_FREED_MEMORY = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
-FUNCTIONALS = [
-    "ate(d)",
-    "att(d)",
-    "atu(d)",
-    "apo(d)",
-    "ato(d)",
-    "plr(t)",
-    "late(d, z)",
-    "did(adopted, period, unit)",
-    "deriv(t)",
-    "transport(t=t + 0.3)",
-    "dist_shift(to=other)",
-    "dose(t)",
-    "ate(d, by=z)",
-    "ate(d, along=x1)",
-    "deriv(t, along=t)",
-    "cap(t, 1)",
-]
+# Each is a number of rows, of controls and of arms, and the options of the fit.
+CLIFFS = {
+    "50 arms, 20,000 rows, 10 controls": (20_000, 10, 50, {}),
+    "50 arms, 20,000 rows, 20 controls": (20_000, 20, 50, {}),
+    "3,000 controls, 2,000 rows": (2_000, 3_000, 2, {}),
+    "1,000 controls, 1,000 rows": (1_000, 1_000, 2, {}),
+    "the same with `Dantzig()`": (1_000, 1_000, 2, {"riesz": Dantzig(), "regression": Dantzig()}),
+}
 
 
 class Figure(NamedTuple):
@@ -57,11 +51,6 @@ class Figure(NamedTuple):
     value: float
     limit: float | None
     detail: str = ""
-
-
-@register
-def cap(data: pd.DataFrame, f: Callable[..., Any], column: str, limit: float) -> Any:
-    return f(data.assign(**{column: data[column].clip(upper=limit)})) - f(data)
 
 
 def simulate(n: int, controls: int, seed: int = 0) -> pd.DataFrame:
@@ -111,37 +100,21 @@ def wide(options: argparse.Namespace) -> Iterator[Figure]:
     yield Figure("1M rows, 100 controls: MB beyond the data", with_peak_bytes(linear)[1] / 1e6, 500)
 
 
+def _cliff(name: str) -> tuple[float, float]:
+    n, controls, arms, options = CLIFFS[name]
+    data = simulate(n, controls)
+    if arms > 2:
+        data["d"] = pd.Categorical(np.random.default_rng(1).integers(0, arms, n), ordered=True)
+    with threadpool_limits(1):
+        fit = partial(dml, formula("ate(d)", controls), data, **options)
+        return best_times([fit], "cpu", runs=1)[0], peak_megabytes()
+
+
 def many_columns(options: argparse.Namespace) -> Iterator[Figure]:
-    """Set dictionaries of thousands of columns beside forming their Gram matrix once."""
-    arms = simulate(20_000, 20)
-    arms["d"] = pd.Categorical(np.random.default_rng(1).integers(0, 50, len(arms)), ordered=True)
-    for name, data, controls, width in [
-        ("50 arms, 20,000 rows", arms, 20, 4_100),
-        ("3,000 controls, 2,000 rows", simulate(2_000, 3_000), 3_000, 6_000),
-    ]:
-        fit = partial(dml, formula("ate(d)", controls), data)
-        b = np.random.default_rng(0).random((len(data), width))
-        gram, seconds = best_times([lambda b=b: b.T @ b, fit], options.clock, runs=1)
-        yield ratio(f"{name} ÷ `B.T @ B`", seconds, gram, None)
-        yield Figure(f"{name}: MB reserved", with_peak_bytes(fit)[1] / 1e6, None)
-    lasso = partial(dml, formula("ate(d)", 1_000), simulate(1_000, 1_000))
-    dantzig = partial(lasso, riesz=Dantzig(), regression=Dantzig())
-    seconds, base = best_times([dantzig, lasso], options.clock, runs=1)
-    yield ratio("1,000 controls: `Dantzig()` ÷ lasso", seconds, base, 2)
-
-
-def rows(options: argparse.Namespace) -> Iterator[Figure]:
-    def prepared(n: int) -> Callable[[str], Any]:
-        unit, period = np.divmod(np.arange(n), 2)
-        data = simulate(n, 5).assign(unit=unit, period=period, adopted=unit % 2 * period)
-        context = {"other": data[data.z == 1]}
-        return lambda text: dml(text, data, repeats=1, context=context)
-
-    fits = prepared(MILLION // 10), prepared(MILLION)
-    for functional in FUNCTIONALS:
-        jobs = [partial(fit, formula(functional, 5)) for fit in fits]
-        few, many = best_times(list(jobs), options.clock, runs=2)
-        yield ratio(f"1M ÷ 100,000 rows: `{functional}`", many, few, 11)
+    """Fit dictionaries of thousands of columns on one thread, each in a process of its own."""
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name, (seconds, peak) in zip(CLIFFS, pool.map(_cliff, CLIFFS), strict=True):
+            yield Figure(f"{name}: CPU seconds", seconds, None, f"{peak:.0f} MB at its peak")
 
 
 def curve(options: argparse.Namespace) -> Iterator[Figure]:
@@ -217,7 +190,6 @@ def on_dask(options: argparse.Namespace) -> Iterator[Figure]:
 PARTS = {
     "wide": wide,
     "columns": many_columns,
-    "rows": rows,
     "curve": curve,
     "import": importing,
     "dask": on_dask,

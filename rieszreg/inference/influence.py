@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -94,7 +94,7 @@ class Estimates:
     parts: Sequence[tuple[np.ndarray | None, Matrix]]  # (mix, part); no mix is the identity
     outside: dict[int, np.ndarray] = field(default_factory=dict)  # k × rows of another sample
     support: np.ndarray | None = None  # how many rows each estimate rests on, if not all
-    # Where each line of the first part begins, if all are runs of one ordering of the rows.
+    # Where each line of the first part begins as a run in one ordering of the rows, or else -1.
     starts: np.ndarray | None = None
     corrections: Sequence[Correction] = ()  # one for each estimate, or none
     doubt: np.ndarray | float = 0.0  # a further variance of each estimate, which no row carries
@@ -213,10 +213,16 @@ def _effective_df(powers: np.ndarray) -> np.ndarray:
 
 def _moments(groups: Sequence[Estimates], added: Matrix, support: np.ndarray | None) -> Spread:
     """`support` counts the units that each estimate rests on: by default, those with influence."""
-    k, units = added.shape
+    (k, units), (curve, *others) = added.shape, groups
+    windowed = units > _MANY_ROWS and curve.is_sparse and not (others or added.nnz)
+    starts = curve.starts if windowed else None
+
+    def chunks() -> Iterable[Matrix]:
+        return _chunks(groups, added) if starts is None else [curve.parts[0][1]]
+
     covariance, powers, counts = np.zeros((k, k)), np.zeros((2, k)), np.zeros(k)
-    for chunk in _chunks(groups, added):
-        covariance += dense(chunk @ chunk.T)
+    for chunk in chunks():
+        covariance += dense(chunk @ chunk.T) if starts is None else _window_products(chunk, starts)
         powers += _powers(chunk)
         if support is None:
             counts += (chunk != 0).sum(axis=1)
@@ -226,22 +232,23 @@ def _moments(groups: Sequence[Estimates], added: Matrix, support: np.ndarray | N
         # An outlier inflates the standard error along with the estimate, so it needs no heavier
         # tails as well. Capping it leaves the count of rows that the design rests on.
         ceiling = _OUTLIER**2 * powers[0] / np.maximum(counts if support is None else support, 1)
-        capped = np.sum([_powers(chunk, ceiling) for chunk in _chunks(groups, added)], axis=0)
+        capped = np.sum([_powers(chunk, ceiling) for chunk in chunks()], axis=0)
         df = np.maximum(_effective_df(capped), 2.0)
     return Spread(covariance * units / max(units - 1, 1), df, concentration)
 
 
-def _from_windows(part: Matrix, starts: np.ndarray) -> Spread:
-    """`_moments` for a curve on many rows: two windows covary only where they overlap."""
+def _window_products(part: Matrix, starts: np.ndarray) -> np.ndarray:
+    """Give `part @ part.T` for a curve, whose windows covary only where they overlap."""
     lines = np.split(part.data, part.indptr[1:-1])
-    stops, n = starts + np.diff(part.indptr), part.shape[1]
+    stops = np.where(starts < 0, starts, starts + np.diff(part.indptr))
     low, high = np.maximum.outer(starts, starts), np.minimum.outer(stops, stops)
     covariance = np.zeros(low.shape)
     for i, j in np.argwhere(np.tril(low < high)):
         a, b = (lines[k][low[i, j] - starts[k] : high[i, j] - starts[k]] for k in (i, j))
         covariance[i, j] = covariance[j, i] = a @ b
-    df = np.maximum(_effective_df(_powers(part)), 2.0)
-    return Spread(covariance * n / (n - 1), df, 2 / df)
+    for i in np.flatnonzero(starts < 0):
+        covariance[i] = covariance[:, i] = part @ dense(part[[i]])[0]
+    return covariance
 
 
 def _clustered(groups: Sequence[Estimates], cluster: np.ndarray, way: int) -> Spread:
@@ -259,11 +266,7 @@ def _clustered(groups: Sequence[Estimates], cluster: np.ndarray, way: int) -> Sp
 
 def _from_sampling(groups: Sequence[Estimates], sampling: Sampling) -> Spread:
     if not sampling.clusters:
-        n, (curve, *others) = sampling.n, groups
-        if n > _MANY_ROWS and not others and curve.starts is not None and len(curve.parts) == 1:
-            spread = _from_windows(curve.parts[0][1], curve.starts)
-            if spread.effective_df.min() >= _PLENTY_OF_DF:
-                return spread
+        n = sampling.n
         support = [np.full(len(g.values), n) if g.support is None else g.support for g in groups]
         added = _added_factors(corrections_of(groups), 0, n)
         return _moments(_joined(groups), added, np.concatenate(support))

@@ -153,7 +153,7 @@ class Smoother:
             np.array(by_repeat).T,
             [(None, part)],
             support=np.diff(part.indptr),
-            starts=position[[own[0] for own in rows]] if self.segments.min() >= 0 else None,
+            starts=np.where(self.segments < 0, -1, position[[own[0] for own in rows]]),
             corrections=corrections,
             doubt=np.square(gaps) / 4,
         )

@@ -133,12 +133,14 @@ def test_importing_loads_no_heavy_optional_library():
     assert heavy.isdisjoint(loaded.stdout.split())
 
 
-def test_overlapping_windows_give_the_covariance_of_dense_influences(monkeypatch, data):
+@pytest.mark.parametrize("heap", [0.0, 0.6])
+def test_overlapping_windows_give_the_covariance_of_dense_influences(monkeypatch, data, heap):
+    data = data.assign(x2=data.x2.mask(data.x2.abs() < heap, 0.0))
+
     def fit(many_rows):
         monkeypatch.setattr(influence, "_MANY_ROWS", many_rows)
         return dml("y ~ ate(d, along=x2) | x1", data, weights="w", repeats=1)
 
-    monkeypatch.setattr(influence, "_PLENTY_OF_DF", 0)
     expected = fit(ROWS)
     monkeypatch.delattr(influence, "_chunks")  # so that the dense path cannot be taken
     found = fit(0)
