@@ -91,7 +91,8 @@ def _check_ids_are_not_numbers(specification: Specification) -> None:
             continue
         name = control.label
         is_cluster = name in specification.clusters
-        is_suspect = control.text in formula.controls.named and _NAMED_LIKE_CODES.fullmatch(name)
+        # `.` has its own advice on identifiers, and to name one beside it is to keep it.
+        is_suspect = not formula.controls.has_dot and _NAMED_LIKE_CODES.fullmatch(name)
         if name in specification.absorbed or not (is_cluster or is_suspect):
             continue
         if columns.is_labels(sample.column(name)):
