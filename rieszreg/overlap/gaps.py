@@ -65,10 +65,14 @@ def without_an_arm(
     All `values`, and the arm's `own`, are sorted. A curve's windows reach across short stretches.
     """
     n, edges = len(values), np.concatenate([[-np.inf], own, [np.inf]])
-    starts, stops = values.searchsorted(edges[:-1], "right"), values.searchsorted(edges[1:])
+    # An inner stretch that is long enough to count holds one of these evenly spaced values.
+    probes = values[:: max(int(min(_LONG_SHARE * n, n - len(own))), 1)]
+    places = np.unique(np.concatenate([[0, len(own)], own.searchsorted(probes)]))
+    starts = values.searchsorted(edges[places], "right")
+    stops = values.searchsorted(edges[places + 1])
     rows = stops - starts
     evidence = rows * _surprise(len(own) / n) / rows_per_unit
-    at_end = np.isinf(edges[:-1]) | np.isinf(edges[1:])
+    at_end = (places == 0) | (places == len(own))
     found = (evidence >= _INNER_EVIDENCE) & (rows >= _LONG_SHARE * n)
     if for_a_curve:
         found |= at_end & (rows >= _LONG_END * n)
