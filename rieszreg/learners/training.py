@@ -39,7 +39,8 @@ class Training:
         A representer is zero in every arm that its functional never visits. Those arms need no
         columns of their own, so a contrast costs the same however many arms there are.
         """
-        if self.held_out.patterns.shape[1] < _MANY_ARMS:
+        # A dictionary as written may lack the products that let a fit vanish in those arms.
+        if self.held_out.patterns.shape[1] < _MANY_ARMS or not self.dictionary.moving.tidy:
             return self, slice(None)
         unvisited = self.held_out.unvisited(moments)
         if np.count_nonzero(unvisited) < 2:

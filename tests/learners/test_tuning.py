@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from statsmodels.formula.api import ols
 
 from rieszreg import Lasso, dml
 from rieszreg.learners import tuning
@@ -62,6 +63,17 @@ def test_a_contrast_among_many_arms_weights_its_own_two_by_their_propensities():
         truth = (1.0 * (d == arm) - (d == 0)) / chances[x, d]
         assert np.std(result.riesz.iloc[:, arm - 1] - truth) < 0.1 * truth.std()
     assert (np.abs(result.params - np.arange(1, arms) / 2) < 3 * result.bse).all()
+
+
+def test_many_arms_written_without_products_have_the_errors_of_least_squares():
+    rng, n = np.random.default_rng(0), 3000
+    d = rng.integers(6, size=n)
+    x = 0.3 * d + rng.standard_normal(n)
+    data = pd.DataFrame({"d": d, "x": x, "y": d + x + rng.standard_normal(n)})
+    result = dml("y ~ ate(d) | 0 + C(d) + x", data, dictionary="as_written", repeats=1)
+    expected = ols("y ~ C(d) + x", data).fit(cov_type="HC1").bse.iloc[1:6]
+    assert_allclose(result.bse, expected, rtol=0.01)
+    assert result.riesz.iloc[:, -1].groupby(d).mean().iloc[1:5].abs().max() < 0.1
 
 
 def test_a_path_gives_up_before_the_lasso_runs_out_of_rows(monkeypatch):
