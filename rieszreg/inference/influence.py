@@ -16,7 +16,9 @@ from rieszreg.dictionary.matrices import Matrix, dense, one_hot
 from rieszreg.learners.folds import combine
 
 _CHUNK_CELLS = 1 << 19
-_SPARSE_COST = 100  # of a term in a sparse product, beside one in a dense product
+_SPARSE_COST = 1000  # of a term in a sparse product, beside one in a dense product
+_CELL_COST = 100  # of making a cell of influence dense, in the same units
+_FEW_USES = 3  # estimates of a group that an average row has influence on
 _MANY_ROWS = 50_000
 _FEW_DF = 20
 _PLENTY_OF_DF = 300
@@ -151,8 +153,10 @@ def _joined(groups: Sequence[Estimates]) -> list[Estimates]:
     joined = []
     for is_sparse, neighbours in groupby(groups, lambda group: group.is_sparse):
         run = list(neighbours)
-        if is_sparse and len(run) > 1:
-            part = sparse.vstack([sparse.csr_array(g.parts[0][1]) for g in run], format="csr")
+        parts = [group.parts[0][1] for group in run]
+        # Curves hold each row many times over, so a copy would cost more than it saves.
+        if is_sparse and len(run) > 1 and np.mean([p.nnz / p.shape[1] for p in parts]) < _FEW_USES:
+            part = sparse.vstack([sparse.csr_array(each) for each in parts], format="csr")
             run = [Estimates(np.hstack([g.by_repeat for g in run]), [(None, part)])]
         joined += run
     return joined
@@ -186,7 +190,7 @@ def _chunks(groups: Sequence[Estimates], added: Matrix) -> Iterator[Matrix]:
     if len(groups) == 1 and groups[0].is_sparse:
         part = sparse.csr_array(groups[0].parts[0][1])
         shared = np.bincount(part.indices).astype(float)
-        if _SPARSE_COST * (shared @ shared) < k * (k + _SPARSE_COST) * units:
+        if _SPARSE_COST * (shared @ shared) < k * (k + _CELL_COST) * units:
             yield part + part * added if added.nnz else part
             return
     by_unit = added.tocsc() if added.nnz else None
