@@ -16,6 +16,7 @@ from rieszreg.formula.expression import Expression
 from rieszreg.learners.folds import combine
 from rieszreg.learners.selectors import Selector
 from rieszreg.limits import MIN_DEFAULT_CLUSTERS, MIN_ROWS, SMALL_LEVEL
+from rieszreg.specification.formula import NAMED_LIKE_ID
 from rieszreg.specification.specification import Specification
 
 _MANY_LEVELS = 20
@@ -30,7 +31,6 @@ _YEARS = (1800, 2100)
 _NAMED_LIKE_TIME = re.compile(
     r"(?i)(?<![a-z])(t|time|date|period|wave|year|yr|quarter|qtr|month|week|day)(?![a-z])"
 )
-_NAMED_LIKE_CODES = re.compile(r"(?i).*((?<!a)id|code|fips)")  # but not "paid"
 _AS_FACTOR = re.compile(r"(?:C|factor)\((\w+)(?:,(?!.*levels *=).*)?\)")
 
 Term = tuple[str, ...]
@@ -92,7 +92,7 @@ def _check_ids_are_not_numbers(specification: Specification) -> None:
         name = control.label
         is_cluster = name in specification.clusters
         # `.` has its own advice on identifiers, and to name one beside it is to keep it.
-        is_suspect = not formula.controls.has_dot and _NAMED_LIKE_CODES.fullmatch(name)
+        is_suspect = not formula.controls.has_dot and NAMED_LIKE_ID.fullmatch(name)
         if name in specification.absorbed or not (is_cluster or is_suspect):
             continue
         if columns.is_labels(sample.column(name)):

@@ -28,7 +28,11 @@ from rieszreg.functionals.registry import OPTIONS
 _TAKE_TEXT = ("ref", "control")
 _UNLABELLED = ("ref", "time", "unit", "group", "smoothness")
 MAX_OUTCOMES = 200
-_NAMED_LIKE_ID = re.compile(r"(?i:(.*[\W_])?(hh|p|u|case|person|firm)?id)|.*[a-z](Id|ID)")
+# Not every name that ends in "id" is one: a bid is an amount.
+NAMED_LIKE_ID = re.compile(
+    r"(?i:(.*[\W_])?(hh|p|u|case|person|firm|unit|state|county|city|dist|school)?(id|code|fips))"
+    r"|.*[a-z](Id|ID)"
+)
 
 
 @dataclass(frozen=True)
@@ -222,7 +226,7 @@ class BoundFormula:
             )
             if numbers_rows:
                 raise DataError(advice)
-            if len(levels) > 20 and _NAMED_LIKE_ID.fullmatch(name):
+            if len(levels) > 20 and NAMED_LIKE_ID.fullmatch(name):
                 warnings.warn(advice, RieszWarning, stacklevel=2)
 
 

@@ -241,8 +241,9 @@ def test_two_dummies_that_fix_the_treatment_give_the_textbook_regression(time):
 
 
 def test_fixed_effects_written_in_place_of_the_controls_are_refused():
-    data = PANEL.assign(firmid=PANEL.unit, paid=PANEL.unit)
+    data = PANEL.assign(firmid=PANEL.unit, paid=PANEL.unit, bid=PANEL.unit)
     with pytest.raises(FormulaError, match=r"numbers a panel's units.*C\(firmid\)"):
         dml("y ~ plr(t) | firmid + year", data)
     as_amount = dml("y ~ plr(t) | I(firmid)", data, **QUICK).params.item()
-    assert dml("y ~ plr(t) | paid", data, **QUICK).params.item() == pytest.approx(as_amount)
+    for name in ("paid", "bid"):
+        assert dml(f"y ~ plr(t) | {name}", data, **QUICK).params.item() == pytest.approx(as_amount)
