@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from itertools import compress
 from statistics import multimode
 from typing import Any, Protocol
 
@@ -152,11 +153,17 @@ def _from_pandas(frame: pd.DataFrame) -> MemorySource:
     if frame.shape[1] <= _MANY_COLUMNS or frame.size > _FEW_CELLS:
         return MemorySource(list(frame.items()), frame.index)
     # On small, wide data, one copy of the floats is far quicker than a Series for each.
-    floats = np.array([dtype == _FLOAT for dtype in frame.dtypes])
-    copies = iter(np.ascontiguousarray(frame.iloc[:, floats].to_numpy().T))
+    dtypes = frame.dtypes.tolist()
+    floats = np.array([dtype == _FLOAT for dtype in dtypes])
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(dtypes)):
+        copies: Iterator[Values] = compress(
+            frame.to_numpy(_FLOAT).T, floats
+        )  # picking columns first costs more
+    else:
+        copies = iter(frame.iloc[:, floats].to_numpy().T)
     others = (column for _, column in frame.iloc[:, ~floats].items())
     values = [next(copies if is_float else others) for is_float in floats]
-    return MemorySource(list(zip(frame.columns, values, strict=True)), frame.index)
+    return MemorySource(list(zip(frame.columns.tolist(), values, strict=True)), frame.index)
 
 
 def _from_dict(data: Mapping[Any, Any]) -> MemorySource:

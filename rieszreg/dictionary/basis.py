@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import combinations, product
-from math import prod
 
 import numpy as np
 
@@ -22,48 +21,42 @@ SPARSE_WIDTH = 64
 _EXPLAINED = 1e-9  # what is left of a column below this share of its size is rounding error
 
 
-@dataclass(frozen=True)
 class Term:
-    """A term is a product of factors. With none, it is the constant."""
+    """A term is a product of factors. With none, it is the constant.
 
-    factors: tuple[Factor, ...] = ()
+    `roots` holds its variables, with a stored power such as `agesq` counted as its base.
+    """
+
+    def __init__(self, factors: tuple[Factor, ...] = ()) -> None:
+        # These are read many times for each control, so they are worked out once.
+        self.factors, self.width = factors, 1
+        self.variables: frozenset[str] = frozenset()
+        self.roots: frozenset[str] = frozenset()
+        self.has_levels = self.is_learned = self.is_sparse = False
+        for factor in factors:
+            self.width *= factor.width
+            self.variables |= factor.variables
+            self.roots |= {factor.power_of} if factor.power_of else factor.variables
+            self.has_levels |= factor.levels is not None
+            self.is_learned |= bool(factor.choices)
+            self.is_sparse |= factor.levels is not None and factor.width > SPARSE_WIDTH
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Term) and self.factors == other.factors
+
+    def __hash__(self) -> int:
+        return hash(self.factors)
 
     @property
     def label(self) -> str:
         return ":".join([factor.label for factor in self.factors])
 
-    @cached_property
-    def variables(self) -> frozenset[str]:
-        return frozenset().union(*(factor.variables for factor in self.factors))
-
-    @cached_property
-    def roots(self) -> frozenset[str]:
-        """Give the variables, with a stored power such as `agesq` counted as its base."""
-        return frozenset().union(
-            *([f.power_of] if f.power_of else f.variables for f in self.factors)
-        )
-
-    @property
-    def width(self) -> int:
-        return prod([factor.width for factor in self.factors])
-
-    @property
-    def has_levels(self) -> bool:
-        return any(factor.levels is not None for factor in self.factors)
-
-    @property
-    def is_learned(self) -> bool:
-        return any(factor.choices for factor in self.factors)
-
-    @property
-    def is_sparse(self) -> bool:
-        return any(f.levels is not None and f.width > SPARSE_WIDTH for f in self.factors)
-
     def order(self) -> tuple[object, ...]:
         """Lower-order terms sort first, whatever the order in which they were written."""
-        written = sum(factor.label not in self.roots for factor in self.factors)
-        bends = sum(factor.is_bend for factor in self.factors)
-        return len(self.roots), len(self.factors), bends, written, len(self.label), self.label
+        labels = [factor.label for factor in self.factors]
+        written = len([label for label in labels if label not in self.roots])
+        bends, label = sum([factor.is_bend for factor in self.factors]), ":".join(labels)
+        return len(self.roots), len(labels), bends, written, len(label), label
 
     def names(self) -> list[str]:
         return [":".join(parts) for parts in product(*(f.names() for f in self.factors))]

@@ -89,7 +89,8 @@ class _Builder:
         return self._factors[text]
 
     def _check(self, factor: Factor) -> None:
-        self.check_size(factor.width - 1, [Term((factor,))])
+        if factor.width > 1:
+            self.check_size(factor.width - 1, [Term((factor,))])
         if factor.contrast is not None:
             contrast_coded(factor)
         moved = sorted(factor.variables & self.layout.treatments)

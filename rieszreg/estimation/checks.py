@@ -67,7 +67,7 @@ def _check_outcome_has_no_copy(study: Study, column: str, outcome: str) -> None:
     ordinary = np.flatnonzero(wild == 0)
     for rows in (ordinary[:30], ordinary):
         order = rows[np.argsort(y[rows])]
-        steps = np.sign(np.diff(dense(observations(pilot.static[suspects], order)), axis=1))
+        steps = np.sign(np.diff(dense(observations(pilot.static, order)[suspects]), axis=1))
         expected = np.sign(np.diff(y[order]))
         agreement = np.abs(steps @ expected)
         ordered = (agreement == np.abs(steps).sum(axis=1)) & (agreement >= 0.95 * expected.sum())

@@ -17,7 +17,7 @@ STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NAME = r"(?<![\w.])[^\W\d][\w.\u0300-\u036f]*"
 _TOKEN = re.compile(
     rf"(?<![\w.])Q\(\s*(?P<q>{STRING})\s*\)|`(?P<tick>[^`]*)`|{STRING}|(?P<name>{_NAME})"
-    r"|(?P<space>(?:\s|\\\n)+)|(?P<comment>\#[^\n]*)"
+    r"|(?P<space>(?! [^\s\\])(?:\s|\\\n)+)|(?P<comment>\#[^\n]*)"  # a lone blank needs no visit
 )
 _QUOTED = re.compile(r"_q_((?:[0-9a-f]{2})*)_")
 _MARK = re.compile(rf"{STRING}|(?<![\w.])[\d.]+[eE][+-]\d+|\*\*|%in%|[][(){{}}~|+*/:^,-]")

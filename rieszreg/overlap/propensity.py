@@ -65,7 +65,9 @@ class Index:
             sides = (np.flatnonzero(arm), np.flatnonzero(~arm))
             rows = np.concatenate([s[some_rows(len(s), _SELECTION_ROWS // 2)] for s in sides])
             static, arm = observations(static, np.sort(rows)), arm[np.sort(rows)]
-        (slopes,) = rough_coefficients(centred(static[candidates]), (arm - arm.mean())[None])
+        chosen = dense(static[candidates])
+        chosen -= chosen.mean(axis=1, keepdims=True)
+        (slopes,) = rough_coefficients(chosen, (arm - arm.mean())[None])
         return cls(candidates[slopes != 0], slopes[slopes != 0])
 
     def __call__(self, static: Matrix) -> np.ndarray:
