@@ -69,7 +69,12 @@ class KeptCells:
         return np.array([[z[columns] @ z.T for z in fold] for fold in self.matrices])
 
     def whole(self) -> np.ndarray:
-        return np.array([[z @ z.T for z in fold] for fold in self.matrices])
+        folds, arms, width = len(self.matrices), len(self.matrices[0]), len(self.matrices[0][0])
+        grams = np.empty((folds, arms, width, width))
+        for fold, arm in np.ndindex(folds, arms):
+            z = self.matrices[fold][arm]
+            np.matmul(z, z.T, out=grams[fold, arm])
+        return grams
 
     def pooled(self, arms: np.ndarray) -> KeptCells:
         return KeptCells(
@@ -146,10 +151,13 @@ class FoldGrams:
 
     def all_rows(self, mix: np.ndarray) -> np.ndarray:
         """Give what `rows` would for every column, by a way that suits a small dictionary."""
-        own = self.cells.whole()
-        mixed = (mix @ own.reshape(len(own), -1)).reshape(len(mix), *own.shape[1:])
-        grid = (self.patterns[:, None] * self.patterns)[:, None] @ mixed.swapaxes(1, 2)[:, None]
-        flat = grid.reshape(len(mix), -1, len(self.patterns) * self.width)
+        own, moving = self.cells.whole(), len(self.patterns)
+        products = (self.patterns[:, None] * self.patterns)[:, None]
+        grid = np.empty((len(mix), moving, self.width, moving, self.width))
+        for shares, out in zip(mix, grid, strict=True):  # one at a time, to stay in the cache
+            mixed = (shares @ own.reshape(len(own), -1)).reshape(own.shape[1:])
+            np.matmul(products, mixed.swapaxes(0, 1), out=out)
+        flat = grid.reshape(len(mix), -1, moving * self.width)
         if flat.shape[2] == len(self.pairs):
             return flat
         return flat.take(self.places, axis=1).take(self.places, axis=2)

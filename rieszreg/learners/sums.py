@@ -106,7 +106,8 @@ class Sums:
     def _kept(self) -> KeptCells:
         matrices = [[np.empty((self.width, 0))] * self.arms for _ in self.count]
         for fold, arm, rows in self.kept:
-            matrices[fold][arm] = np.hstack([matrices[fold][arm], rows])
+            earlier = matrices[fold][arm]
+            matrices[fold][arm] = np.hstack([earlier, rows]) if earlier.size else rows
         return KeptCells(matrices)
 
     def grams(self, dictionary: Dictionary) -> FoldGrams:
