@@ -81,7 +81,7 @@ class PilotControls:
     def levels(self) -> Iterator[tuple[Term, np.ndarray]]:
         """Yield each term made of factors alone, with every row's cell."""
         for term in self._basis.terms:
-            if all(factor.levels is not None for factor in term.factors):
+            if term.has_levels and all(factor.levels is not None for factor in term.factors):
                 yield term, combine([factor.codes(self.rows) for factor in term.factors], self.n)
 
     def name(self, column: int) -> str:

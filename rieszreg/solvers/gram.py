@@ -133,9 +133,12 @@ class Factorization:
     """A factorization of G on some columns, on the unit scale.
 
     `null` spans its null space: each vector writes one redundant column in terms of the rest.
+    `within` is the factorization of a set that holds all these columns, if one is at hand.
     """
 
-    def __init__(self, gram: Gram, columns: Indices, ridge: float = 0.0) -> None:
+    def __init__(
+        self, gram: Gram, columns: Indices, ridge: float = 0.0, within: Factorization | None = None
+    ) -> None:
         self.columns, self.ridge = columns, ridge
         self.rows = gram.G[columns]
         self.inverse_scale = gram.inverse_scale[columns]
@@ -143,7 +146,9 @@ class Factorization:
         self._independent: Indices | None = None
         if len(columns):
             self._factor, failed = dpotrf(self._matrix(), lower=1, clean=0, overwrite_a=1)
-            if failed or self._is_nearly_singular():
+            # Dropping columns cannot lower the least eigenvalue.
+            is_safe = within is not None and within._independent is None
+            if failed or (not is_safe and self._is_nearly_singular()):
                 self._factor_with_pivoting()
 
     def _is_nearly_singular(self) -> bool:

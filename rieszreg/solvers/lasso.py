@@ -121,11 +121,11 @@ class LassoProgram:
             "for nearly collinear terms, such as high raw powers, or raise the penalty."
         )
 
-    def _factor(self, columns: Indices) -> Factorization:
+    def _factor(self, columns: Indices, within: Factorization | None = None) -> Factorization:
         last = self._block
         if last and last.ridge == self._ridge and last.columns.tobytes() == columns.tobytes():
             return last
-        self._block = Factorization(self._gram, columns, self._ridge)
+        self._block = Factorization(self._gram, columns, self._ridge, within)
         return self._block
 
     def _descend(
@@ -137,9 +137,10 @@ class LassoProgram:
         and dropping only the first column to reach zero cannot fail.
         """
         for cautious in (False, True):
-            columns, point = active, t[active]
+            columns, point, larger = active, t[active], None
             while True:
-                block, sign = self._factor(columns), signs[columns]
+                block = larger = self._factor(columns, larger)
+                sign = signs[columns]
                 right = self._gram.unit_M[columns] - bounds[columns] * sign
                 if block.null.size:
                     keep, point = self._slide(block, sign, point, right, bounds)
