@@ -155,7 +155,7 @@ def _from_pandas(frame: pd.DataFrame) -> MemorySource:
     # On small, wide data, one copy of the floats is far quicker than a Series for each.
     dtypes = frame.dtypes.tolist()
     floats = np.array([dtype == _FLOAT for dtype in dtypes])
-    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(dtypes)):
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
         copies: Iterator[Values] = compress(
             frame.to_numpy(_FLOAT).T, floats
         )  # picking columns first costs more

@@ -189,6 +189,14 @@ def test_unused_columns_may_hold_anything(clean):
     assert same(fit(pd.concat([junk, junk.a], axis=1), missing="raise"), clean)
 
 
+def test_a_wide_frame_reads_no_unused_labels(clean):
+    labels = pd.Index(["caf\udce9", "tea"], dtype=object)  # as from a badly encoded file
+    spare = {f"spare{j}": float(j) for j in range(40)}
+    note = pd.Categorical.from_codes(np.arange(len(DATA)) % 2, labels)
+    assert same(fit(DATA.assign(**spare)), clean)
+    assert same(fit(DATA.assign(**spare, note=note)), clean)
+
+
 def test_outside_series_are_matched_by_index():
     data = DATA.set_axis(INDEXES["shuffled"])
     outside = {"v": data.x.sort_index(), "both": data[["z", "k"]].sort_index()}
