@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from itertools import compress
 from statistics import multimode
 from typing import Any, Protocol
 
@@ -150,19 +149,13 @@ def as_series(values: Any, name: str, index: pd.Index | None = None) -> pd.Serie
 
 
 def _from_pandas(frame: pd.DataFrame) -> MemorySource:
-    if frame.shape[1] <= _MANY_COLUMNS or frame.size > _FEW_CELLS:
+    dtypes = frame.dtypes.tolist() if frame.shape[1] > _MANY_COLUMNS else []
+    numeric = all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
+    if not numeric or 2 * dtypes.count(_FLOAT) <= frame.shape[1] or frame.size > _FEW_CELLS:
         return MemorySource(list(frame.items()), frame.index)
     # On small, wide data, one copy of the floats is far quicker than a Series for each.
-    dtypes = frame.dtypes.tolist()
-    floats = np.array([dtype == _FLOAT for dtype in dtypes])
-    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
-        copies: Iterator[Values] = compress(
-            frame.to_numpy(_FLOAT).T, floats
-        )  # picking columns first costs more
-    else:
-        copies = iter(frame.iloc[:, floats].to_numpy().T)
-    others = (column for _, column in frame.iloc[:, ~floats].items())
-    values = [next(copies if is_float else others) for is_float in floats]
+    floats = frame.to_numpy(_FLOAT).T
+    values = [floats[j] if each == _FLOAT else frame.iloc[:, j] for j, each in enumerate(dtypes)]
     return MemorySource(list(zip(frame.columns.tolist(), values, strict=True)), frame.index)
 
 

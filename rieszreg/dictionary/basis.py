@@ -156,7 +156,8 @@ class Basis:
                 own = slice(placed.span.start - first, placed.span.stop - first)
                 placed.centre = centres[own]
                 placed.against = self._lower_order(placed) if against is None else against[term]
-                self._clear(placed, size[own], flat[own])
+                if placed.against is not None or term.width > 1:
+                    self._clear(placed, size[own], flat[own])
         self._live = self._useful & ~self._repeats() if self.tidy else self._useful
         self._position = np.cumsum(self._live) - 1
         self._width = int(self._live.sum())

@@ -170,8 +170,9 @@ def _joining_the_controls(
 def _terms_without(estimand: Estimand, formula: BoundFormula) -> Terms:
     """Leave out the excluded columns, so that listing one among the controls changes nothing."""
     terms = {}
+    listed = set(estimand.excluded).intersection(formula.variables_of(formula.controls.terms))
     for term, kept in formula.controls.terms.items():
-        clash = set(estimand.excluded).intersection(formula.variables_of([term]))
+        clash = listed and listed.intersection(formula.variables_of([term]))
         if not clash:
             terms[term] = kept
         elif not estimand.needs_controls:
