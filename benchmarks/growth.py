@@ -8,7 +8,7 @@ NumPy allocate beyond the data, and is traced in a run of its own.
 
 Fits use one split and no search, whose cost hardly grows and would hide what does. The line
 "ate(d), searching" has the search. A ratio far below ten still means that fixed costs weigh, and
---scale multiplies the units of every design. The whole takes about seven CPU minutes.
+--scale multiplies the units of every design. The whole takes about five CPU minutes.
 """
 
 from __future__ import annotations
@@ -264,8 +264,9 @@ def costs_of_methods(fit: Job, names: list[str]) -> tuple[float, dict[str, Cost]
     stored = pickle.dumps(result)
     costs = {}
     for name in names:
-        first, second = (partial(METHODS[name], pickle.loads(stored)) for _ in range(2))
-        costs[name] = Cost(timed(first), peak_bytes(second))
+        # One timing may hold a collection of garbage that takes longer than the method.
+        traced, *others = (partial(METHODS[name], pickle.loads(stored)) for _ in range(3))
+        costs[name] = Cost(min(map(timed, others)), peak_bytes(traced))
     return base, costs
 
 
