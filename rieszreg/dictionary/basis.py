@@ -53,10 +53,9 @@ class Term:
 
     def order(self) -> tuple[object, ...]:
         """Lower-order terms sort first, whatever the order in which they were written."""
-        labels = [factor.label for factor in self.factors]
-        written = len([label for label in labels if label not in self.roots])
-        bends, label = sum([factor.is_bend for factor in self.factors]), ":".join(labels)
-        return len(self.roots), len(labels), bends, written, len(label), label
+        written = sum([factor.label not in self.roots for factor in self.factors])
+        bends, label = sum([factor.is_bend for factor in self.factors]), self.label
+        return len(self.roots), len(self.factors), bends, written, len(label), label
 
     def names(self) -> list[str]:
         return [":".join(parts) for parts in product(*(f.names() for f in self.factors))]

@@ -43,7 +43,7 @@ def unbent(factor: str) -> str:
 
 def factors_of(terms: Iterable[tuple[str, ...]]) -> list[str]:
     """List the text of each expression in some terms, once."""
-    return list({factor.removeprefix(BEND): None for term in terms for factor in term})
+    return list({unbent(factor): None for term in terms for factor in term})
 
 
 def too_many_columns(count: int, limit: int, cause: str) -> SizeError:

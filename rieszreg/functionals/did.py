@@ -37,7 +37,7 @@ def _from_treatment(
 ) -> np.ndarray:
     name = data.name(d)
     values = data.sample.column(name)
-    if not columns.is_labels(values) and len(columns.levels(values)) > 2:
+    if not columns.is_labels(values) and not columns.is_binary(values):
         raise DataError(
             f"{data.call} needs {name!r} to have two levels, but it has "
             f"{len(columns.levels(values)):,} values. If it is the first treated period, "

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from rieszreg.data.columns import Rows, show
+from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.factors import Factor, FactorMaker
 from rieszreg.exceptions import DataError, FormulaError, SizeError
 from rieszreg.formula.expression import Expression, Scope
@@ -45,7 +45,7 @@ class Instrument:
 
     @property
     def width(self) -> int:
-        return prod(factor.width for factor in self.factors) - self._skipped
+        return Term(self.factors).width - self._skipped
 
     def names(self) -> list[str]:
         names = self.factors[0].names()
@@ -56,10 +56,7 @@ class Instrument:
 
     def matrix(self) -> np.ndarray:
         """Give the columns, over (width, rows)."""
-        first, *others = (factor.matrix(self.rows) for factor in self.factors)
-        for other in others:
-            first = (first[:, None] * other).reshape(-1, first.shape[1])
-        return first[self._skipped :]
+        return Term(self.factors).matrix(self.rows)[self._skipped :]
 
 
 def width_of(instruments: Sequence[Instrument]) -> int:

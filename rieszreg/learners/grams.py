@@ -13,6 +13,8 @@ from itertools import compress
 
 import numpy as np
 
+from rieszreg.dictionary.matrices import in_batches
+
 _FEW_COLUMNS = 300  # up to here, all rows at once cost less than several requests
 _BATCH_CELLS = 1 << 18
 _ROUNDING = 1e-10
@@ -164,8 +166,7 @@ class FoldGrams:
 
     def batches(self, columns: np.ndarray) -> list[np.ndarray]:
         """Cut a request for rows into parts whose temporary arrays are small."""
-        step = max(_BATCH_CELLS // (len(self.patterns) * self.width), 1)
-        return [columns[start : start + step] for start in range(0, len(columns), step)]
+        return in_batches(columns, len(self.patterns) * self.width, _BATCH_CELLS)
 
     def in_full(self, folds: int) -> np.ndarray:
         size = len(self.pairs)

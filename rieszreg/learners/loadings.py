@@ -97,12 +97,12 @@ class Loadings:
         """Divide the absolute loadings by the size of b, with clusters summed before squaring."""
         fitted = self._fitted(nuisance, coefficients)
         noise = alone = self._noise(nuisance, fitted)
-        for cluster in self.clusters:
-            # A pilot holds only a share of each cluster's pairs of rows.
-            shared = (
-                self._clustered(self._errors(nuisance, fitted), cluster) - alone
-            ) / self.coverage
-            noise = np.maximum(noise, alone + shared)
+        if self.clusters:
+            errors = self._errors(nuisance, fitted)
+            for cluster in self.clusters:
+                # A pilot holds only a share of each cluster's pairs of rows.
+                shared = (self._clustered(errors, cluster) - alone) / self.coverage
+                noise = np.maximum(noise, alone + shared)
         unseen = self.sizes <= 0
         typical = noise[:, :1] / np.maximum(self.sizes[:, :1], 1e-300)
         return np.sqrt(np.where(unseen, typical, noise / np.where(unseen, 1.0, self.sizes)))

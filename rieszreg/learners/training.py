@@ -126,22 +126,25 @@ class FoldProblem:
 
     def solve(self, bounds: np.ndarray, most: float = np.inf) -> np.ndarray:
         solver = partial(self._program.solve, most=most)
-        return self._retry(solver, lambda: np.where(self.excluded, np.inf, bounds))
+        return self._retry(solver, partial(self._excluding, bounds))
 
     def review(self, fitted: np.ndarray, bounds: np.ndarray) -> bool:
         """Tell from Gt whether the solution on a working set is that of the whole problem."""
         assert isinstance(self._program, WorkingLasso)
         self._program.slack = self.moments - fitted
-        return self._program.is_optimal(np.where(self.excluded, np.inf, bounds))
+        return self._program.is_optimal(self._excluding(bounds))
 
     def preview(self, bounds: np.ndarray, most: float) -> np.ndarray:
         """Give the lasso's solution, from which a Dantzig program starts."""
         assert isinstance(self._program, DantzigProgram)
         solver = partial(self._program.lasso.solve, most=most)
-        return self._retry(solver, lambda: np.where(self.excluded, np.inf, bounds))
+        return self._retry(solver, partial(self._excluding, bounds))
 
     def refit(self, support: np.ndarray) -> np.ndarray:
         return self._retry(self._program.refit, lambda: support & ~self.excluded)
+
+    def _excluding(self, bounds: np.ndarray) -> np.ndarray:
+        return np.where(self.excluded, np.inf, bounds)
 
     def _retry(
         self, solver: Callable[[np.ndarray], np.ndarray], given: Callable[[], np.ndarray]

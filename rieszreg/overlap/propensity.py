@@ -66,7 +66,7 @@ class Index:
             rows = np.concatenate([s[some_rows(len(s), _SELECTION_ROWS // 2)] for s in sides])
             static, arm = observations(static, np.sort(rows)), arm[np.sort(rows)]
         chosen = dense(static[candidates])
-        chosen -= chosen.mean(axis=1, keepdims=True)
+        chosen -= chosen.mean(axis=1, keepdims=True)  # `centred` would copy them again
         (slopes,) = rough_coefficients(chosen, (arm - arm.mean())[None])
         return cls(candidates[slopes != 0], slopes[slopes != 0])
 

@@ -288,16 +288,18 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
     return Exposure(estimate, variance, np.abs(size), covariance, df, first, np.array(drift))
 
 
+def _group_totals(pool: Pool, values: np.ndarray) -> np.ndarray:
+    group = pool.estimand.localization.group_codes(len(values))
+    return np.bincount(group, pool.sampling.weighted(values))
+
+
 def _ratios(pool: Pool, numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     """Divide two weighted sums, in each reported group."""
-    group = pool.estimand.localization.group_codes(len(numerator))
-    above, below = (np.bincount(group, pool.sampling.weighted(x)) for x in (numerator, denominator))
-    return above[pool.groups] / below[pool.groups]
+    above, below = (_group_totals(pool, x)[pool.groups] for x in (numerator, denominator))
+    return above / below
 
 
 def _group_means(pool: Pool, values: np.ndarray) -> np.ndarray:
     """Give each row the mean of its group."""
-    n = len(values)
-    group = pool.estimand.localization.group_codes(n)
-    totals = [np.bincount(group, pool.sampling.weighted(x)) for x in (values, np.ones(n))]
-    return (totals[0] / totals[1])[group]
+    means = _group_totals(pool, values) / _group_totals(pool, np.ones(len(values)))
+    return means[pool.estimand.localization.group_codes(len(values))]

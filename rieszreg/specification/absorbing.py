@@ -248,7 +248,7 @@ def _markers(specification: Specification, name: str) -> dict[Term, list[Express
     lone = {t: formula.expressions.get(t[0]) for t in formula.controls.terms if len(t) == 1}
     plain = {t: e for t, e in lone.items() if e is not None and e.plain and e.label != name}
     treatment = sample.column(name)
-    if not plain or any(len(columns.levels(part)) > 2 for part in (treatment[:100], treatment)):
+    if not plain or not columns.is_binary(treatment):
         return {}
     arm = columns.identifier_codes(treatment, name)
     arms = [np.flatnonzero(arm == code) for code in (0, 1)]
