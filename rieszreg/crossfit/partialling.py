@@ -91,6 +91,7 @@ def net_of_controls(
         )
         removed = totals.T @ effects.solve(totals) / weights.sum()
         gram = gram - (removed + removed.T) / 2
+        np.fill_diagonal(gram, gram.diagonal().clip(0))  # rounding, where they span a column
     squares = np.einsum("kn,kn,n->k", values, values, weights) / weights.sum()
     usable = gram.diagonal() > _SPANNED * sizes
     used = _chosen(study.dictionary, gram, moments, squares, usable, n, instruments)
