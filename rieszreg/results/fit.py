@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from rieszreg.functionals.estimand import Pool
 from rieszreg.functionals.labels import Panel
 from rieszreg.results.assembly import Assembly, assemble
 from rieszreg.results.description import describe
+from rieszreg.results.least_squares import LeastSquares
 from rieszreg.results.parameters import Parameters
 from rieszreg.specification.specification import Specification
 
@@ -45,6 +46,10 @@ class AssembledFit:
     def on_curve(self) -> np.ndarray:
         """These are the positions, in `main`, of the points of curves."""
         return np.flatnonzero([label.point is not None for label in self.main._labels])
+
+    @cached_property
+    def least_squares(self) -> LeastSquares:
+        return LeastSquares(self.pools, self.by_pool, self.main.bse.to_dict())
 
     def of_outcome(self, position: int) -> tuple[Specification, list[Pool]]:
         """Give what a fit of one outcome alone would hold."""

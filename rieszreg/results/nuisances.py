@@ -39,5 +39,9 @@ def estimators(fit: AssembledFit) -> pd.DataFrame:
         means = map(Pool.means, pools, scores)
         return np.concatenate([section.estimates.values for section in means])
 
-    columns = {"plug_in": column(plug_in), "weighting": column(weighting)}
+    columns = {
+        "least_squares": fit.least_squares.values(fit.main._names),
+        "plug_in": column(plug_in),
+        "weighting": column(weighting),
+    }
     return pd.DataFrame(columns | {"doubly_robust": fit.main.params, "se": fit.main.bse})

@@ -43,7 +43,7 @@ def summary(fit: AssembledFit, alpha: float) -> Summary:
     groups = [label for label in main._labels if label.group and label.point is None]
     if len(fit.on_curve) > 1 or len(groups) > 1:
         notes.append("These intervals hold one at a time; band() gives simultaneous ones.")
-    notes += _tests(fit)
+    notes += _tests(fit) + fit.least_squares.notes()
     return main._summary(tables, description.bandwidth_fact(fit.sections), notes, alpha)
 
 

@@ -116,8 +116,16 @@ class Results(Parameters):
         )
 
     def estimators(self) -> pd.DataFrame:
-        """Give the plug-in, weighting and doubly robust estimates. Only the last has a standard
-        error, as the other two carry the bias of one regularized fit."""
+        """Give the least-squares, plug-in, weighting and doubly robust estimates.
+
+        `least_squares` is the textbook estimate on the controls as written, with the fit's weights
+        and fixed effects: the treatment's coefficient, two-stage least squares where there is an
+        instrument, or else the functional of that regression. With by=, the treatment is
+        interacted with the groups. It is NaN for `did`, and where least squares has no answer.
+
+        `se` belongs to the doubly robust estimate. The plug-in and weighting ones have none, as
+        each carries the bias of one regularized fit.
+        """
         return nuisances.estimators(self._fit)
 
     @blas_threads(1)

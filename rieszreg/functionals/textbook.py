@@ -1,0 +1,213 @@
+"""An estimand by least squares: its own score, with unpenalized nuisances fitted on all rows.
+
+That is the coefficient of the treatment for a contrast or a slope, and two-stage least squares
+where there is an instrument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from rieszreg.crossfit.fits import CrossFit, debiased
+from rieszreg.crossfit.partialling import net_of_controls
+from rieszreg.crossfit.passes import Wanted
+from rieszreg.crossfit.progress import Progress
+from rieszreg.crossfit.study import Study
+from rieszreg.crossfit.within import fitter_for
+from rieszreg.data.columns import Rows, internal
+from rieszreg.dictionary.matrices import pseudo_inverse
+from rieszreg.exceptions import SizeError
+from rieszreg.functionals.estimand import Estimand, Fitted, Pool
+from rieszreg.functionals.instruments import MAX_CELLS, Instrument, width_of
+from rieszreg.functionals.partially_linear import partialling_out
+from rieszreg.functionals.pliv import PartiallyLinearIV
+from rieszreg.functionals.textbook_design import GROUP, TILT, TextbookDesign, with_columns
+from rieszreg.inference.scores import averaged
+from rieszreg.learners.folds import Split
+from rieszreg.learners.nuisances import Functional, Nuisance, Regression, Representer
+from rieszreg.learners.selectors import Lasso
+
+_NET_OUTCOME = internal("outcome less the effects")
+_SPANNED = 1e-11  # as a share of a column's sum of squares
+# Past these, least squares may take longer than the fit did.
+_CHEAP_SOLVING = 4e9  # columns³, over all nuisances
+_CHEAP_CELLS = 2e7
+_FEW_GROUPS = 5
+
+
+class TextbookEstimates(NamedTuple):
+    """Arrays have the groups of by= first. Without it, there is one."""
+
+    values: np.ndarray
+    influence: np.ndarray  # over (groups, rows)
+    outside: dict[int, np.ndarray]  # the same, for the rows of other samples
+    representers: list[CrossFit]  # none, unless `regressions` has some
+    inverse: np.ndarray  # turns the sums of the groups' functionals into the estimates
+    regressions: list[CrossFit]  # the original fit's: the outcome's, then any excluded treatment's
+    instrumented: bool
+
+
+def has_textbook_estimate(pool: Pool) -> bool:
+    """An average over the fit's own rows has one. Curves and comparisons of subsamples do not."""
+    estimand = pool.estimand
+    is_curve = estimand.localization.along or estimand.is_local or estimand.own_axis
+    return not is_curve and estimand.subsample is None and len(pool.members) == 1
+
+
+@dataclass(frozen=True)
+class Textbook:
+    """The fitted estimands of one call, which share a study and so one regression."""
+
+    members: Sequence[Fitted]
+
+    @cached_property
+    def design(self) -> TextbookDesign:
+        moves = dict.fromkeys(name for member in self.members for name in member.estimand.moves)
+        first = self.members[0]
+        return TextbookDesign(first.study, list(moves), first.estimand.localization)
+
+    @property
+    def _instruments(self) -> Sequence[Instrument]:
+        """These are the instruments that are not in the dictionary."""
+        estimand = self.members[0].estimand
+        return estimand.instruments if isinstance(estimand, PartiallyLinearIV) else ()
+
+    @property
+    def is_cheap(self) -> bool:
+        """A lasso never factors all columns, nor has a function for each group."""
+        design, n = self.design, self.design.source.sample.n
+        nuisances = {each for member in self.members for each in member.estimand.nuisances.values()}
+        width = design.width + design.groups * width_of(self._instruments)
+        if (len(nuisances) + design.groups - 1) * width**3 > _CHEAP_SOLVING:
+            return False
+        lines = design.groups * (1 + sum(term.width for term in design.moving))
+        dictionary = design.source.dictionary
+        room = _FEW_GROUPS * dictionary.moving.width + dictionary.static.dense_width
+        return lines * n <= _CHEAP_CELLS or (design.groups <= _FEW_GROUPS and lines <= room)
+
+    def estimates(self) -> Iterator[TextbookEstimates]:
+        """Yield each member's. Raise a `RieszError` where least squares has no answer."""
+        study, estimands = self._by_group()
+        wanted: dict[Nuisance, list[Functional]] = {}
+        for estimand in (each for own in estimands for each in own):
+            for nuisance in estimand.nuisances.values():
+                applied = wanted.setdefault(nuisance, [])
+                if isinstance(nuisance, Regression):
+                    applied += [f for f in estimand.functionals if f not in applied]
+        fits = _unpenalized(study, wanted)
+        for member, own in zip(self.members, estimands, strict=True):
+            groups = [Fitted(e, study, {k: fits[n] for k, n in e.nuisances.items()}) for e in own]
+            yield _solved(member, groups)
+
+    def _by_group(self) -> tuple[Study, list[list[Estimand]]]:
+        """Give each member an estimand for each group. The groups share the controls' slopes, so
+        one's estimate puts weight on the others' rows, and needs a representer of its own."""
+        design, local = self.design, self.design.localization
+        cells = design.source.sample.n * design.groups * max(width_of(self._instruments), 1)
+        if design.groups > 1 and cells > MAX_CELLS:
+            raise SizeError(f"Least squares by group needs {cells:,} values. Merge groups.")
+        study, functionals = design.study(), {}
+        for each in dict.fromkeys(
+            f for member in self.members for f in member.estimand.functionals
+        ):
+            # Partialling out fits one slope, whose mean is the same under any tilt.
+            tilts = local.tilt is not None and each.direct is None
+            tilted = each.weighted(itemgetter(TILT), TILT) if tilts else each
+            confined = (_within(tilted, group) for group in range(design.groups))
+            functionals[each] = [tilted] if local.by is None else list(confined)
+        if self._instruments:
+            stages = self._first_stages(study)
+            study = with_columns(study, stages)
+            own = [partialling_out(itemgetter(name), name) for name in stages]
+            functionals = dict.fromkeys(functionals, own)
+
+        def in_group(estimand: Estimand, group: int) -> Estimand:
+            nuisances = {
+                name: Representer(functionals[each.functional][group])
+                for name, each in estimand.nuisances.items()
+                if isinstance(each, Representer)
+            }
+            return replace(estimand, nuisances={**estimand.nuisances, **nuisances})
+
+        groups = range(design.groups)
+        return study, [[in_group(member.estimand, g) for g in groups] for member in self.members]
+
+    def _first_stages(self, study: Study) -> Rows:
+        """Give the instruments' part in the regression of each group's treatment."""
+        n, weights = study.sample.n, study.weights
+        members = self.design.localization.group_codes(n) == np.arange(self.design.groups)[:, None]
+        raw = np.vstack([instrument.matrix() for instrument in self._instruments])
+        raw -= raw.mean(axis=1, keepdims=True)
+        raw = (members[:, None] * raw).reshape(-1, n)
+        net, _ = net_of_controls(study, np.arange(n), weights, raw, len(raw))
+        varies = net**2 @ weights > _SPANNED * (raw**2 @ weights)
+        raw, net = raw[varies], net[varies]
+        weighted, treatment = net * weights, members * self.members[0]["treatment"].outcome
+        slopes = treatment @ weighted.T @ pseudo_inverse(weighted @ net.T, _SPANNED)
+        return {internal(f"first stage {g}"): line for g, line in enumerate(slopes @ raw)}
+
+
+def _is_in(group: int, rows: Rows) -> np.ndarray:
+    return (rows[GROUP] == group).astype(float)
+
+
+def _within(functional: Functional, group: int) -> Functional:
+    inside, direct = partial(_is_in, group), functional.direct
+    confined = functional.weighted(inside, GROUP)
+    if direct is None:
+        return confined
+    return replace(confined, direct=lambda rows: direct(rows) * inside(rows))
+
+
+def _unpenalized(study: Study, wanted: Wanted) -> dict[Nuisance, CrossFit]:
+    fitter = fitter_for(study, wanted, Lasso(0), Lasso(0), Progress())
+    return fitter.fit([Split.none(study.sample.n)], [0])
+
+
+def _solved(member: Fitted, groups: list[Fitted]) -> TextbookEstimates:
+    """Solve the groups' scores for their estimates."""
+    scores, weights = [each.score() for each in groups], groups[0].study.weights
+    numerators = np.array([averaged(score.numerator) for score in scores])
+    masses = np.array([score.masses for score in scores])
+    if len(groups) > 1 and "treatment" in member.fits:
+        inverse = np.linalg.inv(_responses(groups))
+        values = inverse @ (numerators @ weights)
+        centred = _net_scores(groups, values)
+    else:
+        inverse = np.diag(1 / (masses @ weights))
+        values = inverse @ (numerators @ weights)
+        centred = numerators - values[:, None] * masses
+    influence = inverse @ (centred * weights)
+    outside = {key: np.array([s.outside[key] for s in scores]) for key in scores[0].outside}
+    # Of an estimand with other nuisances, only its score knows how they enter.
+    is_usual = member.fits.keys() - {"treatment"} == {"regression", "representer"}
+    regressions = [member[n] for n in ("regression", "treatment") if is_usual and n in member.fits]
+    representers = [each["representer"] for each in groups if is_usual]
+    return TextbookEstimates(
+        values, influence, outside, representers, inverse, regressions, scores[0].instrumented
+    )
+
+
+def _responses(groups: list[Fitted]) -> np.ndarray:
+    """Give what each group's weights make of each group's excluded treatment."""
+    study = groups[0].study
+    codes, treatment = study.sample.column(GROUP), study.weights * groups[0]["treatment"].outcome
+    lines = (treatment * each["representer"].outcome_weights for each in groups)
+    return np.array([np.bincount(codes, line, len(groups)) for line in lines])
+
+
+def _net_scores(groups: list[Fitted], effects: np.ndarray) -> np.ndarray:
+    """Give each group's score for the outcome less every group's effect of the treatment."""
+    first, study, regression = groups[0], groups[0].study, Regression(_NET_OUTCOME)
+    by_row = effects[study.sample.column(GROUP)]
+    net = {_NET_OUTCOME: first["regression"].outcome - by_row * first["treatment"].outcome}
+    representers = [each["representer"] for each in groups]
+    wanted: Wanted = {regression: [each.functional for each in representers]}
+    fit = _unpenalized(with_columns(study, net), wanted)[regression]
+    return np.array([averaged(debiased(fit, each)) for each in representers])
