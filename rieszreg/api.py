@@ -9,15 +9,13 @@ from typing import Any
 from rieszreg.data.threads import blas_threads
 from rieszreg.estimation.pipeline import after_trimming, estimate
 from rieszreg.exceptions import RieszError, SizeError
-from rieszreg.learners.selectors import Lasso, Selector
+from rieszreg.learners.selectors import Balancing, Lava, Selector
 from rieszreg.results.portable import Portable
 from rieszreg.results.results import Results, callers_names
 from rieszreg.specification.absorbing import absorbing
 from rieszreg.specification.binding import bind
 from rieszreg.specification.options import MAX_COLUMNS, Options
 from rieszreg.specification.specification import Specification
-
-_LASSO = Lasso()
 
 
 class DML(Portable):
@@ -40,8 +38,8 @@ class DML(Portable):
         folds: Any = 5,
         repeats: int | str = "auto",
         seed: int = 0,
-        riesz: Selector = _LASSO,
-        regression: Any = _LASSO,
+        riesz: Selector | None = None,
+        regression: Any = None,
         context: Mapping[str, Any] | None = None,
         max_columns: int = MAX_COLUMNS,
         progress: bool | str = "auto",
@@ -65,8 +63,10 @@ class DML(Portable):
             folds: The number of folds, or the name of a column of fold labels.
             repeats: How many splits to average. `"auto"` is five, or one on large data.
             seed: Fixes the splits and any learner's randomness.
-            riesz: `Lasso()` or `Dantzig()`, for the representer.
-            regression: `Lasso()`, `Dantzig()` or a scikit-learn estimator.
+            riesz: By default, the representer is the weights that balance the sample. `Lasso()`
+                and `Dantzig()` are the cross-fitted estimators of the paper.
+            regression: By default, a lasso with a ridge part where that predicts better. It may be
+                `Lasso()`, `Dantzig()` or a scikit-learn estimator.
             context: Names for the formula, beyond the caller's own.
             max_columns: The largest dictionary to build.
             progress: `"auto"` shows a bar after two seconds, in terminals and notebooks.
@@ -81,8 +81,8 @@ class DML(Portable):
             folds=folds,
             repeats=repeats,
             seed=seed,
-            riesz=riesz,
-            regression=regression,
+            riesz=Balancing() if riesz is None else riesz,
+            regression=Lava() if regression is None else regression,
             max_columns=max_columns,
             progress=progress,
             trim=trim,

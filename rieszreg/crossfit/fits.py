@@ -27,6 +27,9 @@ class CrossFit:
     applied: dict[Functional, np.ndarray] = field(default_factory=dict)  # each sum of pieces
     traces: dict[Functional, np.ndarray] = field(default_factory=dict)  # see `at_pieces`
     offsets: np.ndarray | None = None  # what each row's fixed effects add to the functions
+    whole: CrossFit | None = None  # a regression's fit on all rows, beside a balancing α̂
+    # Each balancing α̂, plus the weight that this regression puts on the outcomes to correct it.
+    effective: dict[Functional, CrossFit] = field(default_factory=dict)
     _elsewhere: dict[Functional, list[np.ndarray]] = field(default_factory=dict)
 
     @property

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial, reduce
 from operator import iadd
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,13 +15,16 @@ from rieszreg.crossfit.fits import CrossFit
 from rieszreg.crossfit.progress import Progress
 from rieszreg.crossfit.study import Blocks, Study
 from rieszreg.dictionary.dictionary import Dictionary
+from rieszreg.learners.balancing import Balancer
 from rieszreg.learners.blocks import Block, FittedFunction
+from rieszreg.learners.dense import DensePart, choose_dense_part
 from rieszreg.learners.estimators import EstimatorFunction
 from rieszreg.learners.folds import Split
+from rieszreg.learners.grams import FoldGrams
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.loadings import Loadings
 from rieszreg.learners.nuisances import Functional, Nuisance, Regression, Representer
-from rieszreg.learners.selectors import Selector
+from rieszreg.learners.selectors import Balancing, Lasso, Selector
 from rieszreg.learners.sums import Sums
 from rieszreg.learners.training import Training
 from rieszreg.learners.tuning import fit_folds
@@ -30,7 +33,18 @@ _PASS, _SOLVING = 0.35, 0.3  # rough shares of a split's time: two passes, and t
 
 # Each nuisance, with the functionals to apply to it.
 Wanted = Mapping[Nuisance, Sequence[Functional]]
-Learned = tuple[Nuisance, FittedFunction, Sequence[Functional]]
+
+
+class Key(NamedTuple):
+    """It names a nuisance's fit: on each fold's training rows, or on the whole sample."""
+
+    nuisance: Nuisance
+    whole: bool = False
+    beside: Nuisance | None = None  # see `CrossFit.effective`
+
+
+Functions = dict[Key, FittedFunction]
+Learned = tuple[Key, FittedFunction, Sequence[Functional]]
 # Arrays with rows last. A key holds positions, since other processes get copies of the nuisances.
 Scored = dict[tuple[Any, ...], np.ndarray]
 
@@ -44,8 +58,8 @@ def _side_by_side(parts: Iterable[Scored]) -> Scored:
 
 def _score(learned: list[Learned], train: np.ndarray, block: Block, fold: np.ndarray) -> Scored:
     scored: Scored = {}
-    for i, (nuisance, function, functionals) in enumerate(learned):
-        if isinstance(nuisance, Representer):
+    for i, (key, function, functionals) in enumerate(learned):
+        if isinstance(key.nuisance, Representer) and not key.whole:
             every = function.by_fold(block, {})
             scored["values", i] = every[fold, np.arange(block.n)]
             every += np.where(train, 0.0, np.nan).take(fold, axis=1)  # keeps the training rows
@@ -59,7 +73,7 @@ def _score(learned: list[Learned], train: np.ndarray, block: Block, fold: np.nda
             values = [f(piece.changes) if piece.changes else observed for piece in pieces]
             terms = (piece.coefficient * value for piece, value in zip(pieces, values, strict=True))
             scored["applied", i, j] = sum(terms, np.zeros(block.n))
-            if functional.traced:
+            if functional.traced and not key.whole:
                 scored["traces", i, j] = np.array(values)
     return scored
 
@@ -68,9 +82,7 @@ def _score_blocks(learned: list[Learned], train: np.ndarray, blocks: Blocks) -> 
     return _side_by_side(_score(learned, train, block, fold) for block, fold in blocks)
 
 
-def _without_unused_columns(
-    study: Study, functions: dict[Nuisance, FittedFunction]
-) -> tuple[Study, dict[Nuisance, FittedFunction]]:
+def _without_unused_columns(study: Study, functions: Functions) -> tuple[Study, Functions]:
     """Spare a pass the columns that no lasso selected. The pilot's are already built."""
     linear = {key: f for key, f in functions.items() if isinstance(f, LinearFunction)}
     if study.fits_in_pilot or not linear or len(linear) < len(functions):
@@ -105,34 +117,59 @@ class CrossFitter:
     riesz: Selector
     regression: Any  # a selector, or a scikit-learn estimator
     progress: Progress
+    _dense_parts: dict[Nuisance, DensePart] = field(default_factory=dict)
 
     def fit(self, splits: Iterable[Split], seeds: Iterable[int]) -> dict[Nuisance, CrossFit]:
-        """Cross-fit every nuisance on each split."""
-        drawn = list(splits)
-        functions, scored = [], []
-        for split, seed in zip(drawn, seeds, strict=True):
-            learned, held_out = self._learn(split, seed)
-            functions.append(learned)
-            scored.append(held_out)
+        """Cross-fit every nuisance on each split.
 
-        def by_repeat(*key: Any) -> np.ndarray:
-            arrays = [each.pop(key) for each in scored]
+        A balancing representer is fitted once, on all rows, from the first split's sums. Each
+        linear regression then gets such a fit too.
+        """
+        drawn, fitter = list(splits), self
+        runs: dict[Key, list[tuple[FittedFunction, Scored]]] = {}
+        for split, seed in zip(drawn, seeds, strict=True):
+            functions, scored = fitter._learn(split, seed)
+            for i, (key, function) in enumerate(functions.items()):
+                own = {(at[0], *at[2:]): scored.pop(at) for at in list(scored) if at[1] == i}
+                runs.setdefault(key, []).append((function, own))
+            if fitter._balances:
+                left: Wanted = {n: f for n, f in self.wanted.items() if isinstance(n, Regression)}
+                fitter = replace(self, wanted=left)
+        whole = [Split.none(self.study.sample.n)]
+        fits = {key: self._joined(key, whole if key.whole else drawn, runs[key]) for key in runs}
+        for key, fit in fits.items():
+            if key.beside is not None:
+                fits[Key(key.beside)].effective[fit.functional] = fit
+            elif not key.whole:
+                fit.whole = fits.get(Key(key.nuisance, True))
+        return {each: fits.get(Key(each)) or fits[Key(each, True)] for each in self.wanted}
+
+    def _joined(
+        self, key: Key, splits: list[Split], runs: list[tuple[FittedFunction, Scored]]
+    ) -> CrossFit:
+        functions, scored = zip(*runs, strict=True)
+
+        def by_repeat(*at: Any) -> np.ndarray:
+            arrays = [each.pop(at) for each in scored]
             return arrays[0][None] if len(arrays) == 1 else np.array(arrays)
 
-        fits = {}
-        for i, (nuisance, functionals) in enumerate(self.wanted.items()):
-            own = [each[nuisance] for each in functions]
-            applied = {f: by_repeat("applied", i, j) for j, f in enumerate(functionals)}
-            traces = {f: by_repeat("traces", i, j) for j, f in enumerate(functionals) if f.traced}
-            values = by_repeat("values", i)
-            fits[nuisance] = CrossFit(self.study, nuisance, drawn, own, values, applied, traces)
-            if ("offsets", i) in scored[0]:
-                fits[nuisance].offsets = by_repeat("offsets", i)
-        return fits
+        fit = CrossFit(self.study, key.nuisance, splits, list(functions), by_repeat("values"))
+        for j, functional in enumerate(self.wanted[key.nuisance]):
+            fit.applied[functional] = by_repeat("applied", j)
+            if ("traces", j) in scored[0]:
+                fit.traces[functional] = by_repeat("traces", j)
+        if ("offsets",) in scored[0]:
+            fit.offsets = by_repeat("offsets")
+        return fit
 
-    def _learn(self, split: Split, seed: int) -> tuple[dict[Nuisance, FittedFunction], Scored]:
+    @property
+    def _balances(self) -> bool:
+        has_representer = any(isinstance(each, Representer) for each in self.wanted)
+        return has_representer and isinstance(self.riesz, Balancing)
+
+    def _learn(self, split: Split, seed: int) -> tuple[Functions, Scored]:
         functions = self._select(split) | self._estimate(split, seed)
-        return functions, self._clipped(split, self._held_out(split, functions))
+        return functions, self._clipped(split, functions, self._held_out(split, functions))
 
     def _selector(self, nuisance: Nuisance) -> Selector | None:
         """Give the selector that learns a nuisance, or None where an estimator does."""
@@ -157,54 +194,97 @@ class CrossFitter:
         summing = partial(_sum, study.dictionary, self._selected, split.count, study.sample.n)
         return reduce(iadd, replace(self, study=study)._pass(summing, split.fold))
 
-    def _select(self, split: Split) -> dict[Nuisance, FittedFunction]:
+    def _select(self, split: Split) -> Functions:
         if not self._selected:
             return {}
         study, sums = self.study, self.sums(split)
-        training = Training(study.dictionary, sums.grams(study.dictionary), sums, split)
         moments = dict(zip(self._selected, sums.fold_moments(study.dictionary), strict=True))
-        del sums
         for functional, mean in self._other_means.items():
+            if Representer(functional) not in moments:
+                continue
             own = study.weight_of(functional)
             mass = np.bincount(split.fold, study.weights * (1.0 if own is None else own))
             total, added = moments[Representer(functional)], mass[:, None] * mean
             total += added
             # A group's own dummy cancels, and the solver would take what rounding leaves for a gap.
             total[np.abs(total) <= 1e-10 * np.abs(added)] = 0.0
-        loadings = cache(partial(self._loadings, split))
-        functions: dict[Nuisance, FittedFunction] = {}
-        for nuisance, held_out in moments.items():
-            if isinstance(nuisance, Representer):
-                coefficients = fit_folds(self.riesz, nuisance, training, held_out, loadings)
-                functions[nuisance] = LinearFunction(coefficients)
-            else:
-                coefficients = fit_folds(self.regression, nuisance, training, held_out, loadings)
-                y, functionals = study.sample.column(nuisance.outcome), tuple(self.wanted[nuisance])
+        grams = sums.grams(study.dictionary)
+        functions: Functions = {}
+        for key, coefficients in self._solve(split, grams, sums, moments, self._loadings).items():
+            functions[key] = LinearFunction(coefficients)
+            if isinstance(key.nuisance, Regression):
+                y, asked = study.sample.column(key.nuisance.outcome), self.wanted[key.nuisance]
                 outcome_range = float(y.min()), float(y.max())
-                functions[nuisance] = LinearFunction(coefficients, outcome_range, functionals)
-            self._solved()
+                functions[key] = LinearFunction(coefficients, outcome_range, tuple(asked))
         return functions
 
-    def _estimate(self, split: Split, seed: int) -> dict[Nuisance, FittedFunction]:
+    def _solve(
+        self,
+        split: Split,
+        grams: FoldGrams,
+        sums: Sums,
+        moments: Mapping[Nuisance, np.ndarray],
+        loadings_for: Callable[[Split], Loadings],
+    ) -> dict[Key, np.ndarray]:
+        """Give each fit's coefficients over (folds, dictionary), from each fold's sums."""
+        dictionary, fits = self.study.dictionary, {}
+        training = Training(dictionary, grams, sums, split)
+        loadings = cache(partial(loadings_for, split))
+        balancer = None
+        if self._balances:
+            whole = split.whole()
+            balancer = Balancer(Training(dictionary, grams, sums, whole), loadings_for(whole))
+            for representer in [n for n in moments if isinstance(n, Representer)]:
+                fits[Key(representer, True)] = balancer.fit(representer, moments[representer])
+                self._solved()
+        for each in [n for n in moments if Key(n, True) not in fits]:
+            selector, by_fold = self._selector(each) or Lasso(), moments[each]
+            fit = fit_folds(selector, each, training, by_fold, loadings)
+            if selector.is_dense and each not in self._dense_parts:
+                self._dense_parts[each], fit = choose_dense_part(training, by_fold, fit)
+            elif selector.is_dense:
+                fit = self._dense_parts[each].refit(training, by_fold, fit)
+            fits[Key(each)] = fit
+            if balancer is not None and self._selector(each):
+                part = self._dense_parts.get(each, DensePart())
+                fits[Key(each, True)], program = balancer.regress(
+                    selector, part, each, by_fold, fit
+                )
+                for representer in map(Representer, self.wanted[each]):
+                    effective = balancer.effective(representer, program)
+                    if effective is not None:
+                        fits[Key(representer, True, each)] = effective
+            self._solved()
+        return fits
+
+    def _estimate(self, split: Split, seed: int) -> Functions:
         (study, split), estimator = self.study.for_training(split), self.regression
-        functions: dict[Nuisance, FittedFunction] = {}
+        functions: Functions = {}
         for each in self.wanted:
             if isinstance(each, Regression) and not self._selector(each):
                 block = Block(study.dictionary, study.sample.gather(study.reads), study.weight)
-                functions[each] = EstimatorFunction(estimator, block, each.outcome, split, seed)
+                functions[Key(each)] = EstimatorFunction(
+                    estimator, block, each.outcome, split, seed
+                )
                 self._solved()
         return functions
 
-    def _held_out(self, split: Split, functions: dict[Nuisance, FittedFunction]) -> Scored:
+    def _held_out(self, split: Split, functions: Functions) -> Scored:
         study, functions = _without_unused_columns(self.study, functions)
-        learned = [(each, functions[each], applied) for each, applied in self.wanted.items()]
+        learned = [
+            (key, function, self.wanted[key.nuisance]) for key, function in functions.items()
+        ]
         scoring = partial(_score_blocks, learned, split.train)
         return _side_by_side(replace(self, study=study)._pass(scoring, split.fold))
 
-    def _clipped(self, split: Split, scored: Scored) -> Scored:
-        for i, nuisance in enumerate(self.wanted):
-            if isinstance(nuisance, Representer) and self.riesz.penalty != "paper":
-                # Heavy-tailed columns would otherwise let one held-out row decide the estimate.
+    def _is_clipped(self, key: Key) -> bool:
+        """Heavy-tailed columns would let one held-out row of a representer decide the estimate."""
+        is_held_out = isinstance(key.nuisance, Representer) and not key.whole
+        return is_held_out and self.riesz.penalty != "paper"
+
+    def _clipped(self, split: Split, functions: Functions, scored: Scored) -> Scored:
+        for i, key in enumerate(functions):
+            if self._is_clipped(key):
                 low = np.fmin.reduce(scored["lowest", i], axis=1)[split.fold]
                 high = np.fmax.reduce(scored["highest", i], axis=1)[split.fold]
                 np.clip(scored["values", i], low, high, out=scored["values", i])

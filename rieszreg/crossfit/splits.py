@@ -33,11 +33,13 @@ class Learning(NamedTuple):
     regression: Any
 
 
-def automatic_repeats(study: Study) -> int:
-    """One split is enough only where the split's own noise is small beside the sample's."""
+def automatic_repeats(study: Study, from_all_rows: bool) -> int:
+    """One split is enough where the estimates come `from_all_rows`, so that it only measures their
+    noise, or where its own noise is small beside the sample's."""
     n = study.sample.n
     large = n >= max(LARGE_SAMPLE, ROWS_PER_COLUMN * study.dictionary.size)
-    return 1 if large or n >= 10 * LARGE_SAMPLE else REPEATS
+    is_dear = n >= 10 * LARGE_SAMPLE or study.dictionary.surface is not None
+    return 1 if from_all_rows or large or is_dear else REPEATS
 
 
 def _within_one_cluster(term: Term, pilot: Rows, cluster: np.ndarray) -> np.ndarray:

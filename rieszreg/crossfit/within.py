@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rieszreg.crossfit.passes import CrossFitter, Scored, Wanted
+from rieszreg.crossfit.passes import CrossFitter, Functions, Scored, Wanted
 from rieszreg.crossfit.progress import Progress
 from rieszreg.crossfit.study import Blocks, Study
 from rieszreg.data import columns
@@ -30,11 +30,9 @@ from rieszreg.learners.folds import Split
 from rieszreg.learners.grams import FoldGrams, SummedCells
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.loadings import Loadings
-from rieszreg.learners.nuisances import Functional, Nuisance, Regression, Representer
-from rieszreg.learners.selectors import Lasso, Selector
+from rieszreg.learners.nuisances import Functional, Nuisance, Regression
+from rieszreg.learners.selectors import Selector
 from rieszreg.learners.sums import Sums
-from rieszreg.learners.training import Training
-from rieszreg.learners.tuning import fit_folds
 from rieszreg.solvers.effects import FixedEffects, dummies, numbered_on
 
 MAX_TOTALS = 200_000_000  # levels × columns
@@ -160,7 +158,8 @@ class Within:
     def of_fit(self, coefficients: np.ndarray) -> np.ndarray:
         """Give the fixed effects of b′t on each row, with the t that its fold held out."""
         cells = self.cells
-        by_cell = (self.of_columns @ coefficients.T)[cells.level, cells.fold]
+        fold = cells.fold if len(coefficients) > 1 else 0
+        by_cell = (self.of_columns @ coefficients.T)[cells.level, fold]
         return np.sum([by_cell[factor] for factor in cells.of_rows.T], axis=0)
 
     def on_pilot(self, nuisance: Nuisance, coefficients: np.ndarray) -> np.ndarray:
@@ -173,34 +172,32 @@ class Within:
 class WithinFitter(CrossFitter):
     """It learns the nuisances of a study that has fixed effects."""
 
-    def _learn(self, split: Split, seed: int) -> tuple[dict[Nuisance, FittedFunction], Scored]:
+    def _learn(self, split: Split, seed: int) -> tuple[Functions, Scored]:
         within = Within(self.study, list(self.wanted), split)
-        training, moments = self._problems(split, within)
-        loadings = cache(partial(self._loadings_within, split, within))
-        functions: dict[Nuisance, FittedFunction] = {}
+        grams, sums, moments = self._problems(split, within)
+        by_nuisance = dict(zip(self.wanted, moments, strict=True))
+        loadings_for = partial(self._loadings_within, within)
+        functions: Functions = {}
         of_fits = []
-        for nuisance, held_out in zip(self.wanted, moments, strict=True):
-            selector = self._selector(nuisance)
-            coefficients = fit_folds(selector or Lasso(), nuisance, training, held_out, loadings)
-            functions[nuisance], of_fit = LinearFunction(coefficients), within.of_fit(coefficients)
-            if isinstance(nuisance, Regression) and selector is None:
-                offsets = within.of_target(nuisance) - of_fit
-                functions[nuisance], of_fit = self._estimate_net(nuisance, offsets, split, seed)
+        for key, coefficients in self._solve(split, grams, sums, by_nuisance, loadings_for).items():
+            functions[key], of_fit = LinearFunction(coefficients), within.of_fit(coefficients)
+            if isinstance(key.nuisance, Regression) and not self._selector(key.nuisance):
+                offsets = within.of_target(key.nuisance) - of_fit
+                functions[key], of_fit = self._estimate_net(key.nuisance, offsets, split, seed)
             of_fits.append(of_fit)
-            self._solved()
         scored = self._held_out(split, functions)
         on_effects = cache(partial(_on_fixed_effects, self.study))
-        for i, (nuisance, of_fit) in enumerate(zip(self.wanted, of_fits, strict=True)):
-            values, of_target = scored["values", i] - of_fit, within.of_target(nuisance)
-            if isinstance(nuisance, Representer) and self.riesz.penalty != "paper":
+        for i, (key, of_fit) in enumerate(zip(functions, of_fits, strict=True)):
+            values, of_target = scored["values", i] - of_fit, within.of_target(key.nuisance)
+            if self._is_clipped(key):
                 values = _within_training_range(values, split)
             scored["values", i], scored["offsets", i] = values + of_target, of_target - of_fit
-            for j, functional in enumerate(self.wanted[nuisance]):
+            for j, functional in enumerate(self.wanted[key.nuisance]):
                 scored["applied", i, j] += on_effects(functional) * scored["offsets", i]
         return functions, scored
 
-    def _problems(self, split: Split, within: Within) -> tuple[Training, np.ndarray]:
-        """Give each fold's G for b̃, and M over (nuisances, folds, dictionary)."""
+    def _problems(self, split: Split, within: Within) -> tuple[FoldGrams, Sums, np.ndarray]:
+        """Give each fold's G for b̃, its sums, and M over (nuisances, folds, dictionary)."""
         dictionary, nuisances, cells = self.study.dictionary, within.nuisances, within.cells
         sums = Sums(dictionary, len(nuisances), split.count)
         totals = np.zeros((len(cells.level), dictionary.size))
@@ -210,10 +207,9 @@ class WithinFitter(CrossFitter):
             totals[reached] += own
         grams, moments = sums.fold_grams(dictionary), sums.fold_moments(dictionary)
         within.take_out(totals, grams, moments)
-        net = FoldGrams.plain(SummedCells(grams[:, None]), dictionary.size)
-        return Training(dictionary, net, sums, split), moments
+        return FoldGrams.plain(SummedCells(grams[:, None]), dictionary.size), sums, moments
 
-    def _loadings_within(self, split: Split, within: Within) -> Loadings:
+    def _loadings_within(self, within: Within, split: Split) -> Loadings:
         loadings, rows = self._loadings(split), self.study.pilot_positions
         loadings.offsets = within.on_pilot
         for cluster in self.study.clusters:

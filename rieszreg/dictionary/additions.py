@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
-from rieszreg.dictionary.matrices import centred, in_batches, lengths
+from rieszreg.dictionary.matrices import centred, directions, in_batches, lengths
 from rieszreg.search.find import FEWEST_SEARCHED
 from rieszreg.solvers.gram import Symmetric
 from rieszreg.solvers.screening import RowsOnDemand, critical_value, post_lasso, rough_coefficients
@@ -17,6 +17,7 @@ _LITTLE_LEFT = 0.2  # as a share of a column's variance
 _ROUNDING = 1e-11
 _CORRELATED = 0.65
 _ROUNDS = 4
+_LEFTOVER = (0.01, 0.95)  # the least and most of a residual's variance that is taken for signal
 
 
 def choose_bends(
@@ -53,6 +54,25 @@ def _evidence_of_bend(linear: np.ndarray, residuals: np.ndarray) -> np.ndarray:
     squares -= 1 + linear * np.vecdot(squares, linear)[:, None] / n
     noise = np.sqrt((squares * squares) @ (residuals * residuals).T)
     return (np.abs(squares @ residuals.T) / np.where(noise > 0, noise, np.inf)).max(axis=1)
+
+
+def leftover_precision(controls: np.ndarray, treatments: np.ndarray, outcomes: np.ndarray) -> float:
+    """Estimate the noise's variance over that of a standardized control's coefficient, once the
+    controls that stand out are fitted. It is small where many controls each matter a little.
+
+    Arrays are columns by rows. Of several outcomes, the one with the most signal decides.
+    """
+    n, arms = outcomes.shape[-1], centred(treatments)
+    values = centred(np.vstack([controls, outcomes]))
+    values -= values @ np.linalg.pinv(arms) @ arms
+    controls, outcomes = np.split(directions(values) * np.sqrt(n), [len(controls)])
+    gram, usable, share = RowsOnDemand(controls), lengths(controls) > 0, _LEFTOVER[0]
+    for y in outcomes[outcomes.any(axis=1)] if usable.any() else ():
+        # As if on a quarter of the rows, which doubles the threshold: noise must not be selected.
+        residuals = y - post_lasso(gram, controls @ y / n, 1.0, n // 4, usable) @ controls
+        squares = np.sum((controls @ residuals) ** 2) / max(residuals @ residuals, 1e-300)
+        share = max(share, (squares - usable.sum()) / n)
+    return max(usable.sum(), 1) * (1 / min(share, _LEFTOVER[1]) - 1)
 
 
 def near_dependences(values: np.ndarray, candidates: np.ndarray) -> dict[int, np.ndarray]:

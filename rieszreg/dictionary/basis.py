@@ -125,6 +125,7 @@ class Basis:
         """Where other columns nearly determine one, add what they leave of it."""
         live = np.flatnonzero(self._live)[1:]
         single = {p.span.start: p for p in self._placed.values() if p.term.width == 1}
+        single = {j: p for j, p in single.items() if not p.term.factors[0].is_tail}
         candidates = np.flatnonzero(np.isin(live, list(single)))
         if len(live) < 2 or not len(candidates):
             return
@@ -244,6 +245,11 @@ class Basis:
         """Give the dense columns at these positions, over (columns, pilot rows)."""
         return self._values[np.flatnonzero(self._live)[positions]]
 
+    def pilot_values_of(self, terms: Iterable[Term]) -> np.ndarray:
+        """Give the columns of those terms that are dense, over (columns, pilot rows)."""
+        positions = {j for term in terms if not term.is_sparse for j in self.positions(term)}
+        return self.pilot_values(np.array(sorted(positions), int))
+
     @property
     def width(self) -> int:
         return self._width + sum(term.width for term in self._sparse)
@@ -283,9 +289,10 @@ class Basis:
         own = self._original[span] if self.tidy else np.arange(span.start, span.stop)
         return self._position[own[self._live[own]]]
 
-    def owns(self, term: Term) -> bool:
-        """Test whether any of a dense term's own columns survived."""
-        return bool(self._live[self._placed[term].span].any())
+    def own_positions(self, term: Term) -> np.ndarray:
+        """Find a dense term's columns that repeat no earlier one."""
+        span = self._placed[term].span
+        return self._position[span][self._live[span]]
 
     def names(self) -> list[str]:
         dense = ["1", *(name for term in self._placed for name in term.names())]

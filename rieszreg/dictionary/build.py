@@ -10,7 +10,7 @@ from itertools import combinations
 import numpy as np
 
 from rieszreg.data import columns
-from rieszreg.dictionary.additions import choose_bends
+from rieszreg.dictionary.additions import choose_bends, leftover_precision
 from rieszreg.dictionary.basis import Basis, Term
 from rieszreg.dictionary.coding import contrast_coded, full_rank_terms
 from rieszreg.dictionary.dictionary import Dictionary
@@ -19,15 +19,17 @@ from rieszreg.dictionary.grid import Grid
 from rieszreg.dictionary.learned import RowStructure, Targets, learn_terms
 from rieszreg.dictionary.matrices import takes_many_values
 from rieszreg.dictionary.powers import stored_powers
-from rieszreg.dictionary.wild import find_mends, mended
-from rieszreg.exceptions import FormulaError, listing
+from rieszreg.dictionary.tails import Tails, excess_terms, find_tails, tail_dummies, unclipped
+from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.terms import BEND, Terms, factors_of, too_many_columns, unbent
+from rieszreg.search.space import FEWEST_ROWS
 
 STYLES = ("auto", "additive", "linear", "as_written")
 CONTROL_KNOTS = 5
 TREATMENT_KNOTS = 7
 GROUP_SLOPES = 300
+ROWS_PER_LISTED = 3  # with fewer, least squares on the listed controls costs too much precision
 ONE = Term()
 
 
@@ -47,6 +49,7 @@ class Layout:
     outcomes: tuple[str, ...] = ()
     structure: RowStructure = field(default_factory=RowStructure)
     confounded: bool = True  # whether the controls must account for the treatments too
+    balanced: bool = False  # whether the representer balances the sample
 
     @cached_property
     def treatments(self) -> frozenset[str]:
@@ -61,16 +64,26 @@ class _Builder:
         self.arms = tuple(maker.make(Expression.column(name), True) for name in layout.arms)
         if self.tidy:
             self._factors |= {Expression.column(arm.label).text: arm for arm in self.arms}
-            texts = factors_of(layout.terms)
-            read = {name for text in texts for name in layout.expressions[text].variables}
-            controls = sorted(read.union(layout.smooth) - layout.treatments)
-            responses = [*layout.outcomes, *layout.arms, *layout.scales]
-            maker.mends = find_mends(maker.sample, self.pilot, controls, responses)
         self._halved: dict[Factor, Factor] = {}
         alone = (layout.expressions.get(texts[0]) for texts in layout.terms if len(texts) == 1)
         plain = {e.label for e in alone if e is not None and e.plain} - layout.treatments
-        ordinary = mended(self.pilot, maker.mends.values())
-        self._power_of = stored_powers(ordinary, sorted(plain)) if self.tidy else {}
+        self._power_of = stored_powers(self.pilot, sorted(plain)) if self.tidy else {}
+        self.tails: dict[Factor, Tails] = {}
+
+    def clip_long_tails(self) -> None:
+        """Put each long-tailed control's clipped part in its place, before any bend is made."""
+        layout = self.layout
+        joined = map(Expression.column, layout.smooth)
+        given: dict[str, Expression | None] = dict.fromkeys(map(unbent, factors_of(layout.terms)))
+        given |= {expression.text: expression for expression in joined}
+        texts = {self.factor(text, expression): text for text, expression in given.items()}
+        numeric = [
+            f
+            for f in texts
+            if f and f.levels is None and f.width == 1 and f.variables.isdisjoint(layout.treatments)
+        ]
+        self.tails = find_tails(numeric, self.maker.sample, self.pilot)
+        self._factors |= {texts[tails.raw]: clipped for clipped, tails in self.tails.items()}
 
     def factor(self, text: str, expression: Expression | None = None) -> Factor | None:
         """The factor for a text, made once. None for the bend of one that cannot bend."""
@@ -123,16 +136,10 @@ class _Builder:
         for texts, kept in self.layout.terms.items():
             factors = [factor for factor in map(self.factor, texts) if factor is not None]
             if len(factors) == len(texts):
-                terms[Term(tuple(factors))] = kept
+                term = Term(tuple(factors))
+                # A slope for each of very many levels confines a far value to its own level.
+                terms[unclipped(term, self.tails) if term.is_sparse else term] = kept
         return terms
-
-    def wild_dummies(self) -> list[Term]:
-        """A dummy for each control's wild values, since a code for "refused" may be telling."""
-        labels = {f"wild({name})": mend for name, mend in self.maker.mends_used.items()}
-        return [
-            Term((Factor(label, frozenset([label]), (mend.name,), mend.dummy, 1),))
-            for label, mend in labels.items()
-        ]
 
     def parts(self, term: Term) -> tuple[Term, Term]:
         """A term's moving and static factors."""
@@ -152,7 +159,7 @@ class _Builder:
         basis = partial(Basis, pilot=self.pilot, tidy=self.tidy, whole=whole)
         return basis(moving), basis(static)
 
-    def as_written(self) -> Dictionary:
+    def as_written(self, outcome: np.ndarray) -> Dictionary:
         written = self.written()
         self.check_size(max((term.width - 1 for term in written), default=0), list(written))
         coded = list(full_rank_terms(list(written), self.layout.intercept))
@@ -168,23 +175,45 @@ class _Builder:
         grid = Grid(moving, static)
         for (a, b), free in products.items():
             grid.add(a, b, free)
-        return grid.dictionary(self.arms, terms, "as written")
+        listed = [b for a, b in products if b.factors and not a.factors]
+        mains = [a for a, b in products if a.factors and not b.factors]
+        precision = self.listed_precision(static, listed, moving, mains, outcome)
+        dictionary = grid.dictionary(self.arms, terms, "as written")
+        return replace(dictionary, written=tuple(listed), listed_precision=precision)
+
+    def listed_precision(
+        self, static: Basis, listed: list[Term], moving: Basis, mains: list[Term], y: np.ndarray
+    ) -> float:
+        """Give `Dictionary.listed_precision`, from the outcomes on the pilot."""
+        effects = self.layout.structure.effects
+        rows = self.maker.sample.n - (0 if effects is None else effects.count)
+        if ROWS_PER_LISTED * sum(term.width for term in listed) <= rows:
+            return 0.0
+        values = [static.pilot_values_of(listed), moving.pilot_values_of(mains), y]
+        if effects is not None:
+            values = list(map(effects.on(self.maker.positions).within, values))
+        return leftover_precision(*values)
 
     def expanded(self, outcome: np.ndarray) -> Dictionary:
         layout = self.layout
+        self.clip_long_tails()
         splines = [self.with_spline(scale) for scale in layout.scales.values()]
         mains = [self.term(arm) for arm in self.arms] + [spline[0] for spline in splines]
         groups = [self.term(self.maker.make(Expression.column(n), True)) for n in layout.groups]
         joined = [term for n in layout.smooth for term in self.with_spline(Expression.column(n))]
-        written = self.written() | dict.fromkeys(self.wild_dummies(), False)
+        written = self.written()
         products = {self.parts(term): kept for term, kept in written.items()}
         products |= {(a, b): True for a in (ONE, *mains) for b in (ONE, *groups)}
         extras = [term for spline in splines for term in spline[1:]]
         extras += [Term(a.factors + b.factors) for a, b in combinations(mains, 2)]
         products = dict.fromkeys([(term, ONE) for term in extras], False) | products
         controls = list(dict.fromkeys([b for _, b in products] + joined))
+        listed = [t for t in controls if t.factors and not any(f.is_bend for f in t.factors)]
+        excesses = excess_terms(listed, self.tails)
         if layout.style != "linear":
             controls += _slopes_by_group(groups, controls)
+        tails = [*excesses, *tail_dummies(self.tails)]
+        controls += tails
         self.check_size(
             sum(term.width for term in controls) * (1 + sum(main.width for main in mains))
             + sum(a.width * b.width for a, b in products if a.factors and a not in mains),
@@ -192,7 +221,9 @@ class _Builder:
         )
         moving, static = self.bases([a for a, _ in products], controls)
         bent = self.add_bends(static, moving, mains, outcome) if layout.style != "linear" else 0
-        static.add_remainders()
+        precision = self.listed_precision(static, listed, moving, mains, outcome)
+        if precision or not layout.balanced:
+            static.add_remainders()
         learned = []
         if layout.style == "auto":
             targets = Targets(layout.outcomes, mains[: len(self.arms)], splines, layout.confounded)
@@ -203,18 +234,31 @@ class _Builder:
             grid.held[moving.positions(main)] = True
         for each in learned:
             grid.place(each.term, each.free, each.beside)
+        for term in tails:
+            grid.place(term, False, [main for main in mains if self._meets(term, main)])
         for (a, b), free in products.items():
             if free or a.factors:  # every control already stands alone
                 grid.add(a, b, free)
         features = [*mains, *map(self._with_one_dummy, written), *groups]
         features += [term for term in joined if not term.factors[0].is_bend]
-        text = _describe(layout, static.width - 1, bent)
-        mends = self.maker.mends_used
-        if mends:
-            text += f"; wild values of {listing(mends)} are read as unknown"
-        dictionary = grid.dictionary(self.arms, features, text)
-        found = tuple(dict.fromkeys(each.text for each in learned))
-        return replace(dictionary, mends=tuple(mends.values()), found=found)
+        features = [unclipped(term, self.tails) for term in features]
+        surface = next((each for each in learned if each.modified is not None), None)
+        return replace(
+            grid.dictionary(self.arms, features, _describe(layout, static.width - 1, bent)),
+            found=tuple(dict.fromkeys(each.text for each in filter(None, [surface, *learned]))),
+            written=(*listed, *excesses),
+            listed_precision=precision,
+            surface=surface and surface.term,
+            modified=(surface and surface.modified) or 0.0,
+        )
+
+    def _meets(self, tail: Term, main: Term) -> bool:
+        """Tell whether each arm has enough of a tail's rows to show an effect of their own."""
+        rows, (factor,) = tail.matrix(self.pilot).any(axis=0), main.factors
+        if factor.levels is None:
+            return bool(rows.sum() >= 2 * FEWEST_ROWS)
+        counts = np.bincount(factor.codes(self.pilot), rows, len(factor.levels))
+        return bool(counts.min() >= FEWEST_ROWS)
 
     def add_bends(self, static: Basis, moving: Basis, mains: list[Term], y: np.ndarray) -> int:
         """Let plain continuous controls bend, and count those that do."""
@@ -223,20 +267,16 @@ class _Builder:
             term
             for term in static.terms
             if term.width == len(term.factors) == 1
-            and not (term.has_levels or term.roots in bent or static.parents(term))
-            and static.owns(term)
+            and not (term.has_levels or term.factors[0].is_tail)
+            and not (term.roots in bent or static.parents(term))
+            and len(static.own_positions(term))
             and takes_many_values(term.matrix(self.pilot)[0])
         ]
         if not candidates:
             return 0
         positions = np.concatenate([static.positions(term) for term in candidates]) - 1
-        treatments = [moving.pilot_values(moving.positions(main)) for main in mains]
-        chosen = choose_bends(
-            static.pilot_values(slice(1, None)),
-            positions,
-            np.concatenate([np.empty((0, y.shape[-1])), *treatments]),
-            y,
-        )
+        treatments = moving.pilot_values_of(mains)
+        chosen = choose_bends(static.pilot_values(slice(1, None)), positions, treatments, y)
         bends = [bend(candidates[i].factors[0], self.pilot, CONTROL_KNOTS) for i in chosen]
         terms = [Term((factor,)) for factor in bends if factor is not None]
         static.extend(terms)
@@ -268,4 +308,4 @@ def _describe(layout: Layout, controls: int, bent: int) -> str:
 
 def build_dictionary(layout: Layout, maker: FactorMaker, pilot_outcome: np.ndarray) -> Dictionary:
     builder = _Builder(layout, maker)
-    return builder.expanded(pilot_outcome) if builder.tidy else builder.as_written()
+    return builder.expanded(pilot_outcome) if builder.tidy else builder.as_written(pilot_outcome)

@@ -5,7 +5,7 @@ Since m(W, t·s) = m(W, t)·s for a static column s, counterfactual rows never t
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -19,7 +19,6 @@ from rieszreg.data.columns import Rows, Values
 from rieszreg.dictionary.basis import Basis, Term
 from rieszreg.dictionary.factors import Factor
 from rieszreg.dictionary.matrices import Matrix, dense, stack, times
-from rieszreg.dictionary.wild import Mend
 from rieszreg.exceptions import DataError
 from rieszreg.limits import MAX_ARMS
 
@@ -46,7 +45,12 @@ class Dictionary:
     features: tuple[Term, ...]  # the terms that another learner is given
     description: str
     found: tuple[str, ...] = ()  # what the search added, in readable terms
-    mends: tuple[Mend, ...] = ()  # for the controls that have wild values
+    written: tuple[Term, ...] = ()  # the static terms that the formula lists
+    # The noise's variance over that of a listed column's coefficient, in the column's standard
+    # deviations. It is zero where the rows are enough for least squares.
+    listed_precision: float = 0.0
+    surface: Term | None = None
+    modified: float = 0.0  # the variance of an effect over the surface, as a share of its own
 
     @property
     def size(self) -> int:
@@ -55,6 +59,28 @@ class Dictionary:
     @property
     def intercept(self) -> np.ndarray:
         return self.pairs.sum(axis=1) == 0
+
+    def _holding(self, terms: Iterable[Term]) -> np.ndarray:
+        """Mark the columns whose static part is in one of these terms."""
+        marked = np.zeros(self.static.width, bool)
+        for term in terms:
+            marked[self.static.positions(term)] = True
+        return marked[self.pairs[:, 1]]
+
+    @cached_property
+    def listed(self) -> np.ndarray:
+        """It marks the formula's own controls, without their products with a treatment."""
+        return self._holding(self.written) & (self.pairs[:, 0] == 0)
+
+    @cached_property
+    def on_surface(self) -> np.ndarray:
+        own = np.arange(0) if self.surface is None else self.static.own_positions(self.surface)
+        return np.isin(self.pairs[:, 1], own)
+
+    @cached_property
+    def added(self) -> np.ndarray:
+        """It marks the other penalized columns: bends, found terms and treatment products."""
+        return ~(self.free | self.listed | self.on_surface)
 
     @cached_property
     def factors(self) -> list[Factor]:
@@ -102,15 +128,11 @@ class Dictionary:
 
     def freeing(self, terms: list[Term]) -> Dictionary:
         """Copy the dictionary, with these static terms unpenalized."""
-        moving, static = self.pairs.T
-        chosen = np.isin(static, [j for term in terms for j in self.static.positions(term)])
-        return replace(self, free=self.free | (chosen & (moving == 0)))
+        return replace(self, free=self.free | (self._holding(terms) & (self.pairs[:, 0] == 0)))
 
     def alone(self, terms: list[Term]) -> Dictionary:
         """Copy the dictionary, without these static terms' products with a treatment."""
-        moving, static = self.pairs.T
-        chosen = np.isin(static, [j for term in terms for j in self.static.positions(term)])
-        kept = ~chosen | (moving == 0)
+        kept = ~self._holding(terms) | (self.pairs[:, 0] == 0)
         return replace(self, pairs=self.pairs[kept], free=self.free[kept])
 
     def narrowed(self, used: np.ndarray) -> tuple[Dictionary, np.ndarray]:

@@ -15,7 +15,6 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values, show
 from rieszreg.data.sample import Sample
 from rieszreg.dictionary.matrices import Matrix, dense, one_hot
-from rieszreg.dictionary.wild import Mend, mended, on_mended
 from rieszreg.exceptions import DataError, FormulaError, RieszError, listing
 from rieszreg.formula.expression import Expression, shape_of
 from rieszreg.formula.splines import NaturalSpline, spread_knots
@@ -39,6 +38,7 @@ class Factor:
     coding: Matrix | None = None  # columns by levels; None keeps every level
     coded_names: tuple[str, ...] = ()
     is_bend: bool = False
+    is_tail: bool = False  # what clipping takes from a long-tailed control, or its rows' dummy
     power_of: str | None = None  # the column of which this one is a stored power
     pinned: bool = False  # computed once on all rows, since it looks at other rows
     choices: int = 0  # for what the search found, about how many numbers it fitted to make it
@@ -159,47 +159,26 @@ class FactorMaker:
 
     def __init__(self, sample: Sample, pilot: Rows, positions: np.ndarray) -> None:
         self.sample, self.pilot, self.positions = sample, pilot, positions
-        self.mends: dict[str, Mend] = {}  # numeric factors read their columns through these
-        self.mends_used: dict[str, Mend] = {}
-
-    def _mends_for(self, expression: Expression) -> list[Mend]:
-        mends = [self.mends[name] for name in expression.variables if name in self.mends]
-        if not mends:
-            return []
-        value = expression(mended(self.pilot, mends))
-        if _is_discrete(value):
-            return []
-        with np.errstate(all="ignore"):
-            if len(expression.variables) > 1:  # a ratio of two huge values is best left as it is
-                if np.max(np.abs(expression(self.pilot))) < np.max(np.abs(value)):
-                    return []
-            elif np.ndim(value) == 1 and not mends[0].suits(expression, self.pilot):
-                return []
-        self.mends_used |= {mend.name: mend for mend in mends}
-        return mends
 
     def make(self, expression: Expression, discrete: bool = False) -> Factor:
         label, reads = expression.label, expression.variables
         if not reads:
             return self._pin(expression)
-        mends = [] if discrete else self._mends_for(expression)
-        value = expression(mended(self.pilot, mends))
+        value = expression(self.pilot)
         discrete = discrete or (columns.is_labels if expression.plain else _is_discrete)(value)
         evaluate: Callable[[Rows], Any] = partial(_discrete if discrete else _numeric, expression)
-        if mends:
-            evaluate = partial(on_mended, evaluate, mends)
         if expression.plain and not discrete:
             return Factor(label, frozenset(reads), reads, evaluate, 1, label)
         if not expression.plain and not treats_rows_alone(evaluate, self.pilot, reads):
-            return self._pin(expression, mends)
+            return self._pin(expression)
         if discrete:
             return self._with_levels(Factor(label, frozenset(reads), reads, evaluate, 0), value)
         return Factor(label, frozenset(reads), reads, evaluate, len(evaluate(self.pilot)))
 
-    def _pin(self, expression: Expression, mends: Iterable[Mend] = ()) -> Factor:
+    def _pin(self, expression: Expression) -> Factor:
         """Compute a factor once on whole columns, and carry it along as derived columns."""
         sample, label = self.sample, expression.label
-        rows = mended(sample.gather(expression.variables), mends)
+        rows = sample.gather(expression.variables)
         value = expression(rows)
         if any(isinstance(x, pd.Series | pd.DataFrame) for x in expression.outside_objects):
             if not expression.text.isidentifier():

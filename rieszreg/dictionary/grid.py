@@ -31,8 +31,7 @@ class Grid:
     def place(self, term: Term, free: bool, beside: list[Term]) -> None:
         """Hold a static term alone, and in products with just these moving ones."""
         columns = self.static.positions(term)
-        if self.static.owns(term):  # a repeat of another column leaves that one's products alone
-            self.held[1:, columns] = False
+        self.held[1:, self.static.own_positions(term)] = False  # a repeat leaves its original alone
         self.free[0, columns] |= free
         for other in beside:
             self.held[np.ix_(self.moving.positions(other), columns)] = True

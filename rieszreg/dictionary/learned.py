@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -55,6 +56,7 @@ class Learned(NamedTuple):
     free: bool
     beside: list[Term]  # the functions of the treatment that it is multiplied by
     text: str  # its label, with the treatment if the search found the two together
+    modified: float | None = None  # for a surface, `Surface.modified`
 
 
 class _Source(NamedTuple):
@@ -83,7 +85,7 @@ class _Source(NamedTuple):
 
 def _sources(static: Basis, maker: FactorMaker) -> list[_Source]:
     """Each control once, however many functions of it the formula lists."""
-    every = [f for term in static.terms if not term.is_sparse for f in term.factors]
+    every = [f for t in static.terms if not t.is_sparse for f in t.factors if not f.is_tail]
     factors: dict[object, Factor] = {}
     for factor in every:
         factors.setdefault(factor.evaluate, factor)
@@ -236,6 +238,7 @@ def learn_terms(
         treatments.targets if targets.confounded else [],
         treatments.columns[1:],
         list(treatments.modifiers),
+        maker.sample.n,
     )
     titles = [source.name for source in sources]
     seen: Counter[str] = Counter()
@@ -249,6 +252,8 @@ def learn_terms(
         text = f"{treatments.modifiers[modifiers[0]].label} × {label}" if modifiers else label
         learned.append(Learned(_term(product, label, 1, sources), each.in_outcome, beside, text))
     if surface is not None:
-        term = _term(surface, surface_label(surface, titles), len(surface.powers), sources)
-        learned.insert(0, Learned(term, True, [], term.label))
+        shape = replace(surface, modifiers=())  # their values would go to every worker
+        term = _term(shape, surface_label(surface, titles), len(surface.degrees), sources)
+        beside = [treatments.modifiers[modifier] for modifier in surface.modifiers]
+        learned.append(Learned(term, False, beside, term.label, surface.modified))
     return learned

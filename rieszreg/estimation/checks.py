@@ -63,8 +63,8 @@ def _check_outcome_has_no_copy(study: Study, column: str, outcome: str) -> None:
     static = study.dictionary.static
     found = static.learned_positions()
     suspects = np.setdiff1d(np.arange(static.width), found).astype(int)
-    wild = sum((mend.is_wild(pilot.rows) for mend in study.dictionary.mends), np.zeros(len(y)))
-    ordinary = np.flatnonzero(wild == 0)
+    tails = [term.matrix(pilot.rows) for term in static.terms if term.factors[0].is_tail]
+    ordinary = np.flatnonzero(~np.vstack([np.zeros(len(y)), *tails]).any(axis=0))
     for rows in (ordinary[:30], ordinary):
         order = rows[np.argsort(y[rows])]
         steps = np.sign(np.diff(dense(observations(pilot.static, order)[suspects]), axis=1))

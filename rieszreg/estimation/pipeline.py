@@ -39,9 +39,14 @@ def estimate(specification: Specification) -> list[Pool]:
     fitted: dict[Estimand, Fitted] = {}
     pooled: dict[Estimand, list[Pool]] = {}
     repeats = options.repeats
+    from_all_rows = options.fits_all_rows and all(
+        e.is_average and not e.subsample for e in estimands
+    )
     with closing(Progress(options.progress)) as progress:
         for study, members in checked_studies(specification, estimands, sampling):
-            repeats = automatic_repeats(study) if isinstance(repeats, str) else repeats
+            repeats = (
+                automatic_repeats(study, from_all_rows) if isinstance(repeats, str) else repeats
+            )
             learning = Learning(
                 options.folds, repeats, options.seed, options.riesz, options.regression
             )

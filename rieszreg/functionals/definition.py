@@ -81,6 +81,11 @@ class Definition:
         return self.prefix.removesuffix(": ")
 
     @property
+    def is_average(self) -> bool:
+        """It tells whether its rows are means of one score, not points of a curve or a limit."""
+        return not (self.localization.along or self.is_local or self.own_axis)
+
+    @property
     def functionals(self) -> list[Functional]:
         return [n.functional for n in self.nuisances.values() if isinstance(n, Representer)]
 

@@ -217,8 +217,23 @@ class Fitted:
         return self.fits[name]
 
     def term(self, regression: str = "regression", representer: str = "representer") -> np.ndarray:
-        """Give rows whose mean estimates a representer's functional of a regression."""
-        return self.estimator(self[regression], self[representer])
+        """Give rows whose mean estimates a representer's functional of a regression.
+
+        Balancing weights undo the error of a regression on the same rows, but not that of each
+        fold's. So held-out rows give the noise, and each group is centred on the fit to all rows.
+        """
+        held_out, alpha = self[regression], self[representer]
+        rows = self.estimator(held_out, held_out.effective.get(alpha.functional, alpha))
+        if held_out.whole is None:
+            return rows
+        study, local = self.study, self.estimand.localization
+        weights = study.weights if local.tilt is None else study.weights * study.own(local.tilt)
+        gaps = (self.estimator(held_out.whole, alpha) - rows) * weights
+        if local.by is None:
+            return rows + gaps.sum(axis=1, keepdims=True) / weights.sum()
+        codes = study.own(local.by.codes)
+        totals, masses = [np.bincount(codes, gap) for gap in gaps], np.bincount(codes, weights)
+        return rows + (totals / np.where(masses, masses, np.inf))[:, codes]
 
     def over(self, denominator: np.ndarray | None) -> Score:
         """Give the score whose numerator is the term of the regression and the representer."""

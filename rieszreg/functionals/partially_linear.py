@@ -25,7 +25,6 @@ from rieszreg.overlap.gaps import NEARLY_ALL, Need
 from rieszreg.overlap.requirements import ArmsMeet, Requirement, Varies
 
 TREATMENT = columns.internal("treatment")
-_WILD_WEIGHT = 0.01  # not zero, since a group of by= may hold no other rows
 
 
 def per_unit_of_treatment(fitted: Fitted) -> Score:
@@ -38,16 +37,6 @@ def per_unit_of_treatment(fitted: Fitted) -> Score:
             "left to give its effect. Remove the controls that restate it."
         )
     return fitted.over(denominator)
-
-
-def discounting_wild_rows(score: Score, study: Study) -> Score:
-    """Partialling out may weight rows as it likes, and those with wild values stay confounded."""
-    mends = study.dictionary.mends
-    if not mends:
-        return score
-    rows = study.sample.gather(mend.name for mend in mends)
-    wild = np.any([mend.is_wild(rows) for mend in mends], axis=0)
-    return score.times(np.where(wild, _WILD_WEIGHT, 1.0))
 
 
 def partialling_out(amount: PerRow, column: str) -> Functional:
@@ -95,7 +84,7 @@ class PartiallyLinear(Estimand):
         yield Varies(name, TREATMENT, f"use deriv({name}) and write", everywhere=False)
 
     def score(self, fitted: Fitted) -> Score:
-        return discounting_wild_rows(per_unit_of_treatment(fitted), fitted.study)
+        return per_unit_of_treatment(fitted)
 
     def row_effect(self) -> Functional:
         name = self.excluded[0]

@@ -26,7 +26,6 @@ from rieszreg.functionals.late import Instrumented
 from rieszreg.functionals.partially_linear import (
     TREATMENT,
     PartiallyLinear,
-    discounting_wild_rows,
     partialling_out,
 )
 from rieszreg.functionals.ratios import FIRST_STAGE
@@ -125,13 +124,9 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         study.overwrite({INSTRUMENT: index})
         return replace(self, first_stage=found)
 
-    def score(self, fitted: Fitted) -> Score:
-        return discounting_wild_rows(super().score(fitted), fitted.study)
-
     def stage_score(self, fitted: Fitted) -> Score:
         residuals = fitted["representer"].values + fitted["representer"].direct
-        score = replace(super().stage_score(fitted), denominator=residuals**2)
-        return discounting_wild_rows(score, fitted.study)
+        return replace(super().stage_score(fitted), denominator=residuals**2)
 
     def sections(self, pool: Pool) -> Iterator[Section]:
         for section in super().sections(pool):

@@ -7,7 +7,7 @@ a mixture of the cells' Grams of the static columns, which are far smaller.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 
@@ -37,6 +37,17 @@ class SummedCells:
 
     def whole(self) -> np.ndarray:
         return self.grams
+
+    def block(self, columns: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Give each fold's Gram of some columns, which `sizes` scales over (columns, arms)."""
+        total = np.zeros((len(self.grams), len(columns), len(columns)))
+        for arm, size in enumerate(sizes.T):
+            total += self.grams[:, arm, columns].take(columns, axis=2) * np.outer(size, size)
+        return total
+
+    def times(self, slopes: np.ndarray, mix: np.ndarray) -> np.ndarray:
+        """Give Σ mix[k, j] × fold j's Grams times slopes[k], over (k, arms, columns)."""
+        return np.einsum("kj,jack->kac", mix, self.grams @ slopes.transpose(1, 2, 0))
 
     @cached_property
     def _total(self) -> np.ndarray:
@@ -78,6 +89,23 @@ class KeptCells:
             np.matmul(z, z.T, out=grams[fold, arm])
         return grams
 
+    def block(self, columns: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        total = np.empty((len(self.matrices), len(columns), len(columns)))
+        for fold, out in zip(self.matrices, total, strict=True):
+            roots = np.hstack([z[columns] * sizes[:, arm, None] for arm, z in enumerate(fold)])
+            np.matmul(roots, roots.T, out=out)
+        return total
+
+    def times(self, slopes: np.ndarray, mix: np.ndarray) -> np.ndarray:
+        used, totals = np.flatnonzero(slopes.any(axis=(0, 1))), np.zeros_like(slopes)
+        chosen = slice(None) if 2 * len(used) > slopes.shape[2] else used
+        for fold, by_arm in enumerate(self.matrices):
+            for arm, z in enumerate(by_arm):
+                totals[:, arm] += (
+                    z @ (slopes[:, arm, chosen] @ z[chosen] * mix[:, fold, None]).T
+                ).T
+        return totals
+
     def pooled(self, arms: np.ndarray) -> KeptCells:
         return KeptCells(
             [[*compress(f, ~arms), np.hstack(list(compress(f, arms)))] for f in self.matrices]
@@ -101,6 +129,7 @@ class FoldGrams:
     patterns: np.ndarray
     pairs: np.ndarray
     width: int  # the cells' columns
+    _blocks: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
 
     @classmethod
     def plain(cls, cells: SummedCells | KeptCells, size: int) -> FoldGrams:
@@ -146,6 +175,22 @@ class FoldGrams:
         grid = self.patterns[moving, None] * self.patterns @ mixed.swapaxes(1, 2)[:, place]
         flat = grid.reshape(len(mix), len(columns), -1)
         return flat if flat.shape[2] == len(self.pairs) else flat.take(self.places, axis=2)
+
+    def block(self, columns: np.ndarray, mix: np.ndarray) -> np.ndarray:
+        """Give Σ mix[k, j] × fold j's Gram on some sorted columns, over (k, columns, columns).
+
+        The last block that was formed is kept, since several fits ask for parts of one.
+        """
+        if not self._blocks or not np.isin(columns, self._blocks[0][0]).all():
+            moving, static = self.pairs[columns].T
+            self._blocks[:] = [(columns, self.cells.block(static, self.patterns[moving]))]
+        held, grams = self._blocks[0]
+        if len(columns) == len(held):
+            return np.tensordot(mix, grams, 1)
+        places = held.searchsorted(columns)
+        if len(mix) == 1 and 2 * len(columns) > len(held):
+            grams, mix = np.tensordot(mix, grams, 1), np.ones((1, 1))
+        return np.tensordot(mix, grams.take(places, axis=1).take(places, axis=2), 1)
 
     @cached_property
     def places(self) -> np.ndarray:
@@ -240,13 +285,16 @@ class TrainingGrams:
 
     def times(self, folds: list[int], coefficients: np.ndarray) -> np.ndarray:
         """Give Gt for each of these folds and its own t, in one pass over the rows."""
-        patterns, mix = self.held_out.patterns, self.averaging[folds]
+        patterns = self.held_out.patterns
         slopes = patterns.T @ self.held_out.grid(coefficients)
-        used, totals = np.flatnonzero(slopes.any(axis=(0, 1))), np.zeros_like(slopes)
-        slopes = slopes[:, :, used]
-        for k, arm, z in self._cells():
-            totals[:, arm] += (z @ (slopes[:, arm] @ z[used] * mix[:, k, None]).T).T
+        totals = self.held_out.cells.times(slopes, self.averaging[folds])
         return (patterns @ totals).reshape(len(folds), -1)[:, self.held_out.places]
+
+    def block(self, columns: np.ndarray) -> np.ndarray:
+        """Give every fold's G on some sorted columns, over (folds, columns, columns)."""
+        if self._whole:
+            return self._rows.take(columns, axis=1).take(columns, axis=2)
+        return self.held_out.block(columns, self.averaging)
 
     def _form(self, fold: int, columns: np.ndarray) -> None:
         # From kept rows, a product for one fold has done most of the work for the others.
@@ -269,6 +317,9 @@ class TrainingGram:
 
     def roots(self, columns: np.ndarray) -> np.ndarray:
         return self.grams.roots(self.fold, columns)
+
+    def times(self, coefficients: np.ndarray) -> np.ndarray:
+        return self.grams.times([self.fold], coefficients[None])[0]
 
     def __getitem__(self, columns: np.ndarray) -> np.ndarray:
         return self.grams.rows(self.fold, columns)

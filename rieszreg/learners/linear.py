@@ -24,6 +24,8 @@ class LinearFunction:
 
     def held_out(self, block: Block, fold: np.ndarray) -> Callable[[Changes], np.ndarray]:
         every = block.dictionary.slopes(self.coefficients, *block.parts)
+        if len(every) == 1:  # a fit on all rows holds none out
+            return partial(_at, block, every[0])
         width = every.shape[1]
         lines = fold.astype(np.intp) * width + np.arange(width)[:, None]
         slopes = every.take(lines * block.n + np.arange(block.n))

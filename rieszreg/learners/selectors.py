@@ -1,4 +1,4 @@
-"""The two ℓ1 estimators that users choose between."""
+"""The two ℓ1 estimators that users choose between, and the defaults that build on the lasso."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ PENALTIES = ("auto", "cv", "plugin", "paper")
 class Selector:
     penalty: str | float = "auto"
     name: ClassVar[str]
+    is_dense: ClassVar[bool] = False  # whether it adds a ridge part
 
     def __post_init__(self) -> None:
         penalty = self.penalty
@@ -65,3 +66,17 @@ class Dantzig(Selector):
 
     def program(self, gram: Symmetric, moments: np.ndarray, costs: np.ndarray) -> DantzigProgram:
         return DantzigProgram(gram, moments, costs)
+
+
+class Balancing(Lasso):
+    """The default representer, which `learners/balancing.py` fits on the whole sample."""
+
+    name = "balancing"
+    is_dense = True
+
+
+class Lava(Lasso):
+    """The default regression: the lasso, and then any ridge part that `learners/dense.py` adds."""
+
+    name = "lava"
+    is_dense = True

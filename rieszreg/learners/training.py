@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.linalg.lapack import dpstrf, dtrtrs
@@ -50,9 +50,17 @@ class Training:
         narrow._set_up(replace(self.dictionary, pairs=pairs, free=self.free[kept]), grams)
         return narrow, kept
 
+    @cached_property
+    def surface_precision(self) -> np.ndarray:
+        """It gives the ridge penalty, in rows, with which a surface's columns predict best."""
+        moving, static = self.dictionary.pairs.T
+        variance = np.ones(self.dictionary.moving.width)
+        variance[moving[static == 0]] = self.diagonal.mean(axis=0)[static == 0]
+        return np.where(moving > 0, variance[moving] / (self.dictionary.modified or 1.0), 1.0)
+
     def _set_up(self, dictionary: Dictionary, grams: FoldGrams) -> None:
         self.dictionary, self.free, self.held_out = dictionary, dictionary.free, grams
-        grams_of_folds = TrainingGrams(grams, self.averaging)
+        self.all_grams = grams_of_folds = TrainingGrams(grams, self.averaging)
         self.grams = [TrainingGram(grams_of_folds, k) for k in range(len(self.count))]
         self.diagonal = grams_of_folds.diagonal
         products, twins = _products_and_twins(dictionary)
@@ -114,6 +122,8 @@ class FoldProblem:
         self.excluded = training.spanned[fold] & (not published)
         if self.adaptive:
             self.excluded = self.excluded | training.one_armed[fold]
+        if selector.is_dense:
+            self.excluded = self.excluded | training.dictionary.on_surface
         self._exclusions = 0
         costs = np.ones_like(self.scale) if published else self.scale
         self._program: LassoProgram | DantzigProgram | WorkingLasso

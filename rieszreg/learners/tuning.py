@@ -22,6 +22,8 @@ DEAR_SUPPORT = 50  # with more, the next step may cost more than all before it
 PLUGIN_ROUNDS = 3
 PAPER_ROUNDS = 10
 _ROUNDING = 1e-9
+# A product with a treatment that is selected by chance extrapolates one arm into the other.
+_PRODUCT_PENALTY = 1.5
 
 
 def fit_folds(
@@ -45,7 +47,10 @@ def fit_folds(
         coefficients[:, kept] = _cross_validated(selector, narrow, held_out[:, kept], most)
         return coefficients
     folds = _problems(selector, training, held_out)
-    level = 0.5 * critical_value(training.dictionary.size) / np.sqrt(training.count)[:, None]
+    size = training.dictionary.size - selector.is_dense * training.dictionary.on_surface.sum()
+    level = 0.5 * critical_value(size) / np.sqrt(training.count)[:, None]
+    if selector.is_dense:
+        level = level * np.where(training.dictionary.pairs[:, 0] > 0, _PRODUCT_PENALTY, 1.0)
     if penalty == "plugin":
         return _plug_in(folds, training, level, loadings(), nuisance)
     if penalty == "paper":

@@ -71,7 +71,7 @@ def describe(specification: Specification, pools: list[Pool]) -> Description:
         {member.estimand: member for pool in pools for member in pool.described}.values()
     )
     studies = list(dict.fromkeys(member.study for member in members))
-    splits = next(iter(members[0].fits.values())).splits
+    splits = members[0]["regression"].splits
     formula, outcome = specification.formula.text, ", ".join(specification.outcomes.values())
     if len(formula) > _LONGEST_FORMULA:
         formula = formula[:_LONGEST_FORMULA] + "..."

@@ -30,7 +30,7 @@ def by_row(
 
 def estimators(fit: AssembledFit) -> pd.DataFrame:
     estimands = [pool.estimand for pool in fit.pools]
-    if any(e.localization.along or e.is_local or e.own_axis for e in estimands):
+    if not all(estimand.is_average for estimand in estimands):
         raise RieszError("estimators() compares averages. Fit one, with no curve or cut-off.")
     pools = [pool for pool in fit.pools if not pool.heading.panel]
 

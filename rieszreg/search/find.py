@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from itertools import compress
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,7 +19,9 @@ from rieszreg.search.terms import ControlIndex, Modifier, Product
 FEWEST_SEARCHED = 100
 _MOST_FOUND = 200
 _ROWS_PER_FOUND = 10
-_ROUNDS = 24
+_ROUNDS, _SHORT_ROUNDS = 24, 2
+_MANY_FOUND = 6
+_SMOOTH_COLUMNS = 700
 _FEW_OUTCOMES = 2  # with more, building on each other's terms would cost their number squared
 _INDEX_ROUNDS = 3
 
@@ -34,18 +35,37 @@ class Found:
     modifiers: list[Modifier] = field(default_factory=list)  # those whose coefficients it changes
 
 
+@dataclass
+class _Shortcut:
+    """It asks once, when an outcome's terms have grown many, whether a surface of moderate size
+    holds all that is left. More terms would then only trace it hill by hill."""
+
+    total_rows: int
+    pending: bool
+    surface: Surface | None = None
+
+    def ends(self, fit: Fit) -> bool:
+        if self.pending and len(fit.found) >= _MANY_FOUND:
+            self.pending, surface = False, best_surface([fit], self.total_rows)
+            if surface is not None and surface.wanted <= _SMOOTH_COLUMNS:
+                self.surface = surface
+        return self.surface is not None
+
+
 def find_terms(
     space: Space,
     outcomes: Sequence[np.ndarray],
     treatments: Sequence[np.ndarray],
     fixed: np.ndarray,
     modifiers: Sequence[Modifier],
+    total_rows: int,
 ) -> tuple[list[Found], Surface | None]:
     """The products of controls that predict an outcome or a treatment, beyond the known columns.
     Each target's strongest come first.
 
     The outcomes' regressions always hold the `fixed` columns, which are functions of the
-    treatments, and their terms may hold one of the `modifiers`.
+    treatments, and their terms may hold one of the `modifiers`. The space is drawn from
+    `total_rows`.
     """
     if space.n < FEWEST_SEARCHED or not space.controls:
         return [], None
@@ -61,15 +81,21 @@ def find_terms(
         if i < count:  # an outcome that bends along a treatment's index is confounded the most
             indexes += straight[count:]
         fit.given, fit.borrows = list(found), i < count and count > _FEW_OUTCOMES
-        fit = _search(fit, [index for index in indexes if index is not None])
-        surface = surface or best_surface(fit)
+        shortcut = _Shortcut(total_rows, pending=i < count)
+        if surface is None:
+            fit = fits[i] = _search(fit, [each for each in indexes if each is not None], shortcut)
+        else:  # the surface is balanced whatever predicts a treatment, so plain terms will do
+            fit.add_known()
+            _run(fit, shortcut, _SHORT_ROUNDS)
+        if i == count - 1:
+            surface = (count == 1 and shortcut.surface) or best_surface(fits[:count], total_rows)
         for term in sorted(fit.found, key=lambda term: -fit.model.joint_loss([term])):
             entry = found.setdefault(Product(term.pieces), Found(Product(term.pieces)))
             if term.modifier is not None:
                 entry.modifiers.append(term.modifier)
             elif i < count:
                 entry.in_outcome = True
-    return _steady(space, list(found.values()), surface)
+    return _steady(space, list(found.values())), surface
 
 
 def _treatment_fit(space: Space, treatment: np.ndarray) -> Fit:
@@ -80,7 +106,7 @@ def _treatment_fit(space: Space, treatment: np.ndarray) -> Fit:
     return Fit(space, treatment, False, nothing, [])
 
 
-def _search(fit: Fit, indexes: list[ControlIndex]) -> Fit:
+def _search(fit: Fit, indexes: list[ControlIndex], shortcut: _Shortcut) -> Fit:
     """A bent index can mimic a product, and many products a bent index. Whichever came first
     would keep the other out, so each has a start of its own, and the shorter account wins."""
     fit.add_known(crossed=False)
@@ -88,12 +114,15 @@ def _search(fit: Fit, indexes: list[ControlIndex]) -> Fit:
     bent = fit.branch()
     fit.add_known()
     start = fit.length()
-    _run(fit)
+    _run(fit, shortcut)
+    if shortcut.surface:
+        return fit
+    shortcut.pending = False
     if _bend(bent, indexes) and start - bent.length() > (start - fit.length()) / 2:
-        _run(bent)
+        _run(bent, shortcut)
         return min(fit, bent, key=Fit.length)
     if fit.found and _bend(fit, bent.indexes):
-        _run(fit)
+        _run(fit, shortcut)
     return fit
 
 
@@ -110,10 +139,12 @@ def _bend(fit: Fit, indexes: list[ControlIndex]) -> bool:
     return any(piece.variable in fit.indexes for term in fit.found for piece in term.pieces)
 
 
-def _run(fit: Fit) -> None:
+def _run(fit: Fit, shortcut: _Shortcut, rounds: int = _ROUNDS) -> None:
     """Grow until a wide round changes nothing. Rounds that only extend terms are quicker."""
     grower, widely, noise = Grower(fit), True, fit.model.noise
-    for turn in range(_ROUNDS):
+    for turn in range(rounds):
+        if shortcut.ends(fit):
+            return
         before = set(fit.terms)
         grower.grow(widely)
         new = [term for term in fit.terms if term not in before]
@@ -139,9 +170,7 @@ def _tidy(fit: Fit, terms: list[Product]) -> None:
     fit.prune()
 
 
-def _steady(
-    space: Space, found: list[Found], surface: Surface | None
-) -> tuple[list[Found], Surface | None]:
+def _steady(space: Space, found: list[Found]) -> list[Found]:
     """Leave out each column that differs from the earlier ones on only a row or two, and any past
     a limit. Each search checked its own, but beside known columns that a lasso may not keep."""
     model = Model(space, np.arange(space.n, dtype=float), logit=False)
@@ -155,12 +184,7 @@ def _steady(
         return True
 
     found = [each for each in found if joins(space.column(each.product))]
-    del found[min(_MOST_FOUND, space.n // _ROWS_PER_FOUND) :]
-    if surface is None:
-        return found, None
-    columns = surface.at([space.values(control) for control in surface.controls])
-    powers = tuple(compress(surface.powers, map(joins, columns)))
-    return found, replace(surface, powers=powers) if powers else None
+    return found[: min(_MOST_FOUND, space.n // _ROWS_PER_FOUND)]
 
 
 def is_spread(values: np.ndarray) -> bool:

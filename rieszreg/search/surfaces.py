@@ -1,160 +1,225 @@
-"""Smooth surfaces, for dependence that is spread over many terms too weak to be found alone.
+"""A surface, for dependence that is spread over many terms too weak to be found alone.
 
-A surface is every product of polynomials in a few controls, up to some degree. It is tested and
-joins as a whole. Its coefficients are left to the cross-fitting, so none has seen a held-out row.
+Its columns are products of waves in a few controls each. They are nearly orthonormal, so their
+moments with a residual are its spectrum. A smooth model of that spectrum gives each column a prior
+variance, and so a ridge penalty. The coefficients are left to the fits.
 """
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations_with_replacement
 
 import numpy as np
-from numpy.polynomial.legendre import legvander
-from scipy.linalg import solve_triangular
 
 from rieszreg.search.fit import Fit
-from rieszreg.search.terms import Control, Reader
+from rieszreg.search.space import Space
+from rieszreg.search.spectrum import Spectrum
+from rieszreg.search.terms import Modifier, Reader
+from rieszreg.search.waves import MOST_DEGREE, Waves, products
 
-ROWS_PER_COLUMN = 9
-MOST_COLUMNS = 250
-_MOST_CELLS = 4_000_000
-_FEW_ROWS = 20_000  # with more, pairs that matter together would have shown one alone
-_SIZES = (2, 3, 4, 5, 6, 8, 11)  # how many controls a surface may span
-_MOST_DEGREE = 9
-_SPANNED = 1e-3
-_MOST_LEVERAGE = 0.7
-_EVIDENCE = 3.5
-
-Powers = tuple[tuple[int, int], ...]  # for each control in a column, its place and its degree
+MOST_COLUMNS = 1000
+_ROWS_PER_COLUMN = 3
+_MOST_WORK = 1e11  # rows × columns²
+_FEWEST_CONTROLS, _MOST_CONTROLS = 12, 40
+_FEW_ROWS = 20_000  # with more, controls that matter together would have shown a term alone
+# For each round: the columns tried, their highest degree, and the share of the evidence to go on.
+_ROUNDS = ((400, 6, 0.25), (1000, 16, 0.75), (2000, MOST_DEGREE, 1.0))
+_TESTED = 300  # columns
+_STRONG = 4  # times its price
+_EVIDENCE = 12  # in log likelihood
+_NEGLIGIBLE = 0.05  # a column's prior variance, over the variance of its estimate
+_VARIES = 3.0  # standard deviations
 
 
 @dataclass(frozen=True, eq=False)
 class Surface:
-    controls: tuple[Control, ...]
-    maps: tuple[tuple[np.ndarray, np.ndarray], ...]  # points on each control's map into [−1, 1]
-    powers: tuple[Powers, ...]
+    """Each column is scaled so that its coefficient has the prior variance of one row's noise."""
+
+    waves: Waves
+    degrees: np.ndarray  # over (columns, the waves' controls)
+    scales: np.ndarray
+    wanted: int  # the columns that it would have, were the rows and the time unlimited
+    # Those whose coefficient varies over the surface, and by what share of its own variance.
+    modifiers: tuple[Modifier, ...] = ()
+    modified: float = 0.0
 
     @property
     def positions(self) -> list[int]:
-        return [control.position for control in self.controls]
+        return [control.position for control in self.waves.controls]
 
     @property
     def choices(self) -> int:
-        return len(self.controls)
+        return len(self.waves.controls)
 
     def evaluate(self, reader: Reader) -> np.ndarray:
         """Columns by rows."""
-        return self.at([control.read(reader) for control in self.controls])
-
-    def at(self, z: Sequence[np.ndarray]) -> np.ndarray:
-        top = max(degree for powers in self.powers for _, degree in powers)
-        mapped = (np.interp(values, *points) for values, points in zip(z, self.maps, strict=True))
-        polynomials = [legvander(values, top).T for values in mapped]
-        result = np.empty((len(self.powers), len(z[0])))
-        for column, ((i, a), (j, b), *others) in zip(result, self.powers, strict=True):
-            np.multiply(polynomials[i][a], polynomials[j][b], out=column)
-            for place, degree in others:
-                column *= polynomials[place][degree]
-        return result
+        z = np.array([control.read(reader) for control in self.waves.controls])
+        table = self.waves.at(z, self.degrees.max())
+        values = np.empty((len(self.degrees), z.shape[1]))
+        for span, batch in products(table, self.degrees):
+            np.multiply(batch, self.scales[span, None], out=values[span])
+        return values
 
 
-def best_surface(fit: Fit) -> Surface | None:
-    """The surface that explains most of what the model leaves, if that could bias an estimate."""
-    tested = (_tested(fit, surface) for surface in _candidates(fit))
-    return max(tested, key=lambda each: each[1], default=(None, 0.0))[0]
+def best_surface(fits: Sequence[Fit], total_rows: int) -> Surface | None:
+    """Give one surface for what the outcomes' searches leave, if that could bias an estimate."""
+    fits = [fit for fit in fits if fit.found or fit.space.n <= _FEW_ROWS]
+    if not fits:
+        return None
+    space, relevance = fits[0].space, _relevance(fits)
+    count = _MOST_CONTROLS
+    if relevance.max() < 2:  # nothing was found, so only the controls that matter are tried
+        count = int(np.clip(np.count_nonzero(relevance >= 1), _FEWEST_CONTROLS, count))
+    controls = sorted(space.controls, key=lambda c: -relevance[c.position])[:count]
+    waves = Waves.of(controls, space.z[[control.position for control in controls]])
+    ranks = relevance[[control.position for control in controls]].astype(int)
+    ratios: dict[bytes, float] = defaultdict(float)
+    rough = []
+    for fit in fits:
+        own = _signal_ratios(fit, waves, ranks)
+        rough += [fit] if own else []
+        for key, ratio in own.items():
+            ratios[key] = max(ratios[key], ratio)
+    if not ratios:
+        return None
+    most = min(MOST_COLUMNS, total_rows // _ROWS_PER_COLUMN, int(np.sqrt(_MOST_WORK / total_rows)))
+    best = sorted(ratios, key=ratios.__getitem__, reverse=True)[:most]
+    degrees = np.array([np.frombuffer(key, np.int8) for key in best])
+    surface = Surface(waves, degrees, np.sqrt([ratios[key] / space.n for key in best]), len(ratios))
+    surface = _with_modifiers(surface, rough)
+    kept = slice(most * 2 // 3 if surface.modifiers else most)
+    used = degrees[kept].max(axis=0) > 0
+    degrees, scales = degrees[kept][:, used], surface.scales[kept]
+    return replace(surface, waves=waves.subset(used), degrees=degrees, scales=scales)
 
 
-def _candidates(fit: Fit) -> Iterator[Surface]:
-    """Curved surfaces in the controls that the terms use most, and products of pairs of all the
-    controls in the model."""
-    space = fit.space
-    most = min(space.n // ROWS_PER_COLUMN, MOST_COLUMNS, _MOST_CELLS // space.n)
-    use: dict[int, float] = defaultdict(float)
+def _relevance(fits: Sequence[Fit]) -> np.ndarray:
+    """Rank the controls: those of a found term, those of the model, and then by their t²."""
+    space = fits[0].space
+    relevance, rank = np.zeros((2, len(space.controls)))
+    for fit in fits:
+        strength = (space.z @ fit.model.target) ** 2 / space.n**2
+        relevance = np.maximum(relevance, strength.round(9) / 2)
+    for fit in fits:
+        rank[[j for j in fit.prices().active if j < len(rank)]] = 1
+    rank[[j for fit in fits for term in fit.found for j in term.positions]] = 2
+    return rank + relevance
+
+
+def _residuals(fit: Fit) -> tuple[np.ndarray, float]:
+    """Give weighted residuals from the strong terms alone. The weak ones were picked from among
+    many like them, and would leave what looks like noise. Also give their χ² beyond chance."""
+    model, prices = fit.model.copy(), fit.prices()
+    strengths = dict(zip(model.keys, model.losses(), strict=True))
+    explained = 0.0
     for term in fit.found:
-        strength = np.sqrt(fit.model.joint_loss([term])) / len(term.positions)
-        for position in term.positions:
-            use[space.controls[position].family] += strength
-    ranked = sorted(use, key=lambda family: (-round(use[family], 3), family))
-    for size in sorted({min(size, len(ranked)) for size in _SIZES} - {0, 1}):
-        yield from _surface(fit, ranked[:size], _MOST_DEGREE, most * 2 // 3)
-    if ranked or space.n <= _FEW_ROWS:
-        active = [j for j in fit.prices().active if j < len(space.controls)]
-        yield from _surface(fit, [space.controls[j].family for j in active], 2, most)
+        price = prices.of(term, term)
+        if strengths[term] < _STRONG * price:
+            model.remove(term)
+            explained += max(strengths[term] - price, 0)
+    return model.score, explained
 
 
-def _surface(fit: Fit, families: list[int], top: int, most: int) -> Iterator[Surface]:
-    """The surface in these controls of the highest degree that has at most `most` columns."""
-    controls = tuple(control for control in fit.space.controls if control.family in families)
-    powers: list[Powers] = []
-    for degree in range(2, top + 1):
-        more = _of_degree(controls, degree, most - len(powers))
-        if not more:
-            break
-        powers += more
-    if powers:
-        maps = []
-        for control in controls:
-            bins, z = fit.space.bins(control), fit.space.values(control)
-            ends = np.array([z.min(), z.max()])
-            straight = ends, ends / np.abs(ends).max()
-            maps.append(straight if top == 2 else (bins.means, bins.ranks))
-        yield Surface(controls, tuple(maps), tuple(powers))
+def _moments(
+    space: Space, table: np.ndarray, degrees: np.ndarray, weights: np.ndarray, score: np.ndarray
+) -> np.ndarray:
+    """Give each column's coefficient, its variance, and the column's weighted sum of squares."""
+    lines = np.array([weights, score**2], table.dtype).T
+    single, sums = score.astype(table.dtype), np.zeros((4, len(degrees)))
+    for span, batch in products(table, degrees):
+        sums[0, span] = batch @ single
+        for cluster in space.clusters:
+            totals = cluster @ (batch * single).T
+            sums[3, span] = np.maximum(sums[3, span], np.vecdot(totals.T, totals.T))
+        sums[1:3, span] = (np.square(batch, out=batch) @ lines).T
+    moment, size, robust, clustered = sums
+    size += 1e-9 * weights.sum()
+    variance = np.max([robust, clustered, size * (score @ score) / weights.sum()], axis=0)
+    return np.array([moment / size, (variance + 1e-300) / size**2, size])
 
 
-def _of_degree(controls: Sequence[Control], degree: int, most: int) -> list[Powers]:
-    """The products of one total degree, or none if they are too many."""
-    found = []
-    for tried, places in enumerate(combinations_with_replacement(range(len(controls)), degree)):
-        dummies = [controls[i].family for i in places if controls[i].binary]
-        if places[0] != places[-1] and len(set(dummies)) == len(dummies):
-            found.append(tuple(Counter(places).items()))
-        if len(found) > most or tried > 10 * most:
-            return []
-    return found
+def _gram(table: np.ndarray, degrees: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    rooted = np.vstack([batch for _, batch in products(table, degrees)])
+    rooted *= np.sqrt(weights)
+    return (rooted @ rooted.T).astype(float)
 
 
-def _tested(fit: Fit, surface: Surface) -> tuple[Surface | None, float]:
-    """The surface cut to its best degree, and by how much its χ² passes what its columns cost."""
-    space, model = fit.space, fit.model
-    columns = space.absorbed(surface.at([space.values(control) for control in surface.controls]))
-    weighted = columns * model.weights
-    raw = np.vecdot(weighted, columns)
-    columns -= (weighted @ model.columns) @ model.inverse @ model.columns.T
-    columns *= np.sqrt(model.weights)
-    kept, factor = _cholesky_in_order(columns @ columns.T, _SPANNED * raw)
-    if not kept:
-        return None, 0.0
-    basis = solve_triangular(factor, np.eye(len(kept)), lower=True) @ columns[kept]
-    parts = basis * (model.score / np.sqrt(np.maximum(model.weights, 1e-300)))
-    variance = np.maximum(np.vecdot(parts, parts), model.noise)
-    for cluster in space.clusters:
-        variance = np.maximum(variance, np.sum((cluster @ parts.T) ** 2, axis=0))
-    totals = np.cumsum(parts.sum(axis=1) ** 2 / variance)
-    degrees = np.array([sum(degree for _, degree in surface.powers[j]) for j in kept])
-    best: tuple[Surface | None, float] = None, 0.0
-    for count in np.cumsum(np.unique(degrees, return_counts=True)[1]):
-        leverage = np.einsum("jn,jn->n", basis[:count], basis[:count])
-        if leverage.max() > _MOST_LEVERAGE:
-            break
-        cost = np.sum(leverage / (1 - leverage) ** 2)  # the noise that it adds on held-out rows
-        total = totals[count - 1]
-        # An excess below √n cannot move an estimate by much of its standard error.
-        matters = total - count > max(_EVIDENCE * np.sqrt(2 * count), np.sqrt(space.n) / 2)
-        if matters and total - cost > best[1]:
-            powers = tuple(surface.powers[j] for j in kept[:count])
-            best = replace(surface, powers=powers), total - cost
-    return best
+def _confirmed(gram: np.ndarray, statistics: np.ndarray, ratios: np.ndarray) -> tuple[float, float]:
+    """Give the likeliest multiple of the ratios, and its gain in log likelihood over pure noise.
+
+    Correlated controls make many columns repeat one finding, which the spectrum counts many times.
+    """
+    sizes = np.sqrt(ratios / (gram.diagonal() + 1e-300))
+    roots, vectors = np.linalg.eigh(gram * sizes * sizes[:, None])
+    kept = roots > 1e-4 * roots[-1]
+    squares = ((np.sqrt(ratios) * statistics) @ vectors[:, kept]) ** 2
+    scales = np.geomspace(1 / 64, 2, 15)[:, None]
+    shares = scales * roots[kept]
+    gains = np.sum(scales * squares / (1 + shares) - np.log1p(shares), axis=1) / 2
+    return scales[gains.argmax(), 0], gains.max()
 
 
-def _cholesky_in_order(gram: np.ndarray, floors: np.ndarray) -> tuple[list[int], np.ndarray]:
-    """The columns that have more than their floor left after the earlier ones, and their factor."""
-    factor, kept = np.zeros_like(gram), []
-    for j in range(len(gram)):
-        left = gram[j:, j] - factor[j:, :j] @ factor[j, :j]
-        if left[0] > floors[j]:
-            factor[j:, j] = left / np.sqrt(left[0])
-            kept.append(j)
-    return kept, factor[np.ix_(kept, kept)]
+def _signal_ratios(fit: Fit, waves: Waves, ranks: np.ndarray) -> dict[bytes, float]:
+    """Give each column's prior variance over that of its estimate, under its degrees as bytes."""
+    space, model, (score, explained) = fit.space, fit.model, _residuals(fit)
+    z = space.z[[control.position for control in waves.controls]].astype(np.float32)
+    spectrum = Spectrum.neutral(ranks)
+    for count, highest, least in _ROUNDS:
+        degrees = spectrum.likeliest(np.minimum(waves.most_degrees, highest), count)
+        table = waves.at(z, degrees.max())
+        coefficient, variance, size = _moments(space, table, degrees, model.weights, score)
+        curved = degrees.sum(axis=1) > 1  # the dictionary holds the straight lines
+        if not curved.any():
+            return {}
+        spectrum, gain = spectrum.fitted(degrees[curved], coefficient[curved], variance[curved])
+        if gain < least * _EVIDENCE:
+            return {}
+        ratios = spectrum.variances(degrees) / variance
+        wanted = ratios > _NEGLIGIBLE
+        if 2 * wanted.sum() < count and degrees[wanted].max(initial=0) < highest:
+            break  # no round with more columns would keep others
+    top = np.argsort(-ratios * curved)[: np.clip(np.count_nonzero(wanted & curved), 1, _TESTED)]
+    statistics = coefficient[top] / np.sqrt(variance[top])
+    scale, gain = _confirmed(_gram(table, degrees[top], model.weights), statistics, ratios[top])
+    ratios *= scale
+    root = np.sqrt(space.n)
+    # A χ² below √n cannot move an estimate by much of its standard error.
+    if gain < _EVIDENCE or ratios.sum() - min(explained, 2 * root) < root:
+        return {}
+    left = model.noise * model.weights.sum() / (score @ score)  # the share that is noise
+    ratios /= size / space.n * min(left, 1)
+    return {degrees[j].tobytes(): ratios[j] for j in np.flatnonzero(ratios > _NEGLIGIBLE)}
+
+
+def _with_modifiers(surface: Surface, fits: Sequence[Fit]) -> Surface:
+    """Find the functions of the treatment whose coefficients vary over the surface."""
+    modifiers = [modifier for modifier in fits[0].modifiers if modifier.crossed]
+    if not modifiers:
+        return surface
+    space, ratios = fits[0].space, surface.scales**2 * fits[0].space.n
+    z = space.z[surface.positions].astype(np.float32)
+    degrees, shares = surface.degrees[:_TESTED], np.minimum(ratios, 1)[:_TESTED]
+    table = surface.waves.at(z, degrees.max())
+    columns = space.absorbed(
+        np.vstack([batch.astype(float) for _, batch in products(table, degrees)])
+    )
+    found: dict[Modifier, float] = {}
+    for fit in fits:
+        # Confounding that is left in the residuals would look like an effect that varies.
+        weights, score = fit.model.weights, _residuals(fit)[0]
+        rooted = columns * np.sqrt(weights)
+        gram = rooted @ rooted.T + np.diag(space.n / ratios[: len(degrees)] / 10)
+        score = score - weights * (np.linalg.solve(gram, columns @ score) @ columns)
+        for modifier in modifiers:
+            centred = modifier.values - np.average(modifier.values, weights=weights)
+            centred /= centred.std()
+            coefficient, variance, _ = _moments(
+                space, table, degrees, weights * centred**2, score * centred
+            )
+            excess = shares @ (coefficient**2 / variance - 1)
+            if excess > _VARIES * np.sqrt(2 * shares @ shares):
+                share = excess / (shares @ ratios[: len(degrees)])
+                found[modifier] = max(found.get(modifier, 0.0), share)
+    return replace(surface, modifiers=tuple(found), modified=max(found.values(), default=0.0))

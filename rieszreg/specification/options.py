@@ -77,6 +77,11 @@ class Options:
         return isinstance(self.folds, str) or np.ndim(self.folds) > 0
 
     @property
+    def fits_all_rows(self) -> bool:
+        """It tells whether both functions have a fit on all rows, on which an average rests."""
+        return self.riesz.is_dense and isinstance(self.regression, Selector)
+
+    @property
     def method(self) -> str:
         own = isinstance(self.regression, Selector)
         regression = str(self.regression) if own else type(self.regression).__name__

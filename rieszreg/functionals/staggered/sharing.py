@@ -27,7 +27,7 @@ from rieszreg.learners.blocks import cut_into_blocks
 from rieszreg.learners.folds import Split, combine
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.nuisances import Functional, Nuisance, Piece
-from rieszreg.learners.selectors import Selector
+from rieszreg.learners.selectors import Lasso, Selector
 from rieszreg.limits import MIN_ARM_CLUSTERS
 
 _ROWS_PER_COLUMN = 5
@@ -121,9 +121,10 @@ def chosen_columns(
     written = [i for t in static.terms if t in dictionary.features for i in static.positions(t)]
     if len(written) <= room:
         chosen[written] = True
-    selector = learning.regression if isinstance(learning.regression, Selector) else learning.riesz
+    own = learning.regression if isinstance(learning.regression, Selector) else learning.riesz
+    riesz, selector = (Lasso() if each.is_dense else each for each in (learning.riesz, own))
     wanted: dict[Nuisance, list[Functional]] = {nuisance: [] for nuisance in nuisances}
-    fitter = CrossFitter(study, wanted, learning.riesz, selector, Progress(False))
+    fitter = CrossFitter(study, wanted, riesz, selector, Progress(False))
     for fit in fitter.fit([split], [learning.seed]).values():
         (function,) = fit.functions
         assert isinstance(function, LinearFunction)

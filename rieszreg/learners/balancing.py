@@ -1,0 +1,102 @@
+"""The default representer: the weights of least variance that balance the dictionary in the sample.
+
+It never sees the outcome, so it need not be held out (Hirshberg and Wager, 2021). A column's
+imbalance is M − Gt. The dense part of t charges for its square, and the sparse part caps it.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from rieszreg.learners.dense import DensePart
+from rieszreg.learners.loadings import Loadings
+from rieszreg.learners.nuisances import Nuisance
+from rieszreg.learners.selectors import Lasso, Selector
+from rieszreg.learners.training import FoldProblem, Training
+from rieszreg.learners.tuning import fit_folds
+from rieszreg.limits import MAX_DENSE_COLUMNS
+from rieszreg.solvers.lava import RidgeProgram
+from rieszreg.solvers.screening import critical_value
+
+# The penalty that predicts best takes imbalances to cancel, and under confounding they add up. So
+# it is divided, and most of all for a surface, whose many columns each hold little.
+_LISTED_UNDERSMOOTHING, _SURFACE_UNDERSMOOTHING = 20, 300
+_ADDED_SIGNAL = 0.03  # what the regression may miss in all the added columns, over the noise
+_ROUNDING = 1e-9
+_SLACK = 0.05  # lets a cap give way where only huge weights would meet it
+
+
+class Balancer:
+    """It fits any representer on `training`, whose one fold is the whole sample."""
+
+    def __init__(self, training: Training, loadings: Loadings) -> None:
+        self._training, self._loadings = training, loadings
+        self._variance = training.diagonal[0]
+        self._usable = ~(training.spanned[0] | training.one_armed[0] | training.free)
+        self._fits: dict[Nuisance, tuple[np.ndarray, np.ndarray]] = {}  # each t, and M − Gt
+
+    @cached_property
+    def _ridge(self) -> RidgeProgram:
+        training, variance, usable = self._training, self._variance, self._usable
+        dictionary, n = training.dictionary, training.count[0]
+        listed, surface = dictionary.listed & usable, dictionary.on_surface & usable
+        added = dictionary.added & usable
+        penalties = np.where(training.free, 0.0, np.inf)
+        for kind, precision in [
+            (surface, training.surface_precision / _SURFACE_UNDERSMOOTHING),
+            (listed, variance * dictionary.listed_precision / _LISTED_UNDERSMOOTHING),
+            (added, variance * added.sum() / _ADDED_SIGNAL),
+        ]:
+            if np.count_nonzero(kind | (penalties < np.inf)) <= MAX_DENSE_COLUMNS:
+                penalties[kind] = precision[kind] / n
+        columns = np.flatnonzero(penalties < np.inf)
+        return RidgeProgram(training.all_grams.block(columns)[0], columns, penalties)
+
+    def fit(self, nuisance: Nuisance, by_fold: np.ndarray) -> np.ndarray:
+        """Give coefficients over (1, dictionary), from each fold's sum for M."""
+        training = self._training
+        (moments,) = training.averaging @ by_fold
+        if np.abs(moments).max() > _ROUNDING * np.abs(by_fold).max() / training.count[0]:
+            # This raises if no weights can balance the unpenalized columns.
+            FoldProblem(Lasso(), training, 0, moments).refit(training.free)
+        # Even the true representer leaves imbalances of this size, by chance.
+        level = critical_value(self._usable.sum()) / np.sqrt(training.count[0])
+        (noise,) = self._loadings.relative(nuisance, self._ridge.solve(moments)[None])
+        bounds = level * np.sqrt(self._variance) * np.maximum(noise, noise[0])
+        bounds[~self._usable | training.dictionary.on_surface] = np.inf
+        gram, slack = training.grams[0], _SLACK * self._variance
+        t = self._ridge.with_lasso(gram, gram.times, moments, bounds, slack)
+        self._fits[nuisance] = t, moments - gram.times(t)
+        return t[None]
+
+    def regress(
+        self,
+        selector: Selector,
+        part: DensePart,
+        regression: Nuisance,
+        by_fold: np.ndarray,
+        of_folds: np.ndarray,
+    ) -> tuple[np.ndarray, RidgeProgram]:
+        """Fit a regression on the same rows, and give the program that is its slope in M."""
+        training = self._training
+        if selector.penalty == "cv":  # its penalty needs held-out rows
+            sparse = of_folds.mean(axis=0, keepdims=True)
+        else:
+            sparse = fit_folds(selector, regression, training, by_fold, lambda: self._loadings)
+        (program,) = part.programs(training, sparse)
+        (moments,) = training.averaging @ by_fold
+        return sparse if part == DensePart() else program.solve(moments)[None], program
+
+    def effective(self, representer: Nuisance, regression: RidgeProgram) -> np.ndarray | None:
+        """Give the whole weight on each outcome, as coefficients, if the regression adds to it.
+
+        The regression corrects the imbalance that is left in its columns, and brings their noise.
+        """
+        t, gaps = self._fits.get(representer, (None, None))
+        if t is None or gaps is None:
+            return None
+        added = regression.solve(gaps)
+        size = t @ self._training.grams[0].times(t)
+        return (t + added)[None] if added @ gaps > _ROUNDING * size else None

@@ -1,0 +1,75 @@
+"""The dense part of the default regression: ridge on what the lasso leaves out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rieszreg.learners.training import Training
+from rieszreg.limits import MAX_DENSE_COLUMNS
+from rieszreg.solvers.lava import RidgeProgram
+
+_NOISE_RATIOS = (3.0, 0.5, 0.05)
+
+
+class DensePart(NamedTuple):
+    """It says which columns join a lasso's. A ratio is the noise over what a kind explains."""
+
+    listed: float = np.inf
+    added: float = np.inf
+    surface: bool = False
+
+    def programs(self, training: Training, sparse: np.ndarray) -> Iterator[RidgeProgram]:
+        """Yield each fold's program, with no penalty on the columns that `sparse` uses."""
+        dictionary, precision = training.dictionary, np.full(sparse.shape, np.inf)
+        for kind, ratio in (dictionary.listed, self.listed), (dictionary.added, self.added):
+            if ratio < np.inf:
+                precision[:, kind] = ratio * kind.sum() * training.diagonal[:, kind].mean(axis=0)
+        if self.surface:
+            precision[:, dictionary.on_surface] = training.surface_precision[dictionary.on_surface]
+        precision[training.spanned | training.one_armed] = np.inf
+        precision[(sparse != 0) | training.free] = 0.0
+        columns = np.flatnonzero((precision < np.inf).any(axis=0))
+        blocks, penalties = training.all_grams.block(columns), precision / training.count[:, None]
+        for block, own in zip(blocks, penalties, strict=True):
+            yield RidgeProgram(block, columns, own)
+
+    def refit(self, training: Training, by_fold: np.ndarray, sparse: np.ndarray) -> np.ndarray:
+        """Add this part to a lasso's coefficients, over (folds, dictionary)."""
+        if self == DensePart():
+            return sparse
+        each = zip(self.programs(training, sparse), training.averaging @ by_fold, strict=True)
+        return np.array([program.solve(moments) for program, moments in each])
+
+
+def choose_dense_part(
+    training: Training, by_fold: np.ndarray, sparse: np.ndarray
+) -> tuple[DensePart, np.ndarray]:
+    """Give the dense part with the least held-out loss, and the folds' fits with it."""
+    dictionary, unselected = training.dictionary, (sparse == 0).any(axis=0) & ~training.free
+    best, fits, least = DensePart(), sparse, training.held_out.loss(sparse, by_fold)
+
+    def improves(**change: Any) -> bool:
+        nonlocal best, fits, least
+        part = best._replace(**change)
+        trial = part.refit(training, by_fold, sparse)
+        loss = training.held_out.loss(trial, by_fold)
+        if loss >= least:
+            return False
+        best, fits, least = part, trial, loss
+        return True
+
+    if (unselected & dictionary.listed).any() and dictionary.listed.sum() <= MAX_DENSE_COLUMNS:
+        all(improves(listed=ratio) for ratio in _NOISE_RATIOS)
+        # Any ridge erases a small difference between controls, which least squares would find.
+        if not dictionary.listed_precision:
+            improves(listed=0.0)
+    if (unselected & dictionary.added).any() and (
+        ~dictionary.on_surface
+    ).sum() <= MAX_DENSE_COLUMNS:
+        all(improves(added=ratio) for ratio in _NOISE_RATIOS)
+    if dictionary.on_surface.any():
+        improves(surface=True)
+    return best, fits
