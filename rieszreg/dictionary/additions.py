@@ -17,6 +17,8 @@ _LITTLE_LEFT = 0.2  # as a share of a column's variance
 _ROUNDING = 1e-11
 _CORRELATED = 0.65
 _ROUNDS = 4
+_UNDERSMOOTHING = 10
+_MOST_EXACT = 2 / 3  # controls for each row, at which a slight penalty can be left out
 _LEFTOVER = (0.01, 0.95)  # the least and most of a residual's variance that is taken for signal
 
 
@@ -57,8 +59,8 @@ def _evidence_of_bend(linear: np.ndarray, residuals: np.ndarray) -> np.ndarray:
 
 
 def leftover_precision(controls: np.ndarray, treatments: np.ndarray, outcomes: np.ndarray) -> float:
-    """Estimate the noise's variance over that of a standardized control's coefficient, once the
-    controls that stand out are fitted. It is small where many controls each matter a little.
+    """Give the ridge penalty, in rows, with which to balance standardized controls. It is small
+    where many still matter a little once those that stand out are fitted.
 
     Arrays are columns by rows. Of several outcomes, the one with the most signal decides.
     """
@@ -72,7 +74,12 @@ def leftover_precision(controls: np.ndarray, treatments: np.ndarray, outcomes: n
         residuals = y - post_lasso(gram, controls @ y / n, 1.0, n // 4, usable) @ controls
         squares = np.sum((controls @ residuals) ** 2) / max(residuals @ residuals, 1e-300)
         share = max(share, (squares - usable.sum()) / n)
-    return max(usable.sum(), 1) * (1 / min(share, _LEFTOVER[1]) - 1)
+    count = max(usable.sum(), 1)
+    # The penalty that predicts best takes imbalances to cancel, and under confounding they add up.
+    # So it is divided, and by more the plainer the signal is.
+    evidence = share**2 * n**2 / (2 * count)
+    precision = count * (1 / min(share, _LEFTOVER[1]) - 1) / _UNDERSMOOTHING / (1 + evidence)
+    return 0.0 if precision < 1 and count < _MOST_EXACT * n else precision
 
 
 def near_dependences(values: np.ndarray, candidates: np.ndarray) -> dict[int, np.ndarray]:

@@ -20,7 +20,7 @@ from rieszreg.dictionary.learned import RowStructure, Targets, learn_terms
 from rieszreg.dictionary.matrices import takes_many_values
 from rieszreg.dictionary.powers import stored_powers
 from rieszreg.dictionary.tails import Tails, excess_terms, find_tails, tail_dummies, unclipped
-from rieszreg.exceptions import FormulaError
+from rieszreg.exceptions import FormulaError, listing
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.terms import BEND, Terms, factors_of, too_many_columns, unbent
 from rieszreg.search.space import FEWEST_ROWS
@@ -209,10 +209,12 @@ class _Builder:
         products = dict.fromkeys([(term, ONE) for term in extras], False) | products
         controls = list(dict.fromkeys([b for _, b in products] + joined))
         listed = [t for t in controls if t.factors and not any(f.is_bend for f in t.factors)]
-        excesses = excess_terms(listed, self.tails)
         if layout.style != "linear":
             controls += _slopes_by_group(groups, controls)
-        tails = [*excesses, *tail_dummies(self.tails)]
+        tails = [
+            *excess_terms(listed, self.tails),
+            *map(self._with_one_dummy, tail_dummies(self.tails)),
+        ]
         controls += tails
         self.check_size(
             sum(term.width for term in controls) * (1 + sum(main.width for main in mains))
@@ -242,11 +244,14 @@ class _Builder:
         features = [*mains, *map(self._with_one_dummy, written), *groups]
         features += [term for term in joined if not term.factors[0].is_bend]
         features = [unclipped(term, self.tails) for term in features]
+        text = _describe(layout, static.width - 1, bent)
+        if self.tails:
+            text += f"; the far values of {listing(f.label for f in self.tails)} are fitted apart"
         surface = next((each for each in learned if each.modified is not None), None)
         return replace(
-            grid.dictionary(self.arms, features, _describe(layout, static.width - 1, bent)),
+            grid.dictionary(self.arms, features, text),
             found=tuple(dict.fromkeys(each.text for each in filter(None, [surface, *learned]))),
-            written=(*listed, *excesses),
+            written=(*listed, *tails),
             listed_precision=precision,
             surface=surface and surface.term,
             modified=(surface and surface.modified) or 0.0,

@@ -46,8 +46,7 @@ class Dictionary:
     description: str
     found: tuple[str, ...] = ()  # what the search added, in readable terms
     written: tuple[Term, ...] = ()  # the static terms that the formula lists
-    # The noise's variance over that of a listed column's coefficient, in the column's standard
-    # deviations. It is zero where the rows are enough for least squares.
+    # The ridge penalty that balances them, in rows. It is zero where least squares has rows enough.
     listed_precision: float = 0.0
     surface: Term | None = None
     modified: float = 0.0  # the variance of an effect over the surface, as a share of its own
@@ -69,8 +68,9 @@ class Dictionary:
 
     @cached_property
     def listed(self) -> np.ndarray:
-        """It marks the formula's own controls, without their products with a treatment."""
-        return self._holding(self.written) & (self.pairs[:, 0] == 0)
+        """It marks the formula's own terms, but for products of a control and a treatment."""
+        moving, static = self.pairs.T
+        return self._holding(self.written) & (moving == 0) | (static == 0) & (not self.moving.tidy)
 
     @cached_property
     def on_surface(self) -> np.ndarray:

@@ -20,7 +20,7 @@ from rieszreg.formula.expression import Expression, shape_of
 from rieszreg.formula.splines import NaturalSpline, spread_knots
 from rieszreg.formula.transforms import Categories
 
-_YES_OR_NO = pd.Index([0, 1])
+YES_OR_NO = pd.Index([0, 1])
 _PART_ROWS = 200
 
 
@@ -207,7 +207,7 @@ class FactorMaker:
 
     def _with_levels(self, factor: Factor, value: Any) -> Factor:
         if getattr(value, "dtype", None) == np.bool_:
-            return replace(factor, levels=_YES_OR_NO, width=2)
+            return replace(factor, levels=YES_OR_NO, width=2)
         if all(name in self.sample.held for name in factor.reads):
             parts = [factor.evaluate(self.sample.gather(factor.reads))]
         else:

@@ -102,7 +102,12 @@ def plan_study(
     given_folds = bool(options.has_given_folds and units and not specification.clusters)
     whole, strata = [], by_codes[::-1]
     for cluster in clusters:
-        dictionary, told_apart = _freeing_dummies(dictionary, pilot, cluster[positions], effects)
+        own, told_apart = cluster[positions], False
+        # With no check of overlap, dummies that fix the treatment would take its effect for theirs.
+        if first.needs_controls or any(
+            columns.varies_in_its_level(pilot[n], own).any() for n in treatments
+        ):
+            dictionary, told_apart = _freeing_dummies(dictionary, pilot, own, effects)
         if told_apart or given_folds:
             strata.append(cluster)
         else:

@@ -360,10 +360,15 @@ def _zones(cut: Cut) -> tuple[np.ndarray, np.ndarray]:
     n, below = cut.sampling.n, len(cut.sides[0].rows)
     radius = np.quantile(np.abs(cut.axis.values - cut.cutoff), min(2.5 * n ** (-1 / 5), 1))
     zone, rank = np.empty(n, np.int8), np.empty(n)
-    rank[cut.axis.rows] = (np.arange(n) - below + 0.5) / n
+    # Ties share a rank, or a control that sets the score would seem to have a slope in it.
+    ordered = cut.axis.values
+    middle = (ordered.searchsorted(ordered) + ordered.searchsorted(ordered, "right")) / 2
+    rank[cut.axis.rows] = (middle - below) / n
     for sign, side, near in zip((-1, 1), cut.sides, cut.within(radius), strict=True):
         outward, count = side.rows[::sign], max(len(near.rows), _FEWEST_IN_A_ZONE)
         zone[outward] = sign
+        values = ordered[below:] if sign > 0 else -ordered[:below][::-1]
+        count = values.searchsorted(values[min(count, len(values)) - 1], "right")
         if len(outward) >= count + _FEWEST_IN_A_ZONE:
             zone[outward[count:]] = 2 * sign
     return zone, rank

@@ -109,6 +109,5 @@ class TextbookDesign:
             for main in self._mains:
                 grid.add(main, group, free=True)
         grid.free = grid.held
-        static.tidy = False  # or a row that is predicted far out would be taken for an average one
         arms = tuple(arm for arm in study.dictionary.arms if arm.label in self.moves)
         return grid.dictionary(arms, [*self.moving, *self._controls, *groups], "as written")

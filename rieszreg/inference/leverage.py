@@ -130,6 +130,8 @@ class Corrector:
             return Correction()
         masses = weights if masses is None else masses
         if self._denominator is not None:
+            if sampling.weights is not None:  # a fit on all rows hides a heavy row's denominator
+                self._check_rows(label, rows, np.abs(masses) * (self._denominator[rows] != 0))
             masses = masses * self._denominator[rows]
         leverage = masses / masses.sum()
         if sampling.weights is not None:

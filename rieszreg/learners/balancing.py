@@ -21,8 +21,8 @@ from rieszreg.solvers.lava import RidgeProgram
 from rieszreg.solvers.screening import critical_value
 
 # The penalty that predicts best takes imbalances to cancel, and under confounding they add up. So
-# it is divided, and most of all for a surface, whose many columns each hold little.
-_LISTED_UNDERSMOOTHING, _SURFACE_UNDERSMOOTHING = 20, 300
+# a surface's is divided by about the number of its columns.
+_UNDERSMOOTHING = 300
 _ADDED_SIGNAL = 0.03  # what the regression may miss in all the added columns, over the noise
 _ROUNDING = 1e-9
 _SLACK = 0.05  # lets a cap give way where only huge weights would meet it
@@ -33,7 +33,7 @@ class Balancer:
 
     def __init__(self, training: Training, loadings: Loadings) -> None:
         self._training, self._loadings = training, loadings
-        self._variance = training.diagonal[0]
+        self._variance = training.ridge_scale[0]
         self._usable = ~(training.spanned[0] | training.one_armed[0] | training.free)
         self._fits: dict[Nuisance, tuple[np.ndarray, np.ndarray]] = {}  # each t, and M − Gt
 
@@ -45,14 +45,23 @@ class Balancer:
         added = dictionary.added & usable
         penalties = np.where(training.free, 0.0, np.inf)
         for kind, precision in [
-            (surface, training.surface_precision / _SURFACE_UNDERSMOOTHING),
-            (listed, variance * dictionary.listed_precision / _LISTED_UNDERSMOOTHING),
+            (surface, training.surface_precision / _UNDERSMOOTHING),
+            (listed, variance * dictionary.listed_precision),
             (added, variance * added.sum() / _ADDED_SIGNAL),
         ]:
             if np.count_nonzero(kind | (penalties < np.inf)) <= MAX_DENSE_COLUMNS:
                 penalties[kind] = precision[kind] / n
         columns = np.flatnonzero(penalties < np.inf)
         return RidgeProgram(training.all_grams.block(columns)[0], columns, penalties)
+
+    @cached_property
+    def _with_listed(self) -> Training:
+        """What is balanced exactly costs a regression nothing to keep. Where much of it matters,
+        products with the treatment would otherwise be selected in its place."""
+        dictionary = self._training.dictionary
+        if dictionary.listed_precision:
+            return self._training
+        return self._training.freeing(dictionary.listed & self._usable)
 
     def fit(self, nuisance: Nuisance, by_fold: np.ndarray) -> np.ndarray:
         """Give coefficients over (1, dictionary), from each fold's sum for M."""
@@ -80,7 +89,7 @@ class Balancer:
         of_folds: np.ndarray,
     ) -> tuple[np.ndarray, RidgeProgram]:
         """Fit a regression on the same rows, and give the program that is its slope in M."""
-        training = self._training
+        training = self._with_listed if part.listed < 1 else self._training
         if selector.penalty == "cv":  # its penalty needs held-out rows
             sparse = of_folds.mean(axis=0, keepdims=True)
         else:

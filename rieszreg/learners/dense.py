@@ -26,7 +26,7 @@ class DensePart(NamedTuple):
         dictionary, precision = training.dictionary, np.full(sparse.shape, np.inf)
         for kind, ratio in (dictionary.listed, self.listed), (dictionary.added, self.added):
             if ratio < np.inf:
-                precision[:, kind] = ratio * kind.sum() * training.diagonal[:, kind].mean(axis=0)
+                precision[:, kind] = ratio * kind.sum() * training.ridge_scale[:, kind].mean(axis=0)
         if self.surface:
             precision[:, dictionary.on_surface] = training.surface_precision[dictionary.on_surface]
         precision[training.spanned | training.one_armed] = np.inf

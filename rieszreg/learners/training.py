@@ -50,6 +50,18 @@ class Training:
         narrow._set_up(replace(self.dictionary, pairs=pairs, free=self.free[kept]), grams)
         return narrow, kept
 
+    def freeing(self, columns: np.ndarray) -> Training:
+        """Give the same problem, with the marked columns unpenalized."""
+        freed = copy(self)
+        freed._set_up(replace(self.dictionary, free=self.free | columns), self.held_out)
+        return freed
+
+    @property
+    def ridge_scale(self) -> np.ndarray:
+        """It gives each column's variance, with no allowance for the unpenalized ones if it is
+        centred: what little they leave of it may rest on one row."""
+        return self.diagonal if self.dictionary.static.tidy else self.scale**2
+
     @cached_property
     def surface_precision(self) -> np.ndarray:
         """It gives the ridge penalty, in rows, with which a surface's columns predict best."""

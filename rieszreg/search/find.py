@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -42,14 +43,15 @@ class _Shortcut:
 
     total_rows: int
     pending: bool
+    fit: Fit | None = None  # the one that it ended
     surface: Surface | None = None
 
     def ends(self, fit: Fit) -> bool:
         if self.pending and len(fit.found) >= _MANY_FOUND:
             self.pending, surface = False, best_surface([fit], self.total_rows)
             if surface is not None and surface.wanted <= _SMOOTH_COLUMNS:
-                self.surface = surface
-        return self.surface is not None
+                self.fit, self.surface = fit, surface
+        return self.fit is fit
 
 
 def find_terms(
@@ -82,13 +84,12 @@ def find_terms(
             indexes += straight[count:]
         fit.given, fit.borrows = list(found), i < count and count > _FEW_OUTCOMES
         shortcut = _Shortcut(total_rows, pending=i < count)
-        if surface is None:
-            fit = fits[i] = _search(fit, [each for each in indexes if each is not None], shortcut)
-        else:  # the surface is balanced whatever predicts a treatment, so plain terms will do
-            fit.add_known()
-            _run(fit, shortcut, _SHORT_ROUNDS)
+        # A surface is balanced whatever predicts a treatment, whose plainest terms will then do.
+        run = partial(_run, shortcut, _ROUNDS if surface is None else _SHORT_ROUNDS)
+        fit = _search(fit, [index for index in indexes if index is not None], run)
+        fits[i], ready = fit, shortcut.surface if count == 1 and shortcut.fit is fit else None
         if i == count - 1:
-            surface = (count == 1 and shortcut.surface) or best_surface(fits[:count], total_rows)
+            surface = ready or best_surface(fits[:count], total_rows)
         for term in sorted(fit.found, key=lambda term: -fit.model.joint_loss([term])):
             entry = found.setdefault(Product(term.pieces), Found(Product(term.pieces)))
             if term.modifier is not None:
@@ -106,7 +107,7 @@ def _treatment_fit(space: Space, treatment: np.ndarray) -> Fit:
     return Fit(space, treatment, False, nothing, [])
 
 
-def _search(fit: Fit, indexes: list[ControlIndex], shortcut: _Shortcut) -> Fit:
+def _search(fit: Fit, indexes: list[ControlIndex], run: Callable[[Fit], None]) -> Fit:
     """A bent index can mimic a product, and many products a bent index. Whichever came first
     would keep the other out, so each has a start of its own, and the shorter account wins."""
     fit.add_known(crossed=False)
@@ -114,15 +115,12 @@ def _search(fit: Fit, indexes: list[ControlIndex], shortcut: _Shortcut) -> Fit:
     bent = fit.branch()
     fit.add_known()
     start = fit.length()
-    _run(fit, shortcut)
-    if shortcut.surface:
-        return fit
-    shortcut.pending = False
+    run(fit)
     if _bend(bent, indexes) and start - bent.length() > (start - fit.length()) / 2:
-        _run(bent, shortcut)
+        run(bent)
         return min(fit, bent, key=Fit.length)
     if fit.found and _bend(fit, bent.indexes):
-        _run(fit, shortcut)
+        run(fit)
     return fit
 
 
@@ -139,7 +137,7 @@ def _bend(fit: Fit, indexes: list[ControlIndex]) -> bool:
     return any(piece.variable in fit.indexes for term in fit.found for piece in term.pieces)
 
 
-def _run(fit: Fit, shortcut: _Shortcut, rounds: int = _ROUNDS) -> None:
+def _run(shortcut: _Shortcut, rounds: int, fit: Fit) -> None:
     """Grow until a wide round changes nothing. Rounds that only extend terms are quicker."""
     grower, widely, noise = Grower(fit), True, fit.model.noise
     for turn in range(rounds):

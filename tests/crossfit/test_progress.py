@@ -72,7 +72,7 @@ def test_the_bar_rises_to_the_end_and_no_further(monkeypatch, n, formula):
     monkeypatch.setattr("rieszreg.data.sources.PARTITION_ROWS", 4_000)
     steps = []
     monkeypatch.setattr(tqdm.tqdm, "update", lambda bar, step: steps.append(step / bar.total))
-    dml(formula, make_data(n), progress=True)  # the bar stays at zero, so each step is a level
+    dml(formula, make_data(n), progress=True, repeats=5)  # it stays at zero, so steps are levels
     assert len(steps) > 10 and steps == sorted(steps)
     assert steps[-2] < steps[-1] == 1
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rieszreg import dml
+from rieszreg import Lasso, dml
 from rieszreg.crossfit.passes import CrossFitter
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import dense
@@ -61,7 +61,7 @@ def test_scoring_only_the_selected_columns_changes_no_score(monkeypatch, data, r
     monkeypatch.setattr("rieszreg.specification.absorbing._MANY_LEVELS", ROWS)
     noise = pd.DataFrame(np.random.default_rng(1).standard_normal((ROWS, 30))).add_prefix("z")
     formula = f"y ~ ate(d) | I(x1**2) + x1 + x1:x2 + bs(x2, df=4) + {' + '.join(noise)}{rest}"
-    fit = partial(dml, formula, data.join(noise), dictionary="linear", repeats=1)
+    fit = partial(dml, formula, data.join(noise), dictionary="linear", repeats=1, riesz=Lasso())
     shares, narrowed = [], Dictionary.narrowed
 
     def recorded(dictionary, used):

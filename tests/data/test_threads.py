@@ -7,7 +7,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from rieszreg import DataError, dml
+from rieszreg import DataError, Lasso, dml
 from rieszreg.crossfit import passes
 from rieszreg.data import sources, threads
 
@@ -59,7 +59,7 @@ def test_only_the_users_estimator_gets_the_users_threads(monkeypatch):
     x, chance, noise = np.random.default_rng(0).standard_normal((3, 300))
     data = {"x": x, "d": x + chance > 0, "y": x + noise}
     with threadpool_limits(2):
-        dml("y ~ ate(d) | x", data, regression=Watched(), repeats=1)
+        dml("y ~ ate(d) | x", data, riesz=Lasso(), regression=Watched(), repeats=1)
         assert seen == {"lasso": {1}, "estimator": {2}}
         assert blas_counts() == {2}
         with pytest.raises(DataError):

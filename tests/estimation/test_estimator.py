@@ -32,7 +32,12 @@ def test_saturated_unpenalized_fit_is_horvitz_thompson_with_cell_means(selector)
 
 def test_estimate_and_error_are_those_of_the_doubly_robust_score():
     terms = "d * (x1 + x2 + x3 + x4)"
-    options = {"regression": Lasso(0), "dictionary": "as_written", "folds": "fold"}
+    options = {
+        "riesz": Lasso(),
+        "regression": Lasso(0),
+        "dictionary": "as_written",
+        "folds": "fold",
+    }
     result = dml(f"y ~ ate(d) | {terms}", DATA, **options)
     parts = []
     for k, rows in DATA.groupby("fold"):
@@ -83,14 +88,15 @@ def test_fitted_values_do_not_see_their_own_fold(regression):
 
 def test_the_seed_fixes_the_split_and_leaves_numpy_alone():
     state = np.random.get_state()[1].copy()  # noqa: NPY002
-    first, other = (dml(FORMULA, DATA, seed=seed).params.item() for seed in (1, 2))
-    assert DML.from_formula(FORMULA, DATA, seed=1).fit().params.item() == first != other
+    first, other = (dml(FORMULA, DATA, seed=seed).bse.item() for seed in (1, 2))
+    assert DML.from_formula(FORMULA, DATA, seed=1).fit().bse.item() == first != other
     assert_allclose(np.random.get_state()[1], state)  # noqa: NPY002
 
 
 def test_repeats_steady_the_estimate_and_add_their_spread():
     def fits(repeats):
-        return [dml(FORMULA, DATA[:300], repeats=repeats, folds=2, seed=s) for s in range(10)]
+        options = {"riesz": Lasso(), "repeats": repeats, "folds": 2}
+        return [dml(FORMULA, DATA[:300], seed=seed, **options) for seed in range(10)]
 
     once, often = fits(1), fits(8)
     spreads = [np.std([fit.params.item() for fit in each]) for each in (once, often)]

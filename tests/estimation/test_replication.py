@@ -126,7 +126,8 @@ def test_401k_agrees_with_doubleml(sipp, functional):
     peer.fit()
     formula = f"net_tfa ~ {functional} | {' + '.join(CONTROLS)}"
     # The search fits the long tail of assets more closely than a shallow forest can.
-    for dictionary, errors in (("additive", 0.5), ("auto", 1.0)):
-        ours = dml(formula, sipp, dictionary=dictionary)
+    lassos = {"dictionary": "additive", "riesz": Lasso(), "regression": Lasso()}
+    for options, errors in ((lassos, 0.5), ({}, 1.0)):
+        ours = dml(formula, sipp, **options)
         assert ours.params.item() == pytest.approx(peer.coef[0], abs=errors * ours.bse.item())
         assert ours.bse.item() == pytest.approx(peer.se[0], rel=0.15)

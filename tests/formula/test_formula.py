@@ -110,7 +110,7 @@ def test_a_formula_with_two_thousand_terms():
     data = DATA.join(noise.add_prefix("v"))
     terms = ["x", "z", *(f"v{i}" for i in noise)]
     result = fit(data, f"y ~ ate(d) | {' + '.join(terms)}", dictionary="linear", folds=2)
-    assert "4,002 columns" in str(result.summary())
+    assert len(result.diagnostics().balance.filter(regex=r"^\(.*, '\w+'\)$", axis=0)) == 2000
     assert abs(result.params.iloc[0] - 1) < 3 * result.bse.iloc[0]
 
 

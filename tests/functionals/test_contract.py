@@ -93,7 +93,7 @@ def test_regressions_of_one_study_share_the_gram_matrices_and_the_representer(da
     made, training = [], passes.Training
     monkeypatch.setattr(passes, "Training", lambda *given: made.append(1) or training(*given))
     result = dml("y ~ late(w, d) | x", data, repeats=1)
-    assert len(made) == 1
+    assert len(made) == 2  # one for the folds, and one for all rows
     assert len(result._pools[0].members[0].fits) == 3
 
 

@@ -337,7 +337,7 @@ def test_a_control_recorded_once_counts_in_every_period():
 
 
 def test_a_row_that_lacks_a_changing_control_keeps_its_outcome():
-    data = SMALL.assign(x=SMALL.x1 + SMALL.time * SMALL.x2)
+    data = SMALL.assign(x=SMALL.x1 + SMALL.time % 2 * SMALL.x2)
     gappy = data.assign(x=data.x.where(data.time < 4))  # the last period is nobody's base
     assert_allclose(estimates(f"{ADOPTION} | x", gappy), estimates(f"{ADOPTION} | x", data))
     gappy = data.assign(x=data.x.where(data.time != 3))

@@ -14,7 +14,7 @@ from linearmodels import IV2SLS, IVGMMCUE
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression
 
-from rieszreg import DataError, FormulaError, RieszError, SizeError, dml, table
+from rieszreg import DataError, FormulaError, Lasso, RieszError, SizeError, dml, table
 from rieszreg.inference.combinations import Combination
 
 F = "First-stage F (effective)"
@@ -63,8 +63,12 @@ def test_textbook_data_give_two_stage_least_squares(name, y, d, z, x):
 def test_colonial_origins(shared_data, power):
     controls = f"(Latitude + Latitude2 + Africa + Asia + Namer + Samer){power}"
     data = pd.read_csv(shared_data / "ajr.csv")
-    result = dml(f"GDP ~ pliv(Exprop, logMort) | {controls}", data)
-    assert result.params.item() == pytest.approx(0.845, abs=0.270 / 2)
+    formula = f"GDP ~ pliv(Exprop, logMort) | {controls}"
+    if power:  # the published figure is a lasso's, on these products
+        lassos = dml(formula, data, riesz=Lasso(), regression=Lasso())
+        assert lassos.params.item() == pytest.approx(0.845, abs=0.270 / 2)
+    default = dml(formula, data).estimators().iloc[0]
+    assert default["doubly_robust"] == pytest.approx(default["least_squares"], abs=0.270 / 2)
 
 
 def test_the_price_of_cars_with_additive_controls(shared_data):

@@ -43,11 +43,11 @@ def test_a_path_ends_before_it_selects_hundreds_of_idle_columns(monkeypatch):
         return counts[-1]
 
     monkeypatch.setattr(tuning, "_selected", counting)
-    early = dml(formula, data, dictionary="linear", repeats=1)
+    early = dml(formula, data, riesz=Lasso(), dictionary="linear", repeats=1)
     most = max(counts)
     monkeypatch.setattr(tuning, "SMOOTH_SUPPORT", np.inf)
     monkeypatch.setattr(tuning, "DEAR_SUPPORT", np.inf)
-    patient = dml(formula, data, dictionary="linear", repeats=1)
+    patient = dml(formula, data, riesz=Lasso(), dictionary="linear", repeats=1)
     assert_allclose(early.riesz, patient.riesz)
     assert 2 * most < max(counts)
 
@@ -80,9 +80,9 @@ def test_a_path_gives_up_before_the_lasso_runs_out_of_rows(monkeypatch):
     formula, data = wide(150, 500)
     proofs, exclude = [], FoldProblem._exclude
     monkeypatch.setattr(FoldProblem, "_exclude", lambda *given: proofs.append(exclude(*given)))
-    early = dml(formula, data, dictionary="linear", repeats=1)
+    early = dml(formula, data, riesz=Lasso(), dictionary="linear", repeats=1)
     assert not proofs
     monkeypatch.setattr(tuning, "DEAR_SUPPORT", np.inf)
-    patient = dml(formula, data, dictionary="linear", repeats=1)
+    patient = dml(formula, data, riesz=Lasso(), dictionary="linear", repeats=1)
     assert proofs
     assert_allclose(early.riesz, patient.riesz)

@@ -17,7 +17,7 @@ def space_of(x, **options):
 
 
 def search(x, y, **options):
-    return find_terms(space_of(x, **options), [y], [], np.empty((0, len(y))), [])
+    return find_terms(space_of(x, **options), [y], [], np.empty((0, len(y))), [], len(y))
 
 
 def labels(x, y, **options):
@@ -97,7 +97,8 @@ def test_many_weak_products_join_as_a_surface():
     x, noise = draw(5, n=2000, p=12)
     slopes = np.triu(np.random.default_rng(0).choice([-0.05, 0.05], (12, 12)), 1)
     _, surface = search(x, x.sum(axis=0) + np.einsum("in,ij,jn->n", x, slopes, x) + noise)
-    assert len(surface.powers) > 55
+    pairs = (surface.degrees.sum(axis=1) == 2) & (surface.degrees.max(axis=1) == 1)
+    assert pairs.sum() > 55
 
 
 @pytest.mark.parametrize("kind", ["plain", "heavy tails", "uneven noise", "rare event", "clusters"])

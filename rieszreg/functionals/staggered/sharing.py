@@ -118,7 +118,7 @@ def chosen_columns(
     if static.width <= room:
         return np.arange(static.width)
     chosen = unpenalized(dictionary)
-    written = [i for t in static.terms if t in dictionary.features for i in static.positions(t)]
+    written = [i for term in dictionary.written for i in static.positions(term)]
     if len(written) <= room:
         chosen[written] = True
     own = learning.regression if isinstance(learning.regression, Selector) else learning.riesz

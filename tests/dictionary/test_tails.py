@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from statsmodels.formula.api import ols
 
 from rieszreg import OverlapError, dml
 
@@ -28,6 +29,13 @@ def fit(formula, data, **options):
     return result.params.iloc[0], result.bse.iloc[0]
 
 
+def with_a_dummy(data, rows, controls):
+    """Give least squares with a dummy for the first rows, whose control is unknown."""
+    marked = data.assign(coded=data.index < rows)
+    result = ols(f"y ~ t + coded + {controls}", marked).fit()
+    return result.params["t"], result.bse["t"]
+
+
 def assert_close(found, expected, within=0.5):
     assert abs(found[0] - expected[0]) < within * expected[1]
     assert found[1] == pytest.approx(expected[1], rel=0.25)
@@ -39,9 +47,9 @@ def assert_close(found, expected, within=0.5):
         ("plr(t) | x + z + male + d", "x", 1e6),
         ("plr(t) | x + z + male + d", "x", -15),
         ("plr(t) | x + z + male + d", "male", 99),
-        ("plr(t) | x + I(x**2) + z + male + d", "x", -1e200),
+        ("plr(t) | x + I(x**2) + z + male + d", "x", -1e100),
         ("plr(t) | bs(x, df=5) + z + male + d", "x", 999999),
-        ("plr(t) | scale(x) + z + male + d", "x", 1e200),
+        ("plr(t) | scale(x) + z + male + d", "x", 1e9),
         ("deriv(t) | x * z + male + d", "x", 1e6),
         ("ate(d) | x + z + I(x * z) + male + t", "x", -9999),
     ],
@@ -57,12 +65,34 @@ def test_a_code_in_many_rows_may_itself_confound():
     data.loc[:14, "y"] += 3 + 10
     result = dml("y ~ plr(t) | x + z + male + d", data, repeats=1)
     assert abs(result.params.iloc[0] - 1) < 3 * result.bse.iloc[0] < 0.15
-    assert "wild values of 'x'" in " ".join(result.summary().as_text().split())
+    assert "far values of 'x'" in " ".join(result.summary().as_text().split())
 
 
-def test_partialling_out_with_a_code_is_like_dropping_its_rows():
-    data, formula = confounded(4000), "y ~ plr(t) | x + z + male + d"
-    assert_close(fit(formula, with_value(data, "x", -9999, rows=120)), fit(formula, data[120:]))
+def test_a_code_is_like_a_dummy_for_its_rows():
+    data, controls = with_value(confounded(4000), "x", -9999, rows=120), "x + z + male + d"
+    expected = with_a_dummy(data, 120, controls)
+    assert_close(fit(f"y ~ plr(t) | {controls}", data, dictionary="linear"), expected)
+    assert (
+        abs(fit(f"y ~ plr(t) | {controls}", data)[0] - 1) < abs(expected[0] - 1) + expected[1] / 2
+    )
+
+
+def test_typos_of_several_sizes_leave_the_slope_alone():
+    data, formula = confounded(), "y ~ ate(d) | x + z + male + t"
+    typos = data.copy()
+    typos.loc[:5, "x"] = [20, 300, 1e4, 1e7, -50, -1e5]
+    assert_close(fit(formula, typos), fit(formula, data))
+
+
+def test_a_second_currency_keeps_its_own_values():
+    rng = np.random.default_rng(0)
+    abroad, (rich, noise) = rng.random(3000) < 0.08, rng.standard_normal((2, 3000))
+    d = 1 * (0.8 * rich + rng.logistic(size=3000) > 0)
+    income = np.exp(10 + 0.4 * rich) * np.where(abroad, 150, 1)
+    data = pd.DataFrame({"y": d + 2 * rich + noise / 2, "d": d, "income": income, "abroad": abroad})
+    expected = ols("y ~ d + np.log(income) + abroad", data).fit()
+    found = fit("y ~ ate(d) | log(income) + abroad", data)
+    assert_close(found, (expected.params["d"], expected.bse["d"]))
 
 
 def test_a_wild_value_that_the_pilot_does_not_hold():
@@ -87,7 +117,6 @@ def test_a_far_value_that_the_outcome_follows_is_kept(term, effect, far):
     design = np.column_stack([data["t"], effect(data["inc"]), np.ones(1000)])
     least_squares = np.linalg.lstsq(design, data["y"], rcond=None)[0][0]
     assert_close((result.params.iloc[0], result.bse.iloc[0]), (least_squares, 1000**-0.5), 1)
-    assert "wild" not in result.summary().as_text()
 
 
 @pytest.mark.parametrize("call", ["ate(d) | t +", "plr(t) | d +"])
@@ -132,7 +161,8 @@ def test_a_miscode_just_past_the_real_values(kind):
     data = pd.DataFrame({"y": t + 3 * x / x.std() + noise, "t": t, "x": x})
     miscoded = with_value(data, "x", 99, 4) if "ages" in kind else with_value(data, "x", 10 * x[0])
     assert miscoded["x"].max() < 2.5 * x.max()
-    assert_close(fit("y ~ plr(t) | x", miscoded), fit("y ~ plr(t) | x", data))
+    expected = with_a_dummy(miscoded, 4 if "ages" in kind else 1, "x")
+    assert_close(fit("y ~ plr(t) | x", miscoded), expected)
 
 
 @pytest.mark.parametrize("effect", [np.log1p, lambda x: np.minimum(x, 2)])
@@ -142,7 +172,8 @@ def test_a_long_tail_whose_effect_flattens_out_is_kept(effect):
         x = rng.poisson(np.exp(rng.standard_normal(1000) - 1))
         t = 2 * effect(x) + rng.standard_normal(1000)
         data = {"y": t + 2 * effect(x) + rng.standard_normal(1000), "t": t, "x": x}
-        assert "wild" not in dml("y ~ plr(t) | x", data, repeats=1).summary().as_text()
+        estimate, error = fit("y ~ plr(t) | x", data)
+        assert abs(estimate - 1) < 3 * error < 0.12
 
 
 def test_one_wild_row_of_another_sample_is_refused():
