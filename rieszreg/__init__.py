@@ -20,7 +20,7 @@ from rieszreg.results.parameters import Parameters
 from rieszreg.results.results import Results
 from rieszreg.results.sensitivity import Sensitivity
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DML",
     "Dantzig",
