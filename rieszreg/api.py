@@ -61,7 +61,8 @@ class DML(Portable):
                 and searches for the ways in which controls act together. `"additive"` omits the
                 search, and `"linear"` the bends too. `"as_written"` adds nothing.
             folds: The number of folds, or the name of a column of fold labels.
-            repeats: How many splits to average. `"auto"` is five, or one on large data.
+            repeats: How many splits to average. `"auto"` is five where the split moves an estimate,
+                as for a curve on small data, and otherwise one.
             seed: Fixes the splits and any learner's randomness.
             riesz: By default, the representer is the weights that balance the sample. `Lasso()`
                 and `Dantzig()` are the cross-fitted estimators of the paper.

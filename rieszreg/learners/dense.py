@@ -12,17 +12,20 @@ from rieszreg.limits import MAX_DENSE_COLUMNS
 from rieszreg.solvers.lava import RidgeProgram
 
 _NOISE_RATIOS = (3.0, 0.5, 0.05)
+# A product may rest on a few small values in one arm, and is then read at large ones in the other.
+_SELECTED_ROWS = 4.0
 
 
 class DensePart(NamedTuple):
     """It says which columns join a lasso's. A ratio is the noise over what a kind explains."""
 
+    selected: float = 0.0  # the ridge penalty, in rows, on the added columns that it selected
     listed: float = np.inf
     added: float = np.inf
     surface: bool = False
 
     def programs(self, training: Training, sparse: np.ndarray) -> Iterator[RidgeProgram]:
-        """Yield each fold's program, with no penalty on the columns that `sparse` uses."""
+        """Yield each fold's program, in which the columns that `sparse` uses have little or no penalty."""
         dictionary, precision = training.dictionary, np.full(sparse.shape, np.inf)
         for kind, ratio in (dictionary.listed, self.listed), (dictionary.added, self.added):
             if ratio < np.inf:
@@ -30,7 +33,8 @@ class DensePart(NamedTuple):
         if self.surface:
             precision[:, dictionary.on_surface] = training.surface_precision[dictionary.on_surface]
         precision[training.spanned | training.one_armed] = np.inf
-        precision[(sparse != 0) | training.free] = 0.0
+        used = (sparse != 0) | training.free
+        precision[used] = (self.selected * dictionary.added * training.ridge_scale)[used]
         columns = np.flatnonzero((precision < np.inf).any(axis=0))
         blocks, penalties = training.all_grams.block(columns), precision / training.count[:, None]
         for block, own in zip(blocks, penalties, strict=True):
@@ -49,7 +53,9 @@ def choose_dense_part(
 ) -> tuple[DensePart, np.ndarray]:
     """Give the dense part with the least held-out loss, and the folds' fits with it."""
     dictionary, unselected = training.dictionary, (sparse == 0).any(axis=0) & ~training.free
-    best, fits, least = DensePart(), sparse, training.held_out.loss(sparse, by_fold)
+    best = DensePart(_SELECTED_ROWS)
+    fits = best.refit(training, by_fold, sparse)
+    least = training.held_out.loss(fits, by_fold)
 
     def improves(**change: Any) -> bool:
         nonlocal best, fits, least

@@ -98,7 +98,7 @@ class Results(Parameters):
 
     @property
     def riesz(self) -> pd.Series | pd.DataFrame:
-        """This is the out-of-fold α̂ on each row, with a column for each functional if several."""
+        """This is α̂ on each row, with a column for each functional if several."""
         return nuisances.by_row(self._fit, Pool.representer, shared=False)
 
     @property

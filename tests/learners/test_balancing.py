@@ -91,7 +91,7 @@ def test_the_error_counts_the_noise_of_the_regressions_correction():
     effects = cells.mean()[1] - cells.mean()[0]
     error = np.sqrt((cells.var() / cells.size()).sum() / 4 + effects.var(ddof=0) / n)
     result = dml("y ~ ate(d) | x", data)
-    assert result.params.item() == pytest.approx(effects.mean())
+    assert result.params.item() == pytest.approx(effects.mean(), abs=0.05 * error)
     assert result.bse.item() == pytest.approx(error, rel=0.08)
 
 
