@@ -34,6 +34,8 @@ _EXACT_IN_FLOATS = 2**53
 # Marks a gap among long integers, as NaT does among dates. A round number could be a real one.
 _NO_INTEGER = -0x7A3C_91E5_D2B8_4F67
 LARGEST = 1e60
+# For each exponent of a single-precision number, 10 to the decimal places that it tells apart.
+_PLACES = 10.0 ** np.floor((150 - np.arange(256)) * np.log10(2)).clip(0, 22)
 
 
 def clean(values: Any, name: str) -> Values:
@@ -68,7 +70,8 @@ def clean(values: Any, name: str) -> Values:
         whole[series.isna().to_numpy()] = _NO_INTEGER
         return whole
     if dtype.kind in "biuf":
-        return series.to_numpy(np.float64, na_value=np.nan)
+        single = dtype.kind == "f" and getattr(dtype, "itemsize", 8) == 4  # kept for `as_written`
+        return series.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
     return _from_objects(series, name)
 
 
@@ -192,6 +195,19 @@ def numbers(values: Any, name: str = "the argument") -> np.ndarray:
     return array.astype(np.float64, copy=False)
 
 
+def as_written(values: Any) -> Any:
+    """Widen single precision to the decimals that it stands for, and leave all else alone.
+
+    Widened bit for bit, 2.3 is 2.29999995, which falls on the wrong side of a cut-off at 2.3.
+    """
+    if not isinstance(values, np.ndarray | np.floating) or values.dtype != np.float32:
+        return values
+    single = np.asarray(values)
+    scale = _PLACES[(single.view(np.uint32) >> 23) & 255]
+    decimal = np.rint(single * scale) / scale
+    return np.where(decimal.astype(np.float32) == single, decimal, single)[()]
+
+
 def levels(values: Values) -> pd.Index:
     """List the values that occur, in their natural order."""
     if is_labels(values):
@@ -248,7 +264,7 @@ def identifier_codes(values: Values, name: str) -> np.ndarray:
 def show(level: object) -> str:
     """Write a level as it should read in a label."""
     if isinstance(level, float | np.floating):
-        return f"{level:.10g}"
+        return f"{as_written(level):.10g}"
     return str(level).strip().removesuffix(" 00:00:00")
 
 

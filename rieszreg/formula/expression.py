@@ -100,6 +100,7 @@ def _as_condition(value: Any) -> Any:
 
 def _comparable(value: Any) -> Any:
     """A comparison would read an undefined value as false."""
+    value = columns.as_written(value)  # as from data.grade.max(), beside a widened column
     if np.ndim(value) and np.any(pd.isna(value)):
         raise DataError(
             "a side of the comparison is undefined on some rows, as 0/0 or a first lag is. Make "
@@ -121,6 +122,7 @@ def _is_in(value: Any, among: Any) -> Any:
         return value in among
     value = pd.Series(_comparable(value))
     among = [among] if np.isscalar(among) else list(among)
+    among = list(map(columns.as_written, among))
     return value.isin(pd.to_datetime(among) if value.dtype.kind == "M" else among)
 
 
@@ -149,7 +151,7 @@ class _Binder(ast.NodeTransformer):
 
     def bind(self, value: Any) -> ast.Name:
         name = f"_object_{len(self.objects)}"
-        self.objects[name] = value
+        self.objects[name] = columns.as_written(value)
         return ast.Name(name, ast.Load())
 
     def visit_Name(self, node: ast.Name) -> ast.Name:
@@ -339,5 +341,5 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
 def as_series(values: Values) -> pd.Series:
     """Integers become floats, since int8 and even int64 overflow in powers without a word."""
     if values.dtype.kind in "iuf":
-        values = values.astype(np.float64)
+        values = columns.as_written(values).astype(np.float64)
     return pd.Series(values, copy=False)
