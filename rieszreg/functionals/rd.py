@@ -44,11 +44,12 @@ Tabulate = Callable[[Section], pd.DataFrame]
 
 
 class Design(NamedTuple):
-    """One reported group: its rows around the cut-off, and its bandwidths."""
+    """One reported group: its rows around the cut-off, its bandwidths, and its bound on bends."""
 
     group: str
     cut: Cut
     widths: Widths
+    smoothness: float = 0.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,7 +64,8 @@ class Discontinuity(Estimand):
     running: np.ndarray  # the score of each row
     at_cutoff: Functional | None  # it takes the regression to η, if there are controls
     controls: tuple[str, ...]
-    smoothness: float | None
+    smoothness: float | None  # as the user gave it
+    corrects: bool  # the bias is estimated and removed, rather than bounded
     _designs: dict[object, list[Design]] = field(default_factory=dict, init=False)
 
     stands_alone = True
@@ -94,7 +96,9 @@ class Discontinuity(Estimand):
 
     def smoothed(self, bandwidth: float | None, smoothness: float | None) -> Self:
         estimand = super().smoothed(bandwidth, smoothness)
-        return estimand if smoothness is None else replace(estimand, smoothness=smoothness)
+        if smoothness is None:
+            return estimand
+        return replace(estimand, smoothness=smoothness, corrects=False)
 
     def check(self, study: Study) -> None:
         """The rows that count are known only with the bandwidth, so `designs` checks them."""
@@ -138,12 +142,18 @@ class Discontinuity(Estimand):
         cut.check(np.inf, MIN_ROWS, 2, "Check cutoff=, merge small groups, or cluster more finely.")
         if bandwidth is not None:
             cut.check(bandwidth, FEWEST_ON_A_SIDE, 2, "Use a larger bandwidth=, or leave it out.")
-        if self.smoothness is not None:
-            return Design(group, cut, Widths(bandwidth or cut.honest_width(score, self.smoothness)))
-        cut.check(np.inf, 0, 3, "Two cannot show a bend, so bound it with smoothness=.")
-        if bandwidth is None:
-            return Design(group, cut, cut.robust_widths(score))
-        return Design(group, cut, cut.widths_for(bandwidth))
+        if self.smoothness is None:
+            cut.check(np.inf, 0, 3, "Two cannot show a bend, so bound it with smoothness=.")
+        if self.corrects:
+            widths = cut.widths_for(bandwidth) if bandwidth else cut.robust_widths(score)
+            return Design(group, cut, widths)
+        bound = cut.curvature(score) if self.smoothness is None else self.smoothness
+        design = Design(group, cut, Widths(bandwidth or cut.honest_width(score, bound)), bound)
+        return self._bounding_the_effect(pool, design)
+
+    def _bounding_the_effect(self, pool: Pool, design: Design) -> Design:
+        """In a sharp design, the outcome's own bend is all that biases the estimate."""
+        return design
 
     def sections(self, pool: Pool) -> Iterator[Section]:
         designs = self.designs(pool)
@@ -154,14 +164,14 @@ class Discontinuity(Estimand):
     def section(self, pool: Pool, design: Design) -> Section:
         score, label = self.score(pool.members[0]), pool.label(design.group)._replace(local=True)
         jump = design.cut.jump(score, design.widths)
-        estimates = jump.estimates(label.text, score.outcome, pool.sampling, self.smoothness)
+        estimates = jump.estimates(label.text, score.outcome, pool.sampling, design.smoothness)
         return Section([label], estimates)
 
     # The summary
 
     @property
     def intervals(self) -> str:
-        return "bias-corrected" if self.smoothness is None else "bias-aware"
+        return "bias-corrected" if self.corrects else "bias-aware"
 
     def _facts(self, designs: Sequence[Design], sections: Sequence[Section]) -> dict[str, str]:
         """Each fact lists the groups in the order of their rows."""
@@ -172,26 +182,29 @@ class Discontinuity(Estimand):
             "Rows below cut-off": [f"{len(side.rows):,}" for side in below],
             "Rows above cut-off": [f"{len(side.rows):,}" for side in above],
         }
-        if self.smoothness is None:
+        if self.corrects:
             facts["Bias bandwidth"] = [f"{each.widths.bias:.4g}{unit}" for each in designs]
         else:
-            facts["Smoothness"] = [f"{self.smoothness:g}"]
+            facts["Smoothness"] = [f"{each.smoothness:.4g}" for each in designs]
             facts["Largest bias"] = [f"{s.estimates.corrections[0].bias:.4g}" for s in sections]
         return {name: "; ".join(values) for name, values in facts.items()}
 
     def cautions(self, labels: list[Label], inference: Inference, alpha: float) -> Iterator[str]:
         opening = "rd fits a line on each side, with a triangular kernel."
-        if self.smoothness is None:
-            centres = "; ".join(f"{centre:.4g}" for centre in inference.centres)
+        if self.corrects:
             yield (
-                f"{opening} Standard errors, tests and intervals are those of the estimate after "
-                f"a correction for smoothing bias ({centres}), as in Calonico, Cattaneo and "
-                "Titiunik."
+                f"{opening} Estimates, standard errors, tests and intervals are all corrected for "
+                "smoothing bias, as in Calonico, Cattaneo and Titiunik."
             )
         else:
+            bound = (
+                "the sharpest bend of a quartic on each side"
+                if self.smoothness is None
+                else f"a second derivative of {self.smoothness:g}"
+            )
             yield (
-                f"{opening} Tests and intervals allow for the largest bias that a second "
-                f"derivative of {self.smoothness:g} can bring, as in Armstrong and Kolesár."
+                f"{opening} Tests and intervals allow for the largest bias that {bound} can "
+                "bring, as in Armstrong and Kolesár."
             )
         yield from super().cautions(labels, inference, alpha)
 
@@ -220,10 +233,10 @@ class Discontinuity(Estimand):
         )
 
     def representer(self, pool: Pool, member: Fitted) -> np.ndarray:
-        """Give the local representer: the weights of the two lines, within each group."""
+        """Give the local representer: the weight of each row in its group's jump."""
         weights, score = np.zeros(pool.sampling.n), self.score(member)
-        for _, cut, widths in self.designs(pool):
-            lines = cut.jump(score, Widths(widths.line))
+        for _, cut, widths, _ in self.designs(pool):
+            lines = cut.jump(score, widths)
             weights[lines.rows] = lines.weights * member.study.weights[cut.axis.rows].sum()
         return weights / member.study.weights
 
@@ -234,7 +247,7 @@ class Discontinuity(Estimand):
 
     def _density(self, designs: list[Design]) -> Iterator[Diagnosis]:
         tests, drawn = {}, []
-        for group, cut, _ in designs:
+        for group, cut, *_ in designs:
             histogram = Histogram.of(cut)
             if histogram.cut.highest_degree >= 2:
                 widths = histogram.cut.robust_widths(histogram.heights)
@@ -249,7 +262,7 @@ class Discontinuity(Estimand):
         self, pool: Pool, designs: list[Design], tabulate: Tabulate
     ) -> Iterator[Diagnosis]:
         tables, spreads = [], []
-        for group, cut, widths in designs:
+        for group, cut, widths, _ in designs:
             widths = (
                 widths if widths.bias or cut.highest_degree < 2 else cut.widths_for(widths.line)
             )
@@ -266,17 +279,17 @@ class Discontinuity(Estimand):
             figure = Forest(table.div(spreads, axis=0).iloc[order], "Jump, in standard deviations")
             note = (
                 "No control should jump. One in twenty has a p-value below 0.05 by chance, and the "
-                "smallest come first. Tests and intervals allow for smoothing bias, so t is not "
-                "coef / std err."
+                "smallest come first. Each jump is corrected for smoothing bias."
             )
             yield Diagnosis("balance", "Jumps in the controls", table.iloc[order], figure, note)
 
     def _bandwidths(self, pool: Pool, designs: list[Design], tabulate: Tabulate) -> Diagnosis:
         tables = {}
-        for group, cut, widths in designs:
+        for group, cut, widths, bound in designs:
             for tried in (widths.times(multiple) for multiple in _MULTIPLES):
                 if tried == widths or tried.line >= min(widths.line, cut.bounded(0.0, 2)):
-                    table = tabulate(self.section(pool, Design(group, cut, tried)))
+                    design = self._bounding_the_effect(pool, Design(group, cut, tried, bound))
+                    table = tabulate(self.section(pool, design))
                     tables[", ".join(filter(None, [group, f"{tried.line:.4g}"]))] = table.iloc[0]
         table = pd.DataFrame(tables).T
         figure = Forest(table, "Estimate at each bandwidth")
@@ -301,18 +314,29 @@ class FuzzyDiscontinuity(Discontinuity, Ratio):
             "Check cutoff=, treatment= and any fixed effects."
         )
 
+    def _scores(self, pool: Pool) -> Iterator[Score]:
+        return (self.adjusted(pool.members[0], fit) for fit in ("regression", "treatment"))
+
+    def _bounding_the_effect(self, pool: Pool, design: Design) -> Design:
+        """The ratio's bias comes from the bend of the outcome net of the effect."""
+        if self.corrects or self.smoothness is not None:
+            return design
+        score, taken = self._scores(pool)
+        jump, stage = (design.cut.jump(each, design.widths).centre for each in (score, taken))
+        net = score.numerator - (jump / stage if stage else 0.0) * taken.numerator
+        return design._replace(smoothness=design.cut.curvature(Score(net, None)))
+
     def section(self, pool: Pool, design: Design) -> Section:
-        score, taken = (self.adjusted(pool.members[0], fit) for fit in ("regression", "treatment"))
+        score, taken = self._scores(pool)
         label = pool.label(design.group)._replace(local=True)
         stage = design.cut.jump(taken, design.widths)
         if not np.ptp(self.columns[TREATMENT][design.cut.rows_within(design.widths.line)]):
             raise self._no_first_stage(label.text)
         ratio = design.cut.jump(score, design.widths).over(stage)
-        estimates = ratio.estimates(label.text, score.outcome, pool.sampling, self.smoothness)
-        below = Section(
-            [self._stage_label(label)], stage.estimates(label.text, None, pool.sampling)
-        )
-        return Section([label], estimates, below)
+        estimates = ratio.estimates(label.text, score.outcome, pool.sampling, design.smoothness)
+        bound = 0.0 if self.corrects else design.cut.curvature(taken)
+        below = stage.estimates(label.text, None, pool.sampling, bound)
+        return Section([label], estimates, Section([self._stage_label(label)], below))
 
     def diagnoses(self, pool: Pool, tabulate: Tabulate) -> list[Diagnosis]:
         designs = self.designs(pool)
@@ -387,7 +411,7 @@ def _training_rows(zone: np.ndarray) -> np.ndarray | None:
 
 
 def _read_cutoff(cutoff: Any, score: Expression, values: Values, call: str) -> float:
-    """Give the cut-off as the score's own type would store it, and a date as days."""
+    """Give the cut-off as a number, and a date as days."""
     if isinstance(cutoff, Expression):
         raise FormulaError(
             f"cutoff= in {call} must be one value. If it differs by row, subtract it from the "
@@ -401,7 +425,8 @@ def _read_cutoff(cutoff: Any, score: Expression, values: Values, call: str) -> f
         if isinstance(date, pd.Timestamp):
             value = float(columns.numbers(date.tz_localize(None).to_datetime64()))
     elif values.dtype.kind != "M" and isinstance(cutoff, Real):
-        value = float(np.float32(cutoff)) if values.dtype == np.float32 else float(cutoff)
+        stored: Any = np.float32(cutoff) if values.dtype == np.float32 else cutoff
+        value = float(columns.as_written(stored))
     if not np.isfinite(value):
         raise FormulaError(
             f"In {call}, the cut-off is {cutoff!r}, but it must be {kind}, like {score.label}. "
@@ -414,7 +439,7 @@ def _read_score(data: Inputs, score: Any, cutoff: Any) -> tuple[np.ndarray, Cut]
     if not isinstance(score, Expression):
         raise data.not_a_column(score)
     values = score.values(data.sample.gather(score.variables), data.sample.n)
-    v = columns.numbers(values, f"The running variable {score.label!r}")
+    v = columns.numbers(columns.as_written(values), f"The running variable {score.label!r}")
     threshold = _read_cutoff(cutoff, score, values, data.call)
     v = np.where(np.abs(v - threshold) <= 1e-14 * abs(threshold), threshold, v)  # 0.7 + 0.1 is 0.8
     cut = Cut.of(score.label, v, np.argsort(v), threshold, Sampling(len(v), data.weights))
@@ -428,6 +453,20 @@ def _read_score(data: Inputs, score: Any, cutoff: Any) -> tuple[np.ndarray, Cut]
     return v, cut
 
 
+def _corrects(bias: Any, smoothness: Any, call: str) -> bool:
+    if not isinstance(bias, str) or bias not in ("bound", "correct"):
+        raise FormulaError(
+            f"In {call}, bias={bias!r} is unknown. Write bias='bound' to allow for the largest "
+            "smoothing bias, or bias='correct' to estimate and remove it."
+        )
+    if bias == "correct" and smoothness is not None:
+        raise FormulaError(
+            f"In {call}, smoothness={smoothness!r} bounds the bias that bias='correct' would "
+            "remove. Give one of the two."
+        )
+    return bias == "correct"
+
+
 @builtin
 def rd(
     data: Inputs,
@@ -436,11 +475,13 @@ def rd(
     treatment: Any = None,
     smoothness: Any = None,
     ref: Any = None,
+    bias: Any = "bound",
 ) -> list[Estimand]:
     """The mean outcome just at or above the cut-off, less that just below it.
 
     With a `treatment`, it is divided by the same jump in the treatment.
     """
+    corrects = _corrects(bias, smoothness, data.call)
     running, cut = _read_score(data, score, cutoff)
     own = [*score.variables, *([] if treatment is None else [data.name(treatment)])]
     controls = tuple(name for name in data.controls if name not in own)
@@ -465,6 +506,7 @@ def rd(
         "training": training,
         "controls": controls,
         "smoothness": check_smoothness(smoothness),
+        "corrects": corrects,
         "excluded": (*own, *left_out),
         "note": note,
     }

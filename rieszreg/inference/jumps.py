@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.polynomial.polynomial import polyder, polyval
 
 from rieszreg.exceptions import DataError, OverlapError
 from rieszreg.inference.influence import Estimates, Sampling, sparse_rows
@@ -25,6 +26,8 @@ _ROWS_PER_TERM = 5
 _NEIGHBOURS = 3
 _RESTATED = 0.01  # the share of a variance that is left
 _DECISIVE = 5.0  # standard errors
+_QUARTIC_REACH = 4.0  # standard deviations of the running variable
+_TRUSTED_SHARE = 0.95  # of a side's rows: among the furthest, a quartic's bend is mostly noise
 _MARGIN = 1.2  # the kernel is zero at a window's edge, so a window reaches past the rows it needs
 
 
@@ -44,9 +47,8 @@ class Widths(NamedTuple):
 
 @dataclass(frozen=True)
 class Jump:
-    """A gap between two lines. All but `estimate` describe it after any correction for bias."""
+    """A gap between two lines, after any correction for bias."""
 
-    estimate: float
     by_repeat: np.ndarray
     rows: np.ndarray
     weights: np.ndarray
@@ -61,7 +63,6 @@ class Jump:
         """Divide by another jump on the same rows."""
         ratio = self.centre / stage.centre
         return Jump(
-            self.estimate / stage.estimate,
             ratio + (self.by_repeat - ratio * stage.by_repeat) / stage.centre,
             self.rows,
             self.weights / stage.centre,
@@ -74,18 +75,17 @@ class Jump:
         label: str,
         outcome: np.ndarray | None,
         sampling: Sampling,
-        smoothness: float | None = None,
+        smoothness: float = 0.0,
     ) -> Estimates:
-        """Report the gap, with tests and intervals around its corrected value."""
+        """Report the gap, whose tests and intervals allow for a second derivative of this size."""
         ones = np.ones(sampling.n)
         correct = Corrector(Score(ones[None], None, {}, outcome, ones), sampling, by_row=False)
         found = correct(label, self.rows, self.weights, np.abs(self.weights))
-        shift, bias = self.centre - self.estimate, (smoothness or 0.0) * self.bias
         return Estimates(
-            self.by_repeat[:, None] - shift,
+            self.by_repeat[:, None],
             [(None, sparse_rows([self.rows], [self.influence], sampling.n))],
             support=np.array([len(self.rows)]),
-            corrections=[replace(found, shift=found.shift + shift, bias=bias)],
+            corrections=[replace(found, bias=smoothness * self.bias)],
         )
 
 
@@ -163,8 +163,7 @@ class Cut:
             line, fit = _difference(lines), _difference(fits)
         bias = worst_bias(line.offsets, line.masses) if widths.bias is None else 0.0
         influence = self._with_shared_leverage(fit).influence
-        estimate = float(line.by_repeat.mean())
-        return Jump(estimate, fit.by_repeat, fit.rows, fit.weights, influence, bias)
+        return Jump(fit.by_repeat, fit.rows, fit.weights, influence, bias)
 
     def _within_levels(self, score: Score, widths: Widths) -> tuple[Window, Window]:
         """Give the gap between the lines, and its corrected form, with fixed effects in each."""
@@ -257,11 +256,34 @@ class Cut:
         return float(np.clip(width, _MARGIN * max(reaches), self.widest))
 
     @cached_property
+    def _spread(self) -> float:
+        low, high = self.axis.quantile(np.array([0.25, 0.75]))
+        return float(min(self.axis.values.std(), (high - low) / 1.349 or np.inf))
+
+    @cached_property
     def pilot(self) -> float:
         """The normal-reference width for a density, within which the noise is measured."""
-        low, high = self.axis.quantile(np.array([0.25, 0.75]))
-        spread = min(self.axis.values.std(), (high - low) / 1.349 or np.inf)
-        return float(2.576 * spread * len(self.axis.distinct) ** (-1 / 5))
+        return 2.576 * self._spread * len(self.axis.distinct) ** (-1 / 5)
+
+    def curvature(self, score: Score) -> float:
+        """Give the largest |second derivative| of a quartic on each side (Armstrong and Kolesár,
+        2020). A long tail is left out, or it would flatten the quartic near the cut-off."""
+        outcome, largest = averaged(score.numerator), 0.0
+        for side in self.within(self.bounded(_QUARTIC_REACH * self._spread, 4)):
+            if len(side.distinct) < 3:
+                continue
+            half = np.ptp(side.values) / 2
+            u = (side.values - side.values[0]) / half - 1
+            powers = np.vander(u, min(5, len(side.distinct)), increasing=True).T
+            weights = self.sampling.weights
+            weighted = powers if weights is None else powers * weights[side.rows]
+            own = outcome[side.rows]
+            fit = np.linalg.lstsq(weighted @ powers.T, weighted @ (own - own[0]))[0]
+            distance = np.abs(side.values - self.cutoff)
+            near = u[distance <= np.quantile(distance, _TRUSTED_SHARE, method="higher")]
+            bends = polyval(np.linspace(near[0], near[-1], 201), polyder(fit, 2))
+            largest = max(largest, np.abs(bends).max() / half**2)
+        return float(largest)
 
     def widths_for(self, width: float) -> Widths:
         """Give the quadratics the window of the lines, or else one that has enough values."""
@@ -292,8 +314,8 @@ class Cut:
             return self.bounded(0.0, degree)  # the next power cannot be seen
         pilot = self.bounded(self.pilot, degree)
         fits = self.fits(score, pilot, degree, term)
-        if max(np.abs(fit.residuals).max() for fit in fits) <= 1e-9 * np.ptp(score.numerator):
-            return pilot  # as where a rare event never occurs: no noise calls for no narrow window
+        if _is_exact(fits, score):
+            return pilot
         next_terms = self.fits(score, self.bounded(wider, degree + 1), degree + 1, degree + 1)
         biases = []
         for fit, power in zip(fits, next_terms, strict=True):
@@ -315,6 +337,8 @@ class Cut:
             return sum(float(line.weights @ line.weights) for line in lines)
 
         pilot = self.fits(score, self.bounded(self.pilot, 1), 1)
+        if _is_exact(pilot, score):
+            return self.bounded(self.pilot, 1)
         noise = self.variance(pilot) / size(pilot)
 
         def error(log_share: float) -> float:
@@ -349,6 +373,11 @@ class Cut:
                         f"{name} has {count} {unit}{'s' * (count != 1)} {side} the cut-off "
                         f"{cutoff}{where}, but a fit needs {needed} on each side. {remedy}"
                     )
+
+
+def _is_exact(fits: list[Window], score: Score) -> bool:
+    """As where a rare event never occurs nearby. No noise then calls for no narrow window."""
+    return bool(max(np.abs(fit.residuals).max() for fit in fits) <= 1e-9 * np.ptp(score.numerator))
 
 
 def _distinct(ordered: np.ndarray) -> np.ndarray:

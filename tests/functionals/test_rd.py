@@ -44,15 +44,21 @@ def least_squares(data, formula, width, weights=1.0, **options):
 
 
 def test_the_senate(shared_data):
-    result = dml("vote ~ rd(margin) | 1", pd.read_csv(shared_data / "senate.csv"))
-    assert abs(result.params.iloc[0] - 7.414) < 1.459 / 2
-    assert result.conf_int().iloc[0].tolist() == pytest.approx([4.094, 10.919], abs=0.3)
-    assert float(result.table_facts["Bandwidth"]) == pytest.approx(17.754, rel=0.05)
+    data = pd.read_csv(shared_data / "senate.csv")
+    assert abs(dml("vote ~ rd(margin) | 1", data).params.iloc[0] - 7.414) < 1.459 / 2
+    same = dml("vote ~ rd(margin, bandwidth=17.754) | 1", data)
+    assert same.params.iloc[0] == pytest.approx(7.414, abs=1e-3)
+    assert same.bse.iloc[0] == pytest.approx(1.459, rel=2e-3)
+    robust = dml("vote ~ rd(margin, bias='correct') | 1", data)
+    assert robust.conf_int().iloc[0].tolist() == pytest.approx([4.094, 10.919], abs=0.3)
+    assert float(robust.table_facts["Bandwidth"]) == pytest.approx(17.754, rel=0.05)
 
 
 def test_retirement(shared_data):
     data = pd.read_csv(shared_data / "retirement.csv.gz")
-    result = dml("log(cn) ~ rd(elig_year, treatment=retired) | 1", data)
+    low, high = dml("log(cn) ~ rd(elig_year, treatment=retired) | 1", data).conf_int().iloc[0]
+    assert low < -0.0906 - 0.0716 < -0.0906 + 0.0716 < high
+    result = dml("log(cn) ~ rd(elig_year, treatment=retired, bias='correct') | 1", data)
     assert abs(result.params.iloc[0] + 0.0906) < 0.0716 / 2
     same = dml("log(cn) ~ rd(elig_year, treatment=retired, bandwidth=9.55) | 1", data)
     assert same.params.iloc[0] == pytest.approx(-0.0906, abs=1e-4)
@@ -80,8 +86,9 @@ def test_a_given_bandwidth_is_weighted_least_squares(data):
     line = least_squares(data, "y ~ above * score", 0.4, data.w)
     assert result.params.iloc[0] == pytest.approx(line.params["above"])
     bend = least_squares(data, "y ~ above * (score + I(score**2))", 0.4, data.w, cov_type="HC3")
-    assert result.conf_int().mean(axis=1).iloc[0] == pytest.approx(bend.params["above"])
-    assert result.bse.iloc[0] == pytest.approx(bend.bse["above"], rel=1e-3)
+    corrected = dml("y ~ rd(score, bandwidth=0.4, bias='correct') | 1", data, weights="w")
+    assert corrected.params.iloc[0] == pytest.approx(bend.params["above"])
+    assert corrected.bse.iloc[0] == pytest.approx(bend.bse["above"], rel=1e-3)
     assert np.average(result.riesz * data.y, weights=data.w) == pytest.approx(line.params["above"])
     assert result.table_facts["Rows below cut-off"] == str(data.score.between(-0.4, 0).sum())
 
@@ -89,14 +96,14 @@ def test_a_given_bandwidth_is_weighted_least_squares(data):
 def test_clusters_agree_with_statsmodels(data):
     school = pd.qcut(data.score, 200, labels=False)
     data = data.assign(y=data.y + 3 * np.random.default_rng(1).standard_normal(200)[school])
-    result = dml("y ~ rd(score, bandwidth=1) | 1", data, cluster=school)
+    result = dml("y ~ rd(score, bandwidth=1, bias='correct') | 1", data, cluster=school)
     options = {"cov_type": "cluster", "cov_kwds": {"groups": school}}
     bend = least_squares(data, "y ~ above * (score + I(score**2))", 1, **options)
     assert 1 < result.bse.iloc[0] / bend.bse["above"] < 1.1
     assert result.bse.iloc[0] > 2 * dml("y ~ rd(score, bandwidth=1) | 1", data).bse.iloc[0]
 
 
-@pytest.mark.parametrize("more", ["", ", smoothness=2"])
+@pytest.mark.parametrize("more", [", bias='correct'", ", smoothness=2"])
 def test_fuzzy_limits_are_where_a_sharp_test_of_the_net_outcome_rejects(data, more):
     result = dml(f"fuzzy ~ rd(score, treatment=taken, bandwidth=0.5{more}) | 1", data)
     for limit in result.conf_int().iloc[0]:
@@ -105,7 +112,7 @@ def test_fuzzy_limits_are_where_a_sharp_test_of_the_net_outcome_rejects(data, mo
         assert test.pvalues.iloc[0] == pytest.approx(0.05, abs=1e-3)
 
 
-@pytest.mark.parametrize("more", ["", ", smoothness=2"])
+@pytest.mark.parametrize("more", ["", ", bias='correct'", ", smoothness=2"])
 def test_no_first_stage_leaves_the_effect_unbounded(data, more):
     result = dml(f"y ~ rd(score, treatment=w{more}) | 1", data.assign(y=data.y - data.above))
     assert result.conf_int().iloc[0].tolist() == [-np.inf, np.inf]
@@ -131,6 +138,43 @@ def test_a_bias_aware_interval_is_a_folded_normal_quantile(data):
     assert ratio == pytest.approx(0.5, abs=0.1)  # as at the least mean squared error
     half = np.ptp(result.conf_int().to_numpy()) / 2 / result.bse.iloc[0]
     assert half == pytest.approx(stats.foldnorm.ppf(0.95, ratio), rel=0.02)
+
+
+@pytest.mark.parametrize("more", ["", ", bias='correct'", ", smoothness=4"])
+def test_the_estimate_its_interval_and_its_test_agree(more):
+    data = draw(20_000).assign(y=lambda f: f.above + 2 * f.score * f.score.abs() + f.z)
+    result = dml(f"y ~ rd(score, bandwidth=1{more}) | 1", data, repeats=1)
+    low, high = result.conf_int().iloc[0]
+    assert low < 1 < high
+    assert (low + high) / 2 == pytest.approx(result.params.iloc[0])
+    assert result.tvalues.iloc[0] == pytest.approx(result.params.iloc[0] / result.bse.iloc[0])
+    moved = data.assign(y=data.y - low * data.above)
+    at_limit = dml(f"y ~ rd(score, bandwidth=1{more}) | 1", moved, repeats=1)
+    assert at_limit.pvalues.iloc[0] == pytest.approx(0.05, abs=1e-4)
+
+
+def test_the_default_bound_is_the_sharpest_bend_of_a_quartic_on_each_side(data):
+    bends = []
+    for _, side in data.groupby("above"):
+        quartic = np.polyfit(side.score, side.y, 4, w=np.sqrt(side.w))
+        near = side.score[side.score.abs() <= side.score.abs().quantile(0.95)]
+        bends.append(np.abs(np.polyval(np.polyder(quartic, 2), near)).max())
+    result = dml("y ~ rd(score) | 1", data, weights="w")
+    assert float(result.table_facts["Smoothness"]) == pytest.approx(max(bends), rel=0.02)
+
+
+def test_the_default_covers_on_lees_curve():
+    def covers(seed):
+        rng = np.random.default_rng(seed)
+        margin = 2 * rng.beta(2, 4, 5000) - 1
+        lost = np.polyval([7.33, 21.54, 20.21, 7.18, 1.27, 0.48], margin)
+        won = np.polyval([3.56, -9.01, 7.99, -3.0, 0.84, 0.52], margin)
+        y = np.where(margin < 0, lost, won) + 0.1295 * rng.standard_normal(5000)
+        data = pd.DataFrame({"y": y, "margin": margin})
+        low, high = dml("y ~ rd(margin) | 1", data, repeats=1).conf_int().iloc[0]
+        return low < 0.04 < high
+
+    assert sum(map(covers, range(60))) >= 57
 
 
 @settings(max_examples=10)
@@ -204,8 +248,10 @@ def test_fixed_effects_are_dummies_in_the_local_fits(panel):
     formula = f"y ~ above * (score + I(score**2)) + {dummies}"
     bend = least_squares(panel, formula, 0.5, panel.w, **options)
     assert result.params.iloc[0] == pytest.approx(line.params["above"])
-    assert result.conf_int().mean(axis=1).iloc[0] == pytest.approx(bend.params["above"])
-    assert result.bse.iloc[0] == pytest.approx(bend.bse["above"], rel=0.06)
+    formula = "y ~ rd(score, bandwidth=0.5, bias='correct') | 1 | school + year"
+    corrected = dml(formula, panel, weights="w", repeats=1)
+    assert corrected.params.iloc[0] == pytest.approx(bend.params["above"])
+    assert corrected.bse.iloc[0] == pytest.approx(bend.bse["above"], rel=0.06)
 
 
 def test_fixed_effects_and_controls_both_cut_the_noise(panel, adjusted):
@@ -232,7 +278,8 @@ def test_a_factor_that_sets_the_score_can_be_a_control_but_no_fixed_effect(panel
 def test_few_values_are_exact_for_a_quadratic():
     data = pd.DataFrame({"score": np.repeat([-3, -2, -1, 0, 1, 2], 20)})
     data["y"] = 2 * (data.score >= 0) + data.score * data.score.abs() + np.tile([-0.1, 0.1], 60)
-    assert dml("y ~ rd(score) | 1", data).conf_int().mean(axis=1).iloc[0] == pytest.approx(2)
+    assert dml("y ~ rd(score, bias='correct') | 1", data).params.iloc[0] == pytest.approx(2)
+    assert dml("y ~ rd(score) | 1", data).table_facts["Smoothness"] == "2"
     two = data.query("-2 <= score <= 1")
     with pytest.raises(DataError, match=r"2 distinct values below .* smoothness="):
         dml("y ~ rd(score) | 1", two)
@@ -259,6 +306,29 @@ def test_dates_and_single_precision_split_where_they_read(data):
     single = data.assign(share=(0.7 + days / 100).astype(np.float32))
     result = dml("y ~ rd(share, cutoff=0.7) | 1", single)
     np.testing.assert_allclose(result.conf_int(), expected.conf_int(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "Float32", "float[pyarrow]"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "rd(grade - 2.3)",
+        "rd(grade, cutoff=2.3)",
+        "rd(10 * grade, cutoff=23)",
+        "rd(grade - stored)",
+        "ate(I(grade >= 2.3))",
+        "ate(I(grade > 1.1))",
+        "ate(I(grade == 2.3))",
+        "ate(I(grade in [2.3, 2.4]))",
+        "ate(above, by=cut(grade, [-1, 1.1, 5]))",
+    ],
+)
+def test_single_precision_reads_as_it_was_written(data, call, dtype):
+    data = data.assign(grade=(2 + 2 * np.tanh(data.z)).round(1))
+    expected = dml(f"y ~ {call} | 1", data, repeats=1, context={"stored": 2.3})
+    single = data.astype({"grade": dtype})
+    result = dml(f"y ~ {call} | 1", single, repeats=1, context={"stored": np.float32(2.3)})
+    np.testing.assert_allclose(result.conf_int(), expected.conf_int())
 
 
 def test_groups_and_tilts_are_fits_to_their_own_rows(data):
@@ -291,6 +361,8 @@ def test_dask_pickles_and_tables(data, adjusted):
         ("rd(score, cutoff=z)", FormulaError, r"rd\(score - z\)"),
         ("rd(score, cutoff='high')", FormulaError, "must be a number"),
         ("rd(score, smoothness=-1)", RieszError, "zero or more"),
+        ("rd(score, bias='robust')", FormulaError, "bias='robust' is unknown"),
+        ("rd(score, bias='correct', smoothness=1)", FormulaError, "one of the two"),
         ("rd(score, along=z)", FormulaError, "has no curve"),
         ("rd(g)", DataError, "running variable 'g' must be numeric"),
         ("rd(above, cutoff=1)", DataError, "1 distinct value below"),
@@ -357,13 +429,15 @@ def test_diagnostics_test_each_control_and_vary_the_bandwidth(data):
     result = dml(f"fuzzy ~ {call} | x + z + g", data, repeats=1)
     checks = result.diagnostics()
     assert checks.balance.index[0] == "z"
-    alone = dml("z ~ rd(score, bandwidth=0.4) | 1", data)
+    alone = dml("z ~ rd(score, bandwidth=0.4, bias='correct') | 1", data)
     assert checks.balance["pvalue"].iloc[0] == pytest.approx(alone.pvalues.iloc[0])
     wide = result.band(bandwidth=0.8)[["estimate", "lower", "upper"]]
     np.testing.assert_allclose(checks.bandwidths.loc["0.8", wide.columns], wide.iloc[0])
     assert len(checks.plot().axes) == 4
     assert "Jumps in the controls" in checks.summary().as_html()
-    assert "t is not coef / std err" in " ".join(str(checks).split())
+    np.testing.assert_allclose(
+        checks.balance.statistic * checks.balance.se, checks.balance.estimate
+    )
 
 
 def test_a_summary_without_controls_calls_the_dictionary_a_constant(data):

@@ -82,9 +82,7 @@ def test_a_discontinuity_shows_its_bandwidth_and_the_interval_behind_its_stars()
     result = dml("y ~ rd(x, bandwidth=0.5) | 1", data)
     cells = table(result, digits=2).as_frame().iloc[:, 0]
     assert cells.index[0] == "Jump at x = 0"
-    assert cells["95% bias-corrected interval"] == "[{:.2f}, {:.2f}]".format(
-        *result.conf_int().iloc[0]
-    )
+    assert cells["95% bias-aware interval"] == "[{:.2f}, {:.2f}]".format(*result.conf_int().iloc[0])
     assert cells["Bandwidth"] == "0.5"
 
 
