@@ -48,6 +48,8 @@ def _on_a_constant(functional: Functional, rows: Rows) -> np.ndarray:
 
 def _on_fixed_effects(study: Study, functional: Functional) -> np.ndarray:
     """Give m(W, 1) on each row: what the functional makes of that row's fixed effects."""
+    if functional.stratifies:
+        return np.zeros(study.sample.n)
     names = functional.columns or study.reads[:1]
     return np.concatenate(list(study.sample.map(partial(_on_a_constant, functional), names)))
 
@@ -132,7 +134,9 @@ class Within:
         own_left = own[first:] - crossed @ self.of_targets[first:]
         sizes = np.einsum("kjj->j", grams)
         dictionary = self.study.dictionary
-        is_regression = np.array([[isinstance(each, Regression)] for each in self.nuisances])
+        cancels = np.array(
+            [[isinstance(n, Regression) or n.functional.stratifies] for n in self.nuisances]
+        )
         for k, gram in enumerate(grams):
             held = np.flatnonzero(cells.fold == k)
             raw, cut = totals[held], held[held >= first] - first
@@ -149,7 +153,7 @@ class Within:
             # moves it keeps its moment, so that the solver finds that it has no representer.
             spanned = gram.diagonal() <= _ROUNDING * sizes
             gram[spanned], gram[:, spanned] = 0.0, 0.0
-            moments[:, k][spanned & (is_regression | (dictionary.pairs[:, 0] == 0))] = 0.0
+            moments[:, k][spanned & (cancels | (dictionary.pairs[:, 0] == 0))] = 0.0
 
     def of_target(self, nuisance: Nuisance) -> np.ndarray:
         """Give the fixed effects of a nuisance's target, on each row."""

@@ -23,6 +23,7 @@ from rieszreg.dictionary.tails import Tails, excess_terms, find_tails, tail_dumm
 from rieszreg.exceptions import FormulaError, listing
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.terms import BEND, Terms, factors_of, too_many_columns, unbent
+from rieszreg.limits import MAX_DENSE_COLUMNS
 from rieszreg.search.space import FEWEST_ROWS
 
 STYLES = ("auto", "additive", "linear", "as_written")
@@ -253,9 +254,21 @@ class _Builder:
             found=tuple(dict.fromkeys(each.text for each in filter(None, [surface, *learned]))),
             written=(*listed, *tails),
             listed_precision=precision,
+            stratifying=() if precision or layout.scales else self._stratifying(listed, mains),
             surface=surface and surface.term,
             modified=(surface and surface.modified) or 0.0,
         )
+
+    def _stratifying(self, listed: list[Term], mains: list[Term]) -> tuple[Term, ...]:
+        """Give the factors whose levels each get an effect of their own, if the rows allow it."""
+        factors = [
+            t for t in listed if t.width > 2 and all(f.levels is not None for f in t.factors)
+        ]
+        count = sum(t.width for t in listed) + sum(
+            t.width * m.width for t in factors for m in mains
+        )
+        room = min(self.maker.sample.n / ROWS_PER_LISTED, MAX_DENSE_COLUMNS / 2)
+        return tuple(factors) if count <= room else ()
 
     def _meets(self, tail: Term, main: Term) -> bool:
         """Tell whether each arm has enough of a tail's rows to show an effect of their own."""

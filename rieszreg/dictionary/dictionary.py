@@ -48,6 +48,7 @@ class Dictionary:
     written: tuple[Term, ...] = ()  # the static terms that the formula lists
     # The ridge penalty that balances them, in rows. It is zero where least squares has rows enough.
     listed_precision: float = 0.0
+    stratifying: tuple[Term, ...] = ()  # factors whose products with the arms count as listed
     surface: Term | None = None
     modified: float = 0.0  # the variance of an effect over the surface, as a share of its own
 
@@ -70,7 +71,8 @@ class Dictionary:
     def listed(self) -> np.ndarray:
         """It marks the formula's own terms, but for products of a control and a treatment."""
         moving, static = self.pairs.T
-        return self._holding(self.written) & (moving == 0) | (static == 0) & (not self.moving.tidy)
+        listed = self._holding(self.written) & (moving == 0) | self._holding(self.stratifying)
+        return listed | (static == 0) & (not self.moving.tidy)
 
     @cached_property
     def on_surface(self) -> np.ndarray:

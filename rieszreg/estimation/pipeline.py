@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from rieszreg.crossfit.study import Study
 from rieszreg.crossfit.within import fitter_for
 from rieszreg.estimation.checks import check_study
 from rieszreg.estimation.planning import plan_study, sharing_a_study
+from rieszreg.estimation.stratifying import stratified
 from rieszreg.estimation.trimming import trimmed
 from rieszreg.estimation.variation import check_variation
 from rieszreg.exceptions import DataError
@@ -33,7 +35,7 @@ from rieszreg.specification.specification import Specification
 def estimate(specification: Specification) -> list[Pool]:
     """Cross-fit every estimand of the formula, and pool them under their headings."""
     options = specification.options
-    calls = specification.estimands()
+    calls = stratified(specification.estimands(), specification)
     estimands = [estimand for call in calls for estimand in call]
     sampling = specification.sampling(estimands)
     fitted: dict[Estimand, Fitted] = {}
@@ -99,9 +101,12 @@ def _cross_fit(
     seeds = learner_seeds(learning.seed, learning.repeats)
     residuals = partial(_residuals, study, learning, splits[0], seeds[0])
     ready = [estimand.prepared(study, sampling, residuals) for estimand in estimands]
-    fitter = fitter_for(study, _wanted(ready), learning.riesz, learning.regression, progress)
+    effects = estimands[0].arm_effects
+    within = study if effects is None else replace(study, effects=effects.for_slopes)
+    fitter = fitter_for(within, _wanted(ready), learning.riesz, learning.regression, progress)
     fits = fitter.fit(splits, seeds)
-    study.release()
+    for each in (study, within):
+        each.release()
     fitted = {}
     for given, estimand in zip(estimands, ready, strict=True):
         named = {name: fits[nuisance] for name, nuisance in estimand.nuisances.items()}

@@ -34,11 +34,11 @@ from rieszreg.specification.specification import WEIGHT, Specification
 
 
 def sharing_a_study(estimands: Sequence[Estimand]) -> list[list[Estimand]]:
-    """Estimands share one unless they have rows of their own, or their call excludes a column."""
+    """Estimands share one unless they have rows or fixed effects of their own, or exclude a column."""
     groups: dict[object, list[Estimand]] = {}
     for estimand in estimands:
         call = estimand.localization if estimand.excluded else None
-        groups.setdefault(estimand.subsample or call, []).append(estimand)
+        groups.setdefault((estimand.subsample or call, estimand.arm_effects), []).append(estimand)
     return list(groups.values())
 
 

@@ -16,6 +16,7 @@ from rieszreg.formula.expression import Expression
 from rieszreg.functionals import checks
 from rieszreg.functionals.labels import Heading
 from rieszreg.functionals.localization import Localization
+from rieszreg.functionals.strata import ArmEffects
 from rieszreg.learners.nuisances import Functional, Nuisance, PerRow, Regression, Representer
 from rieszreg.overlap.requirements import ArmsMeet, Requirement, Varies
 
@@ -54,10 +55,13 @@ class Definition:
     other_frames: tuple[tuple[float, Any], ...] = ()  # m adds sign × the mean of f over each
     cluster: str | None = None  # a column to cluster by, unless the user names a coarser one
     default_cluster: str | None = None  # one to cluster by, unless the user names any other
+    varies_by_level: bool = False  # whether each arm is to have absorbed effects of its own
     call: str = ""  # the pipeline fills in this and the rest
     outcome: str = OUTCOME  # the column of its outcome
     prefix: str = ""  # the start of `call` that names the outcome, where there are several
     localization: Localization = field(default_factory=Localization)
+    arm_effects: ArmEffects | None = None
+    unstratified: Functional | None = None  # its functional before those effects were taken out
 
     stands_alone: ClassVar = False  # whether it ignores the treatments of the formula's other calls
     is_local: ClassVar = False  # whether it is a limit at a point, and so has a bandwidth
@@ -116,6 +120,13 @@ class Definition:
         """
         swap: dict[Nuisance, Nuisance] = {Regression(OUTCOME): Regression(self.outcome)}
         return replace(self, nuisances={k: swap.get(n, n) for k, n in self.nuisances.items()})
+
+    def pooled(self) -> Self:
+        """Give the estimand for a regression whose arms share their fixed effects."""
+        if self.unstratified is None:
+            return self
+        nuisances = {**self.nuisances, "representer": Representer(self.unstratified)}
+        return replace(self, nuisances=nuisances, arm_effects=None, unstratified=None)
 
     def unprefixed(self) -> Self:
         return replace(self, call=self.call.removeprefix(self.prefix), prefix="")

@@ -30,7 +30,9 @@ def _contrasts(data: Inputs, d: Any, ref: Any, among: str) -> list[Estimand]:
     for level, base, label in arms.contrasts(ref):
         arm = {"all": None, "treated": level, "untreated": base}[among]
         nuisances = nuisances_of(difference(arms.name, level, base, arm))
-        estimands.append(Estimand(nuisances=nuisances, headings=(Heading(label),)))
+        estimands.append(
+            Estimand(nuisances=nuisances, headings=(Heading(label),), varies_by_level=data.absorbs)
+        )
     return estimands
 
 

@@ -23,7 +23,7 @@ from rieszreg.functionals.definition import Definition
 from rieszreg.functionals.labels import Binned, Diagnosis, Heading, Label, Panel, Section
 from rieszreg.inference.curves import Localized, Unmoved
 from rieszreg.inference.hypotheses import JointTest
-from rieszreg.inference.influence import Sampling
+from rieszreg.inference.influence import Estimates, Sampling
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.means import group_means, overall_mean
 from rieszreg.inference.mixing import Mixing, indicators
@@ -161,7 +161,7 @@ class Estimand(Definition):
 
     def row_effect(self) -> Functional:
         """Give the m for which m(W, γ) is the row's own effect, whatever its weight in θ."""
-        return replace(self.functionals[0], weight=None)
+        return replace(self.pooled().functionals[0], weight=None)
 
     # Sensitivity and diagnostics
 
@@ -189,6 +189,8 @@ class Estimand(Definition):
 
     def second_moments(self, fitted: Fitted, refine: bool) -> np.ndarray:
         """Give a debiased estimate of α² on each row."""
+        if self.arm_effects is not None:
+            return fitted["representer"].outcome_weights ** 2
         stage = SecondStage(fitted["representer"])
         if fitted.study.effects is not None:
             # A bent or clipped α̂ would leave the functions in which the fixed effects add.
@@ -224,6 +226,12 @@ class Fitted:
         """
         held_out, alpha = self[regression], self[representer]
         rows = self.estimator(held_out, held_out.effective.get(alpha.functional, alpha))
+        effects, functional = self.estimand.arm_effects, alpha.functional
+        if effects is not None:
+            left = held_out.residuals + held_out.offsets
+            rows = rows + effects.rearranged(
+                functional, self.study.sample.gather(functional.columns), left
+            )
         if held_out.whole is None:
             return rows
         study, local = self.study, self.estimand.localization
@@ -328,7 +336,12 @@ class Pool:
         """Say how any fixed effects mix the rows' scores."""
         fitted, *others = self.members
         effects = fitted.study.effects
-        if effects is None or others or "representer" not in fitted.fits:
+        if (
+            effects is None
+            or others
+            or "representer" not in fitted.fits
+            or self.estimand.arm_effects
+        ):
             return None
         overall = overall_mean(self.score, self.sampling, self.label().text).values
         residuals = fitted.residuals(overall)
@@ -341,11 +354,30 @@ class Pool:
         score, local = self.score, self.estimand.localization
         mixing = None if local.by is None and local.tilt is None else self.mixing()
         section = self.means(score)
+        if self.estimand.arm_effects is not None:
+            return replace(section, estimates=self._with_hidden_noise(score, section.estimates))
         if mixing is None:
             return section
         codes = local.group_codes(self.sampling.n)
         estimates = mixing.estimates(score, indicators(codes), lambda s: self.means(s).estimates)
         return replace(section, estimates=estimates)
+
+    def _with_hidden_noise(self, score: Score, estimates: Estimates) -> Estimates:
+        """Count the noise in each arm's fixed effects, unless clusters hold their levels whole."""
+        fitted, effects, sampling = self.members[0], self.estimand.arm_effects, self.sampling
+        if effects is None or any(map(effects.lie_within, sampling.clusters)):
+            return estimates
+        representer, influence = fitted["representer"], estimates.line(0)
+        alpha = (
+            sampling.weighted(representer.outcome_weights) / sampling.weighted(score.masses).sum()
+        )
+        weight = fitted.study.weight_of(representer.functional)
+        counted = np.ones(sampling.n, bool) if weight is None else weight != 0
+        residuals = averaged(fitted.residuals(estimates.values))
+        hidden = effects.hidden_variance(alpha, residuals, influence, counted)
+        # That takes the place of the factor for the degrees of freedom that are absorbed.
+        influence *= np.sqrt(max(sampling.n - 1 - sampling.absorbed, 1) / (sampling.n - 1))
+        return replace(estimates, parts=[(None, influence[None])], doubt=hidden)
 
     def means(self, score: Score) -> Section:
         """Average a pooled score, overall or within each reported group."""

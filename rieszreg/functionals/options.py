@@ -122,7 +122,7 @@ def localize(estimands: list[Estimand], options: Mapping[str, Any], data: Inputs
     if "tilt" in given:
         name = given["tilt"].label
         tilt = _tilt_values(name, sample)
-        if first.changes(given["tilt"]):
+        if first.varies_by_level or first.changes(given["tilt"]):
             estimands = [
                 e.weighted(lambda rows: columns.numbers(rows[name]), name) for e in estimands
             ]
@@ -130,7 +130,8 @@ def localize(estimands: list[Estimand], options: Mapping[str, Any], data: Inputs
             local = replace(local, tilt=tilt)
     if "by" in given:
         groups = Groups.of(given["by"], sample)
-        if first.changes(given["by"]):
+        # A group borrows its levels' effects from the others' rows, so it needs weights of its own.
+        if first.varies_by_level or first.changes(given["by"]):
             estimands = _for_each_group(estimands, groups, as_points=False)
         else:
             local = replace(local, by=groups)

@@ -56,8 +56,7 @@ class TextbookEstimates(NamedTuple):
 def has_textbook_estimate(pool: Pool) -> bool:
     """An average over the fit's own rows has one. Curves and comparisons of subsamples do not."""
     estimand = pool.estimand
-    is_curve = estimand.localization.along or estimand.is_local or estimand.own_axis
-    return not is_curve and estimand.subsample is None and len(pool.members) == 1
+    return estimand.is_average and estimand.subsample is None and len(pool.members) == 1
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ class Textbook:
             raise SizeError(f"Least squares by group needs {cells:,} values. Merge groups.")
         study, functionals = design.study(), {}
         for each in dict.fromkeys(
-            f for member in self.members for f in member.estimand.functionals
+            f for member in self.members for f in member.estimand.pooled().functionals
         ):
             # Partialling out fits one slope, whose mean is the same under any tilt.
             tilts = local.tilt is not None and each.direct is None
@@ -136,7 +135,9 @@ class Textbook:
             return replace(estimand, nuisances={**estimand.nuisances, **nuisances})
 
         groups = range(design.groups)
-        return study, [[in_group(member.estimand, g) for g in groups] for member in self.members]
+        return study, [
+            [in_group(member.estimand.pooled(), g) for g in groups] for member in self.members
+        ]
 
     def _first_stages(self, study: Study) -> Rows:
         """Give the instruments' part in the regression of each group's treatment."""

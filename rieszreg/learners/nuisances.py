@@ -35,6 +35,8 @@ class Functional:
     direct: PerRow | None = None
     scales: Mapping[str, str] = field(default_factory=dict)  # column → expression to expand in
     traced: bool = False  # whether to keep the regression at each piece while it is scored
+    # If so, `direct` is m's representer on the fixed effects, and multiplies Y − f. They then cancel.
+    stratifies: bool = False
 
     @classmethod
     def of(cls, *pieces: Piece, weight: PerRow | None = None) -> Functional:
@@ -48,10 +50,13 @@ class Functional:
 
     def pieces(self, rows: Rows) -> list[Piece]:
         """Give the pieces on these rows, with the weight multiplied in."""
-        if self.weight is None:
-            return self.form(rows)
-        weight = self.weight(rows)
-        return [Piece(weight * piece.coefficient, piece.changes) for piece in self.form(rows)]
+        pieces = self.form(rows)
+        if self.weight is not None:
+            weight = self.weight(rows)
+            pieces = [Piece(weight * piece.coefficient, piece.changes) for piece in pieces]
+        if self.stratifies and self.direct is not None:
+            return [*pieces, Piece(-self.direct(rows), {})]
+        return pieces
 
     def weighted(self, extra: PerRow, column: str) -> Functional:
         """Multiply the weight by `extra`, which reads `column`."""

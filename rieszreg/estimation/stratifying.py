@@ -1,0 +1,91 @@
+"""Letting a call's effects vary with the absorbed levels, among the rows where that is identified."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from operator import itemgetter
+
+import numpy as np
+
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows, internal
+from rieszreg.exceptions import OverlapError, listing
+from rieszreg.functionals.estimand import Estimand
+from rieszreg.functionals.strata import ArmEffects, moves_between_arms
+from rieszreg.learners.nuisances import Functional, Representer
+from rieszreg.solvers.effects import FixedEffects
+from rieszreg.specification.specification import Specification
+
+
+def stratified(calls: list[list[Estimand]], specification: Specification) -> list[list[Estimand]]:
+    """Give each arm its own fixed effects, in the calls that ask for it."""
+    if not specification.absorbed:
+        return calls
+    codes, weights = list(specification.fixed_effects.values()), specification.weight_values
+    stratifier = _Stratifier(specification, FixedEffects(codes, weights, specification.absorbed))
+    return [stratifier.call(call) if call[0].varies_by_level else call for call in calls]
+
+
+class _Stratifier:
+    """A call's copies for several outcomes share their functionals, and so this work."""
+
+    def __init__(self, specification: Specification, pooled: FixedEffects) -> None:
+        self._sample, self._pooled = specification.sample, pooled
+        self._effects: dict[tuple[str, frozenset[int]], ArmEffects] = {}
+        self._done: dict[Functional, tuple[Functional, Rows, str]] = {}
+
+    def call(self, estimands: list[Estimand]) -> list[Estimand]:
+        (name,) = estimands[0].moves
+        functionals = [functional for e in estimands for functional in e.functionals]
+        moves = (m for f in functionals for m in moves_between_arms(f, self._rows(f)))
+        key = name, frozenset(arm for _, asking, arm in moves if asking.any())
+        if key not in self._effects:
+            values = self._sample.column(name)
+            arm = columns.codes(values, columns.levels(values))
+            self._effects[key] = ArmEffects(self._pooled, arm, key[1])
+        return [self._estimand(estimand, self._effects[key]) for estimand in estimands]
+
+    def _rows(self, functional: Functional) -> Rows:
+        return self._sample.gather(functional.columns)
+
+    def _estimand(self, estimand: Estimand, effects: ArmEffects) -> Estimand:
+        (given,) = estimand.functionals
+        if given not in self._done:
+            self._done[given] = self._functional(estimand, effects)
+        functional, derived, where = self._done[given]
+        headings = [
+            h._replace(group=", ".join(filter(None, [h.group, where]))) for h in estimand.headings
+        ]
+        return replace(
+            estimand,
+            nuisances={**estimand.nuisances, "representer": Representer(functional)},
+            columns=estimand.columns | derived,
+            headings=tuple(headings),
+            arm_effects=effects,
+            unstratified=given,
+        )
+
+    def _functional(self, estimand: Estimand, effects: ArmEffects) -> tuple[Functional, Rows, str]:
+        """Give the stratified functional, the columns that it reads, and whom it is for."""
+        (functional,), where = estimand.functionals, ""
+        rows = self._rows(functional)
+        known, direct = (internal(f"{name} {len(self._done)}") for name in ("identified", "strata"))
+        derived = {known: effects.identified(functional, rows).astype(float)}
+        counted = np.any([c != 0 for c, *_ in moves_between_arms(functional, rows)], axis=0)
+        if not derived[known][counted].all():
+            names, (treatment,) = self._pooled.names, functional.moves
+            if not derived[known][counted].any() and not estimand.headings[0].group:
+                raise OverlapError(
+                    f"{estimand.call} is not identified: no row that it averages over has both arms "
+                    f"of {treatment!r} in its levels of {listing(names)}. Absorb a coarser factor, "
+                    f"use att({treatment}) if the treated have untreated counterparts, or use "
+                    f"plr({treatment}) if the effect is the same in every level."
+                )
+            where = (
+                f"where {' and '.join(sorted(names))} {'have' if names[1:] else 'has'} both arms"
+            )
+            functional = functional.weighted(itemgetter(known), known)
+        derived[direct] = effects.weights(functional, rows | derived)
+        reads = (*functional.reads, direct)
+        whole = replace(functional, direct=itemgetter(direct), reads=reads, stratifies=True)
+        return whole, derived, where

@@ -1,0 +1,142 @@
+"""Effects that vary with the levels of absorbed factors: each arm has fixed effects of its own.
+
+The representer of those fixed effects is known in closed form. With one factor it is the stratified
+estimator's weights, and for the treated it imputes from the untreated rows alone (Borusyak, Jaravel
+and Spiess, 2024). It enters as a direct weight on the outcome, and what is left to learn is the part
+that balances the controls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows
+from rieszreg.learners.folds import is_nested
+from rieszreg.learners.nuisances import Functional
+from rieszreg.solvers.effects import FixedEffects
+
+_ESTIMABLE = 1e-5  # the error with which standard normal effects must come back
+_FEWEST_SPARE = 0.25  # of the degrees of freedom, that the arms' own effects must leave the slopes
+
+
+def moves_between_arms(
+    functional: Functional, rows: Rows
+) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+    """Yield each piece's coefficients, the rows that it takes from other arms, and its arm's code."""
+    (name,) = functional.moves
+    levels = columns.levels(rows[name])
+    own = columns.codes(rows[name], levels)
+    for coefficient, changes in replace(functional, stratifies=False).pieces(rows):
+        (arm,) = np.ravel(columns.level_codes(changes[name], levels))
+        yield coefficient * np.ones(len(own)), (coefficient != 0) & (own != arm), int(arm)
+
+
+@dataclass(eq=False)
+class ArmEffects:
+    """The `imputed` arms, whose outcome is asked for on other arms' rows, have their own fixed
+    effects. In the rest, each row has an effect to itself, and so teaches the fits nothing."""
+
+    pooled: FixedEffects
+    arm: np.ndarray
+    imputed: Collection[int]
+
+    def __post_init__(self) -> None:
+        self._is_imputed = np.isin(self.arm, list(self.imputed))
+        self._arms, n = int(self.arm.max()) + 1, len(self.arm)
+        each = []
+        for i, codes in enumerate(self.pooled.factors):
+            alone = -1 - np.arange(n) if i == 0 else -1
+            each.append((codes, *pd.factorize(np.where(self._is_imputed, self._key(codes), alone))))
+        each.sort(key=lambda factor: -len(factor[2]))  # as `FixedEffects` numbers them
+        self._keys = [(codes, pd.Index(keys)) for codes, _, keys in each]
+        self.crossed = FixedEffects([own for _, own, _ in each], self.pooled.weights)
+
+    def _key(self, codes: np.ndarray, arm: int | None = None) -> np.ndarray:
+        return codes.astype(np.int64) * self._arms + (self.arm if arm is None else arm)
+
+    def _levels_in(self, arm: int) -> np.ndarray:
+        """Give each row's levels were it in an arm, over (rows, factors), or -1 where it has none."""
+        levels, start = np.empty_like(self.crossed.levels), 0
+        for column, (codes, keys) in zip(levels.T, self._keys, strict=True):
+            found = keys.get_indexer(self._key(codes, arm))
+            column[:], start = np.where(found < 0, -1, start + found), start + len(keys)
+        return np.where((self.arm == arm)[:, None], self.crossed.levels, levels)
+
+    def _fit(self, values: np.ndarray) -> np.ndarray:
+        weights = self.crossed.weights
+        return self._solve(self.crossed.levels, values if weights is None else values * weights)
+
+    def _totals(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
+        used = values != 0
+        return sum(np.bincount(own[used], values[used], self.crossed.count) for own in levels.T)
+
+    def _solve(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return self.crossed.solve(self._totals(levels, values)[:, None])[:, 0]
+
+    def identified(self, functional: Functional, rows: Rows) -> np.ndarray:
+        """Mark the rows whose outcome is known in each arm that the functional asks of them.
+
+        With several factors the levels must be linked too, which random effects will show.
+        """
+        truth = self.pooled.on_rows(np.random.default_rng(0).standard_normal(self.pooled.count))
+        fitted, known = self._fit(truth), np.ones(len(truth), bool)
+        for _, asking, arm in moves_between_arms(functional, rows):
+            levels = self._levels_in(arm)
+            comes_back = np.abs(fitted[levels].sum(axis=1) - truth) < _ESTIMABLE
+            known &= ~asking | ((levels >= 0).all(axis=1) & comes_back)
+        return known
+
+    def weights(self, functional: Functional, rows: Rows) -> np.ndarray:
+        """Give the representer of a functional on these fixed effects."""
+        weights, totals = 1.0 if self.pooled.weights is None else self.pooled.weights, 0.0
+        for coefficient, _, arm in moves_between_arms(functional, rows):
+            totals = totals + self._totals(self._levels_in(arm), coefficient * weights)
+        return self.crossed.on_rows(self.crossed.solve(np.reshape(totals, (-1, 1)))[:, 0])
+
+    def rearranged(self, functional: Functional, rows: Rows, values: np.ndarray) -> np.ndarray:
+        """Give m(W, f) less the weights times f, for the fixed effects f of values over (repeats,
+        rows). Its sum is zero. In a score, it puts a level's effect in place of the level's noise."""
+        assert functional.direct is not None
+        fits = np.array([self._fit(line) for line in values])
+        total = -functional.direct(rows) * fits[:, self.crossed.levels].sum(axis=2)
+        for coefficient, _, arm in moves_between_arms(functional, rows):
+            total += coefficient * fits[:, self._levels_in(arm)].sum(axis=2)
+        return total
+
+    @property
+    def for_slopes(self) -> FixedEffects:
+        """It gives the fixed effects beside which the controls' slopes are learned. Where the arms'
+        own leave too little variation, as in matched pairs, they are those that the arms share."""
+        n = len(self.arm)
+        has_room = n - self.crossed.count >= _FEWEST_SPARE * (n - self.pooled.count)
+        return self.crossed if has_room else self.pooled
+
+    def lie_within(self, cluster: np.ndarray) -> bool:
+        return is_nested(self.pooled.factors[0], cluster)
+
+    @cached_property
+    def _leverage(self) -> np.ndarray:
+        weights = np.ones(len(self.arm)) if self.pooled.weights is None else self.pooled.weights
+        return np.max([weights / np.bincount(f, weights)[f] for f in self.crossed.factors], axis=0)
+
+    def hidden_variance(
+        self, alpha: np.ndarray, residuals: np.ndarray, influence: np.ndarray, counted: np.ndarray
+    ) -> float:
+        """Give the noise of a sum of alpha × outcome that independent rows' `influence` omits.
+
+        An arm's mean in a level takes a share of each row's noise. The level's `counted` rows then
+        each show a little of it, as if it were their own.
+        """
+        level, h = self.pooled.factors[0], self._leverage
+        shown = 1 / np.maximum(np.bincount(level, counted), 1)[level]
+        noise = (alpha * self.crossed.within(residuals)) ** 2 / np.maximum(1 - h, 1e-9)
+        # A row alone in its arm has no residual, so it takes its share of its level's departure.
+        share = alpha**2 / np.maximum(np.bincount(level, alpha**2), 1e-300)[level]
+        noise = np.where(h > 1 - 1e-9, share * np.bincount(level, influence)[level] ** 2, noise)
+        return float(np.maximum(h - shown, 0)[self._is_imputed] @ noise[self._is_imputed])
