@@ -170,6 +170,9 @@ class Definition:
         if not self.takes_fixed_effects or not all(cancel):
             raise FormulaError(f"{self.call} takes no fixed effects: {self.without_fixed_effects}")
 
+    def check_beside(self, other: Definition) -> None:
+        """Refuse to stand in one formula with another call."""
+
     def check(self, study: Study) -> None:
         """Refuse what would give a number that means nothing."""
         for functional in self.functionals:

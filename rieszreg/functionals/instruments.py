@@ -59,6 +59,15 @@ class Instrument:
         return Term(self.factors).matrix(self.rows)[self._skipped :]
 
 
+def one_at_a_time(treatments: str) -> str:
+    """Advise one who has several treatments to instrument."""
+    return (
+        f"A joint fit, pliv([{treatments}], ...), is not available yet, so use two-stage least "
+        "squares for it. If each instrument moves only its own treatment, give each treatment a "
+        "formula of its own."
+    )
+
+
 def width_of(instruments: Sequence[Instrument]) -> int:
     return sum(instrument.width for instrument in instruments)
 

@@ -11,10 +11,11 @@ import numpy as np
 from rieszreg.data import columns
 from rieszreg.data.columns import show
 from rieszreg.exceptions import DataError, FormulaError
-from rieszreg.functionals.definition import nuisances_of
+from rieszreg.functionals.definition import Definition, nuisances_of
 from rieszreg.functionals.discrete import difference
 from rieszreg.functionals.estimand import Estimand, Fitted, Pool
 from rieszreg.functionals.inputs import Inputs
+from rieszreg.functionals.instruments import one_at_a_time
 from rieszreg.functionals.labels import Heading, Section
 from rieszreg.functionals.partially_linear import TREATMENT, per_unit_of_treatment
 from rieszreg.functionals.ratios import Ratio
@@ -32,6 +33,15 @@ class Instrumented(Ratio):
 
     stands_alone = True
     weak = "instrument"
+
+    def check_beside(self, other: Definition) -> None:
+        if isinstance(other, Instrumented) and other.excluded != self.excluded:
+            first, second = other.excluded[0], self.excluded[0]
+            raise FormulaError(
+                f"{other.call} + {self.call} would fit each alone, so an instrument that moves "
+                f"both {first!r} and {second!r} would credit one with the other's effect. "
+                f"{one_at_a_time(f'{first}, {second}')}"
+            )
 
     def score(self, fitted: Fitted) -> Score:
         return replace(per_unit_of_treatment(fitted), instrumented=True)

@@ -105,6 +105,8 @@ class Specification:
                         "missing='indicator' cannot keep those rows. Drop them first."
                     )
             calls.append(localize(built, call.options, inputs))
+            for earlier in calls[:-1]:
+                calls[-1][0].check_beside(earlier[0])
         return calls
 
     def sampling(self, estimands: Sequence[Estimand]) -> Sampling:

@@ -306,3 +306,21 @@ def test_outcomes_share_the_noise_of_many_weak_instruments():
     alone = fit("pliv(d, C(judge)) | x", data, dictionary="linear")
     assert_allclose(both.bse, [alone.bse.item(), 2 * alone.bse.item()], rtol=1e-6)
     assert both.cov_params().iloc[0, 1] / both.bse.prod() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "pliv(d1, z1) + pliv(d2, z2)",
+        "late(d1, z1 > 0) + pliv(d2, z2)",
+        "late(d1, z1 > 0) + late(d2, z1 > 0)",
+        "pliv(d1 + d2, z1, z2)",
+        "pliv([d1, d2], z1, z2)",
+    ],
+)
+def test_two_instrumented_treatments_are_never_fitted_apart(calls):
+    z1, z2, a, b = np.random.default_rng(0).standard_normal((4, 300))
+    data = {"z1": z1, "z2": z2, "d1": z1 + z2 / 2 + a, "d2": z1 / 2 + z2 + b, "y": z1 + z2 + a}
+    with pytest.raises(FormulaError, match=r"pliv\(\[d1, d2\], \.\.\.\)") as refusal:
+        dml(f"y ~ {calls} | 1", data)
+    assert "can be joined" not in str(refusal.value)
