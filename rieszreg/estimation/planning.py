@@ -196,7 +196,7 @@ def _has_arms(name: str, functionals: Sequence[Functional], sample: Sample, pilo
     if columns.is_labels(pilot[name]):
         Arms.of(name, sample.column(name), "A functional")
         return True
-    if len(pd.unique(pilot[name])) > MAX_NUMERIC_ARMS:
+    if any(name in f.scales for f in functionals) or len(pd.unique(pilot[name])) > MAX_NUMERIC_ARMS:
         return False
     levels = columns.levels(sample.column(name))
     if len(levels) > MAX_NUMERIC_ARMS:

@@ -48,25 +48,35 @@ class Derivative(Estimand):
         return replace(axis, heaps={}) if self.changes(pool.along) else axis
 
     def notes(self, fitted: Fitted) -> Iterator[str]:
-        """Point out a coarse treatment, whose ties leave the slope to the spline."""
+        """Point out a coarse treatment, which has no slope in the usual sense."""
         for name in self.moves:
             values = columns.numbers(fitted.study.sample.column(name))
             levels, counts = np.unique(values[:: len(values) // 20_000 + 1], return_counts=True)
-            share, causes = counts.max() / counts.sum(), []
-            if len(levels) <= min(FEW_VALUES, counts.sum() / 2):
-                causes.append(f"takes only {len(levels)} values")
+            share, causes, few = counts.max() / counts.sum(), [], _few_values(values)
+            outcome = "its derivative can be very noisy"
+            if few is not None:
+                causes.append(f"takes only {len(few)} values")
+                outcome = "each row's slope is taken between the values next to its own"
             if share >= _HEAP_SHARE and counts.max() >= _HEAP_ROWS:
                 causes.append(f"is {show(levels[counts.argmax()])} in {share:.0%} of rows")
             if causes:
                 scale = readable(self.functionals[0].scales.get(name, name))
                 yield Note.of(
                     VariableName(name),
-                    f" {' and '.join(causes)}, so its derivative can be very noisy.",
+                    f" {' and '.join(causes)}, so {outcome}.",
                     Advice(
                         f" Consider plr({scale}) for one slope, or "
                         f"transport({name}={name} + step) for a step of your choice."
                     ),
                 )
+
+
+def _few_values(values: np.ndarray) -> np.ndarray | None:
+    """List the values of a variable that repeats a few."""
+    if len(np.unique(values[:1000])) > FEW_VALUES:
+        return None
+    levels = np.unique(values)
+    return levels if len(levels) <= min(FEW_VALUES, len(values) / 2) else None
 
 
 def _step(data: Inputs, scale: Expression) -> float:
@@ -83,27 +93,38 @@ def _partial(data: Inputs, scale: Expression, speed: float) -> Functional:
     """Give speed × the derivative of f in `scale`, which is a column or a function of one."""
     (name,) = scale.variables
     step = _step(data, scale)
-    positive = bool(data.numbers(name).min() > 0)
+    positive, levels = bool(data.numbers(name).min() > 0), _few_values(data.numbers(name))
 
     def on_scale(x: np.ndarray) -> np.ndarray:
         return scale.numbers({name: x}, len(x))
 
-    def form(rows: Rows) -> list[Piece]:
-        x = columns.numbers(rows[name])
+    def around(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if levels is not None:  # a spline's slope at a value would rest on its shape between them
+            below, above = levels.searchsorted(x) - 1, levels.searchsorted(x, "right")
+            return levels[below.clip(0, len(levels) - 2)], levels[above.clip(1, len(levels) - 1)]
         shift: Any = step
         if not scale.plain:
             nudge = 1e-6 * np.where(x == 0, step, np.abs(x))
             with np.errstate(all="ignore"):
                 shift = step * nudge / np.abs(on_scale(x + nudge) - on_scale(x))
-            if not np.isfinite(shift).all():
-                raise DataError(
-                    f"{scale.label} is flat in places, so there is no derivative in it. "
-                    f"Use a strictly monotone function of {name}, such as log({name})."
-                )
+            check_not_flat(shift)
         if positive:
             shift = np.minimum(shift, x / 2)  # stay inside the domain of any log
-        slope = speed / (on_scale(x + shift) - on_scale(x - shift))
-        return [Piece(slope, {name: x + shift}), Piece(-slope, {name: x - shift})]
+        return x - shift, x + shift
+
+    def check_not_flat(per_unit: np.ndarray) -> None:
+        if not np.isfinite(per_unit).all():
+            raise DataError(
+                f"{scale.label} is flat in places, so there is no derivative in it. "
+                f"Use a strictly monotone function of {name}, such as log({name})."
+            )
+
+    def form(rows: Rows) -> list[Piece]:
+        low, high = around(columns.numbers(rows[name]))
+        with np.errstate(all="ignore"):
+            slope = speed / (on_scale(high) - on_scale(low))
+        check_not_flat(slope)
+        return [Piece(slope, {name: high}), Piece(-slope, {name: low})]
 
     return Functional(form, (name,), scales={name: scale.text})
 
@@ -128,4 +149,5 @@ def deriv(data: Inputs, variable: Any = None, /, **direction: Any) -> list[Estim
     ]
     moves = tuple(part.moves[0] for part in parts)
     total = Functional(lambda rows: [p for part in parts for p in part.form(rows)], moves)
+    total = replace(total, scales={n: text for part in parts for n, text in part.scales.items()})
     return [Derivative(nuisances=nuisances_of(total))]

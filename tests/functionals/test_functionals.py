@@ -143,3 +143,15 @@ def test_a_shift_that_changes_little_is_estimated_in_many_groups(groups):
     result = dml("y ~ dist_shift(to=other, by=g) | x", data, repeats=1, dictionary="linear")
     expected = other.groupby("g").x.mean() - data.groupby("g").x.mean()
     assert_allclose(result.params, expected, atol=0.02)
+
+
+@pytest.mark.parametrize("call", ["deriv(years)", "deriv(years=1)"])
+def test_the_slope_in_a_few_values_is_taken_between_neighbours(call):
+    rng, levels = np.random.default_rng(0), np.array([9.0, 10, 11, 12, 13, 14, 16])
+    means = np.array([0.0, 0.1, 0.1, 0.9, 0.9, 1.0, 1.6])
+    position = rng.choice(7, 6000, p=[0.04, 0.04, 0.05, 0.45, 0.1, 0.1, 0.22])
+    x, noise = rng.standard_normal((2, 6000))
+    data = {"years": levels[position], "x": x, "y": means[position] + x + 0.1 * noise}
+    below, above = (position - 1).clip(0), (position + 1).clip(None, 6)
+    truth = np.mean((means[above] - means[below]) / (levels[above] - levels[below]))
+    assert dml(f"y ~ {call} | x", data).params.iloc[0] == pytest.approx(truth, abs=0.01)
