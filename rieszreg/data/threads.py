@@ -14,7 +14,7 @@ from functools import cache
 from threading import Lock
 from typing import Any
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 MOST_THREADS = 8  # each holds a partition's temporary arrays
 
@@ -36,9 +36,12 @@ def allowed_threads() -> int:
 
 
 def _apply_limits() -> None:
+    # OpenBLAS heeds only the thread that first set a limit, and a fit may end on any other.
+    OpenBLASController.clear_controlling_thread(force=True)
     for library, own in zip(_libraries(), _users_own, strict=True):
         if own > 1:
             library.set_num_threads(_limits[-1] if _limits else own)
+    OpenBLASController.clear_controlling_thread()
 
 
 @contextmanager

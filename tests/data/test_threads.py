@@ -1,11 +1,12 @@
 """Sharing the cores between BLAS and the partitions in memory."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from sklearn.linear_model import LinearRegression
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import OpenBLASController, threadpool_info, threadpool_limits
 
 from rieszreg import DataError, Lasso, dml
 from rieszreg.crossfit import passes
@@ -76,4 +77,15 @@ def test_limits_that_end_out_of_order_restore_the_users_threads():
         assert blas_counts() == {1}
         assert threads.allowed_threads() == 2
         second.__exit__(None, None, None)
+        assert blas_counts() == {2}
+
+
+def test_a_limit_that_ends_on_another_thread_restores_the_users_threads():
+    with threadpool_limits(2), ThreadPoolExecutor(1) as other:
+        OpenBLASController.clear_controlling_thread()
+        first, second = threads.blas_threads(1), threads.blas_threads(1)
+        first.__enter__()
+        other.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        other.submit(second.__exit__, None, None, None).result()
         assert blas_counts() == {2}
