@@ -29,6 +29,8 @@ _MISSING_MARK = re.compile(
     r"#?n/?a|n\.a\.?|nan|null|none|missing|\.[a-z]?|\W+|#.+[!?]", re.IGNORECASE
 )
 _BAND = re.compile(r"\W*(\d[\d,]*(?:\.\d+)?)\s*[kK%]?\s*(?:-|–|to)\W*(\d[\d,]*(?:\.\d+)?)\D*")
+# As R's and pandas' cut write it. With two round brackets, it would be an accountant's -1,234.
+_INTERVAL = re.compile(r"\[[^,]+,[^,]+[)\]]|\([^,]+,[^,]+\]")
 _FEW_LABELS = 20
 _EXACT_IN_FLOATS = 2**53
 # Marks a gap among long integers, as NaT does among dates. A round number could be a real one.
@@ -56,7 +58,7 @@ def clean(values: Any, name: str) -> Values:
             # Nullable and Arrow categories become NumPy's, which the checks on labels understand.
             categories = pd.Index(dtype.categories.tolist(), tupleize_cols=False)
             series = series.cat.rename_categories(categories)
-        return _without_blanks(series.array)
+        return _readable(series.array, name)
     if isinstance(dtype, pd.PeriodDtype):
         return series.dt.to_timestamp().to_numpy()
     if isinstance(dtype, pd.ArrowDtype) and dtype.kind == "M":
@@ -85,7 +87,11 @@ def _from_objects(series: pd.Series, name: str) -> Values:
         codes, distinct = pd.factorize(series)
     except (TypeError, NotImplementedError):
         raise _unusable(name, series.iloc[0]) from None
-    distinct = pd.Index(distinct, dtype=object, tupleize_cols=False)
+    try:
+        distinct = pd.Index(distinct, dtype=object, tupleize_cols=False)
+    except (UnicodeError, pa.ArrowException):  # Arrow's text is decoded only now
+        stored = pa.array(distinct).cast(pa.large_binary()).to_pylist()
+        raise _badly_encoded(name, next(b for b in stored if not b.isascii())) from None
     kind = types.infer_dtype(distinct)
     if kind == "complex":
         raise _unusable(name, distinct[0])
@@ -97,7 +103,7 @@ def _from_objects(series: pd.Series, name: str) -> Values:
         return _take(pd.to_datetime(distinct), codes)
     if kind in ("timedelta", "timedelta64"):
         return _take(pd.to_timedelta(distinct), codes)
-    labels = _without_blanks(pd.Categorical.from_codes(codes, distinct))
+    labels = _readable(pd.Categorical.from_codes(codes, distinct), name)
     numbers = _parsed_numbers(labels.categories)
     if numbers is not None:
         return _take(numbers, labels.codes)
@@ -111,13 +117,26 @@ def _unusable(name: str, example: object) -> DataError:
     )
 
 
+def _badly_encoded(name: str, example: object) -> DataError:
+    return DataError(
+        f"Column {name!r} holds badly encoded text, such as {example!a}. Read the file again in "
+        "the encoding that it was saved in, such as encoding='latin-1' or 'cp1252'."
+    )
+
+
 def _take(distinct: pd.Index, codes: np.ndarray) -> np.ndarray:
     return pd.api.extensions.take(distinct.to_numpy(), codes, allow_fill=True)
 
 
-def _without_blanks(labels: pd.Categorical) -> pd.Categorical:
-    """Stata and spreadsheets store a missing label as empty text."""
-    blanks = [label for label in labels.categories if isinstance(label, str) and not label.strip()]
+def _readable(labels: pd.Categorical, name: str) -> pd.Categorical:
+    """Refuse text that was decoded wrongly, and read empty text as missing, as Stata stores it."""
+    text = [label for label in labels.categories if isinstance(label, str)]
+    try:
+        "".join(text).encode()
+    except UnicodeEncodeError as error:
+        example = next(label for label in text if error.object[error.start] in label)
+        raise _badly_encoded(name, example) from None
+    blanks = [label for label in text if not label.strip()]
     return labels.remove_categories(blanks) if blanks else labels
 
 
@@ -325,6 +344,8 @@ def check_comparable(values: Values, constant: object, name: str) -> None:
 
 def _are_bands(text: list[str]) -> bool:
     """Whether most labels are ranges such as "18-24". Unlike dates, these never overlap."""
+    if 2 * sum(bool(_INTERVAL.fullmatch(item)) for item in text) >= len(text):
+        return True
     matches = filter(None, map(_BAND.fullmatch, text))
     bands = sorted([float(end.replace(",", "")) for end in match.groups()] for match in matches)
     ends = [end for band in bands for end in band]

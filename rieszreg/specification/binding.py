@@ -150,7 +150,7 @@ def _outcome_values(outcome: Expression, sample: Sample) -> tuple[np.ndarray, st
     values, event = outcome.values(sample.gather(outcome.variables), sample.n), ""
     if columns.is_labels(values) and len(columns.levels(values)) == 2:
         arms = Arms.of(outcome.label, values, "The outcome")
-        if arms.ordered and arms.levels.dtype.kind not in "iuf":
+        if arms.levels.dtype.kind not in "iuf":
             values, event = columns.codes(values, arms.levels), show(arms.levels[1])
     y = columns.numbers(values, f"The outcome {outcome.label!r}")
     columns.check_magnitude(max(y.max(), -y.min()), f"The outcome {outcome.label!r}")
