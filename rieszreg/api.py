@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Never
 
 from rieszreg.data.threads import blas_threads
 from rieszreg.estimation.pipeline import after_trimming, estimate
@@ -14,7 +14,7 @@ from rieszreg.results.portable import Portable
 from rieszreg.results.results import Results, callers_names
 from rieszreg.specification.absorbing import absorbing
 from rieszreg.specification.binding import bind
-from rieszreg.specification.options import MAX_COLUMNS, Options
+from rieszreg.specification.options import MAX_COLUMNS, Options, unknown_option
 from rieszreg.specification.specification import Specification
 
 
@@ -43,6 +43,7 @@ class DML(Portable):
         context: Mapping[str, Any] | None = None,
         max_columns: int = MAX_COLUMNS,
         progress: bool | str = "auto",
+        **unknown: Never,
     ) -> DML:
         """Read a formula and its data.
 
@@ -72,6 +73,8 @@ class DML(Portable):
             max_columns: The largest dictionary to build.
             progress: `"auto"` shows a bar after two seconds, in terminals and notebooks.
         """
+        for name in unknown:
+            raise unknown_option(name, _OPTIONS)
         if isinstance(data, str) and not isinstance(formula, str):
             raise RieszError("The formula comes first and the data second: swap them.")
         if context is not None and not isinstance(context, Mapping):
@@ -115,7 +118,9 @@ def dml(formula: str, data: Any, **options: Any) -> Results:
     return DML.from_formula(formula, data, **options).fit()
 
 
+_PARAMETERS = list(inspect.signature(DML.from_formula).parameters.values())[:-1]
+_OPTIONS = [each.name for each in _PARAMETERS if each.kind is each.KEYWORD_ONLY]
 # So that help() and a notebook's completion list the options.
-dml.__signature__ = inspect.signature(DML.from_formula).replace(  # type: ignore[attr-defined]
-    return_annotation="Results"
+dml.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    _PARAMETERS, return_annotation="Results"
 )

@@ -230,15 +230,28 @@ class Parameters(Portable, Summarized, TableInterop):
         return matrix if rows.any() else None
 
     def test_equal(self) -> JointTest:
-        """Test that the groups of `by=` have the same value, by Wald's statistic."""
+        """Test that the groups of `by=` have the same value, by Wald's statistic.
+
+        Without groups, it compares an outcome's rows, such as the effects of several arms.
+        """
         keys = [(p.family, p.axis, p.point) if p.group else None for p in self._labels]
-        contrasts = self._from_their_mean(keys)
+        contrasts, hypothesis = self._from_their_mean(keys), "all groups are equal"
+        if not any(keys):
+            contrasts = self._from_their_mean(list(map(self._kind_of_row, self._labels)))
+            hypothesis = "the rows are equal"
         if contrasts is None:
             raise RieszError(
-                "There are no groups to compare. Add by= to the functional; for curves, also "
-                "give the groups the same points with at=."
+                "There are no groups or arms to compare. Add by= to the functional; for curves, "
+                "also give the groups the same points with at=."
             )
-        return hypotheses.restrictions_test(self._inference, contrasts, 0.0, "all groups are equal")
+        return hypotheses.restrictions_test(self._inference, contrasts, 0.0, hypothesis)
+
+    def _kind_of_row(self, label: Label) -> tuple[bool, ...] | None:
+        """Give a key that the means of one outcome share, and another for the effects on it."""
+        if label.point is not None or label.panel:
+            return None
+        outcomes = self._description.outcomes
+        return label.level, *(label.text.startswith(f"{outcome}: ") for outcome in outcomes)
 
     def transform(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -9,13 +10,24 @@ from typing import Any
 import numpy as np
 
 from rieszreg.dictionary.build import STYLES
-from rieszreg.exceptions import RieszError
+from rieszreg.exceptions import RieszError, suggest
+from rieszreg.functionals.registry import OPTIONS
 from rieszreg.learners.estimators import check_learner
 from rieszreg.learners.selectors import Selector
 from rieszreg.limits import MAX_FOLDS
 
 MAX_COLUMNS = 8_000
 MAX_REPEATS = 1_000
+# What other packages call our options.
+_ELSEWHERE = dict.fromkeys(["vcov", "vce", "cov_type", "cov_kwds", "groups"], "cluster")
+_ELSEWHERE |= {"random_state": "seed", "n_rep": "repeats", "cv": "folds"}
+
+
+def unknown_option(name: str, known: Sequence[str]) -> RieszError:
+    remedy = suggest(_ELSEWHERE.get(name, name), known)
+    if name in (*OPTIONS, "ref", "time", "unit", "cutoff"):
+        remedy = f"It belongs to a call in the formula, so write {name}= inside its parentheses."
+    return RieszError(f"{name}= is not an option of the fit. {remedy}")
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -174,3 +174,12 @@ def test_an_unfitted_model_pickles():
     data = simulate_instrument(300, 2).data
     model = DML.from_formula("y ~ ate(d) | bs(x1) + bent(x2)", data, context={"bent": bent})
     assert pickle.loads(pickle.dumps(model)).fit().params.equals(model.fit().params)
+
+
+def test_without_groups_the_arms_of_each_outcome_are_compared():
+    data = DATA.assign(arm=np.array(list("abc"))[DATA.index % 3])
+    effects = dml("y ~ ate(arm, ref='a') | x1", data)
+    assert_allclose(effects.test_equal().pvalue, effects.t_test([1, -1]).pvalue)
+    means = dml("y ~ apo(arm) | x1", data).test_equal()
+    assert_allclose(means.pvalue, effects.wald_test().pvalue, atol=0.02)
+    assert dml("y + x2 ~ apo(arm) | x1", data).test_equal().df_num == 4

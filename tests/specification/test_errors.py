@@ -279,3 +279,12 @@ def test_the_limit_on_columns_can_be_raised():
     with pytest.raises(SizeError, match=r"limit of 10.*max_columns="):
         fit(DATA, FORMULA, max_columns=10)
     assert same(fit(DATA, FORMULA, max_columns=100), fit(DATA))
+
+
+@pytest.mark.parametrize(
+    ("option", "remedy"),
+    [("clusters", "mean 'cluster'"), ("vcov", "mean 'cluster'"), ("by", "inside its parentheses")],
+)
+def test_an_unknown_option_is_named(option, remedy):
+    with pytest.raises(RieszError, match=f"{option}= is not an option.*{remedy}"):
+        dml(FORMULA, DATA, **{option: "g"})
