@@ -48,6 +48,7 @@ class TableColumn(NamedTuple):
     instrumented: str = ""  # the outcome of the first stage
     cautions: Sequence[str] = ()
     phrases: Mapping[str, Phrase | None] = {}  # for each call of its formula
+    names_effects: bool = True  # whether its facts and dummies list all that it holds fixed
 
 
 def read_columns(result: Any, position: int, alpha: float) -> list[TableColumn]:
@@ -151,23 +152,34 @@ def _read_pyfixest(result: Any, alpha: float) -> TableColumn:
     """pyfixest has no public names for a fit's facts. These are the ones its `etable` reads."""
     parts = [result.coef(), result.se(), result.pvalue(), result.confint(alpha=alpha)]
     estimates = pd.DataFrame(np.column_stack(parts), list(result.coef().index), _COLUMNS)
-    errors = _kind(result._vcov_type)
-    clusters = result._clustervar if errors == "clustered" else []
+    errors = _kind(result._vcov_type_detail)
+    clusters = (result._clustervar or []) if errors == "clustered" else []
     method = {"feols": "OLS", "fepois": "Poisson"}.get(result._method, result._method)
     facts = {"Observations": f"{int(result._N):,}", "Method": "2SLS" if result._is_iv else method}
     # Its own count is the least over the ways. A lean fit keeps nothing else.
     groups = _find(result, "_cluster_df")
-    facts |= _cluster_counts(result._G[:1] if groups is None else groups[clusters].nunique())
+    if errors == "clustered":  # both outlast a change to other errors
+        least = np.atleast_1d(result._G)[:1]
+        facts |= _cluster_counts(least if groups is None else groups[clusters].nunique())
     effects = [name.strip() for name in (result._fixef or "").split("+")]
     facts |= {name + FIXED_EFFECTS: "Yes" for name in effects if name}
     column = TableColumn(
         estimates, result._depvar, facts, errors, clusters, _dummies(estimates.index)
     )
+    if method == "did2s":  # it keeps only its second stage, whose outcome is a residual
+        column = column._replace(outcome=column.outcome.removesuffix("_hat"), names_effects=False)
     stage = _find(result, "_model_1st_stage")
     if stage is None:
         return column
-    rows = _read_pyfixest(stage, alpha).estimates.drop(estimates.index, errors="ignore")
-    return _with_first_stage(column, stage._depvar, rows, result._f_stat_1st_stage)
+    first = _read_pyfixest(stage, alpha)
+    rows = first.estimates.drop(estimates.index, errors="ignore")
+    # vcov() changes the second stage alone.
+    if (first.errors, first.clusters) != (errors, clusters):
+        kind = " by ".join(filter(None, [first.errors, " and ".join(first.clusters)]))
+        column = column._replace(cautions=[f"The first stage and its F have other errors: {kind}."])
+    staged = column._replace(errors=first.errors)
+    staged = _with_first_stage(staged, stage._depvar, rows, result._f_stat_1st_stage)
+    return staged._replace(errors=errors)
 
 
 def _with_first_stage(
@@ -198,8 +210,12 @@ def _cluster_counts(counts: Iterable[int]) -> dict[str, str]:
 
 
 def _dummies(names: Iterable[str]) -> list[str]:
-    """Name the factors that have coefficients of their own, such as "C(year)[T.1981]"."""
-    found = (re.fullmatch(r"(?:C\((\w+)[^\[]*\)|(\w+))\[[^\]]*\]", name) for name in names)
+    """Name the factors that have coefficients of their own, such as "C(year)[T.1981]".
+
+    pyfixest's i() writes that "year::1981".
+    """
+    pattern = r"(?:C\((\w+)[^\[]*\)|(\w+))(?:\[[^\]]*\]|::[^:]+)"
+    found = (re.fullmatch(pattern, name) for name in names)
     return [match[1] or match[2] for match in found if match]
 
 

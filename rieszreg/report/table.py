@@ -234,7 +234,10 @@ def _first_stage(columns: Sequence[TableColumn], own: range, style: _Style, name
 
 def _facts(columns: Sequence[TableColumn], lines: list[Line], namer: Namer) -> dict[str, list[str]]:
     """Give every known fact in its usual order, with its value in each column."""
-    names = dict.fromkeys(name for column in columns for name in column.facts)
+    spelling: dict[object, str] = {}  # the first of a^b and b^a names both
+    for name in (name for column in columns for name in column.facts):
+        spelling.setdefault(_factors(name) if name.endswith(FIXED_EFFECTS) else name, name)
+    names = list(spelling.values())
     effects = [name for name in names if name.endswith(FIXED_EFFECTS)]
     others = [name for name in names if name not in _LAST_FACTS]
     ordered = [*_FIRST_FACTS, *effects, *others, *_LAST_FACTS]
@@ -243,10 +246,15 @@ def _facts(columns: Sequence[TableColumn], lines: list[Line], namer: Namer) -> d
         known["Outcome"][i] = namer.expression(column.outcome)
         estimands = dict.fromkeys(line.estimands[i] for line in lines if i in line.estimands)
         known["Estimand"][i] = joined(estimands, ", ")
+        absorbed = [name for name in column.facts if name.endswith(FIXED_EFFECTS)]
+        held = set(map(_factors, [*absorbed, *column.dummies]))
         for name in effects:
-            held = name in column.facts or name.removesuffix(FIXED_EFFECTS) in column.dummies
-            known[name][i] = "Yes" if held else "No"
+            known[name][i] = "Yes" if _factors(name) in held else "No" * column.names_effects
     return known
+
+
+def _factors(effect: str) -> frozenset[str]:
+    return frozenset(part.strip() for part in effect.removesuffix(FIXED_EFFECTS).split("^"))
 
 
 def _shown_facts(known: dict[str, list[str]], facts: Strings, headed: bool) -> list[str]:

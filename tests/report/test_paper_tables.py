@@ -391,3 +391,44 @@ def test_a_tiny_adjusted_pvalue_is_not_zero_and_notes_on_all_columns_come_first(
     assert set(shown.as_frame().loc["Adjusted p-value"].iloc[0]) == {"<0.001"}
     assert "&lt;0.001" in shown.as_html()
     assert [note[:3] for note in shown.notes[-3:]] == ["Adj", "(1)", "(2)"]
+
+
+def effect_cells(*results):
+    lines = table(list(results)).as_text().splitlines()
+    return [line.partition("fixed effects")[2].split() for line in lines if "fixed eff" in line]
+
+
+def test_crossed_effects_share_a_row_in_either_order():
+    pairs = ("year^black", "black^year")
+    fits = [dml(f"lwage ~ plr(union) | 1 | nr + {pair}", MEN) for pair in pairs]
+    assert effect_cells(*fits) == [["Yes", "Yes"]] * 2
+
+
+def test_pyfixests_dummies_count_as_effects_and_its_slopes_do_not():
+    pyfixest = pytest.importorskip("pyfixest")
+    years = ("+ i(year)", "+ i(year, hours)", "| year")
+    fits = [pyfixest.feols(f"lwage ~ union {year}", MEN) for year in years]
+    assert effect_cells(*fits) == [["Yes", "No", "Yes"]]
+
+
+def test_pyfixests_two_stage_did_is_not_said_to_lack_effects():
+    pyfixest = pytest.importorskip("pyfixest")
+    data = MEN.assign(on=(MEN.year > 1983) & (MEN.nr % 2 == 0))
+    staged = pyfixest.did2s(data, "lwage", "~ 0 | nr + year", "~ on", treatment="on", cluster="nr")
+    shown = table(staged).as_text()
+    assert "545" in shown
+    assert "_hat" not in shown
+    assert effect_cells(staged, pyfixest.feols("lwage ~ on | nr", data)) == [["Yes"]]
+
+
+def test_pyfixests_errors_are_named_as_they_now_are():
+    pyfixest = pytest.importorskip("pyfixest")
+    serial = {"time_id": "year", "panel_id": "nr", "lag": 2}
+    fit = pyfixest.feols("lwage ~ union", MEN, vcov="DK", vcov_kwargs=serial)
+    assert "Driscoll" in table(fit).as_text()
+    fit = pyfixest.feols("lwage ~ union", MEN, vcov={"CRV1": "nr"}).vcov("hetero")
+    assert "Clusters" not in table(fit).as_text()
+    fit = pyfixest.feols("lwage ~ exper | educ ~ nearc4", CARD, vcov="iid").vcov("hetero")
+    shown = " ".join(table(fit).as_text().split())
+    assert "effective" not in shown
+    assert "other errors: classical" in shown
