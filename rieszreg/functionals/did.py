@@ -31,6 +31,8 @@ from rieszreg.functionals.staggered.timing import (
 )
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, MIN_ROWS
 
+_PROBE_ROWS = 20_000
+
 
 def _from_treatment(
     data: Inputs, d: Any, ref: Any, period: np.ndarray, time: str, owner: str | None
@@ -47,7 +49,8 @@ def _from_treatment(
     level, _, _ = arms.pair(ref, data.call)
     on = indicator(arms.name, level)(data.sample.gather([arms.name])) > 0
     if owner is not None:
-        return cohorts_from_treatment(on, period, data.sample.column(owner), arms.name, owner)
+        owners = data.sample.column(owner)
+        return cohorts_from_treatment(on, period, owners, arms.name, owner, time)
     if period.max() > 1 or not on[period == 0].any():
         raise FormulaError(
             f"{data.call} needs unit= for a panel, or group= for repeated cross-sections. "
@@ -77,6 +80,14 @@ def _units(data: Inputs, unit: str, time: str, periods: pd.Index, period: np.nda
             "group= in place of unit=."
         )
     return ids
+
+
+def _changing(data: Inputs, ids: np.ndarray, excluded: set[str]) -> list[str]:
+    """Name the controls that vary within a unit. Some units tell, so wide data stay in place."""
+    rows = np.flatnonzero(ids % (len(ids) // _PROBE_ROWS + 1) == 0)
+    names = [name for name in data.controls if name not in excluded]
+    values = data.sample.subset(rows).gather(names)
+    return [name for name in names if columns.varies_in_its_level(values[name], ids[rows]).any()]
 
 
 def _cohort_sizes(data: Inputs, owner: str | None, cohort: np.ndarray) -> pd.Series:
@@ -192,6 +203,7 @@ def did(
         treatment=name,
         timing=timing,
         cells=cells,
+        changing=[] if ids is None else _changing(data, ids, {*excluded, time}),
     )
     return [estimand]
 

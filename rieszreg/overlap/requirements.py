@@ -56,6 +56,7 @@ class ArmsMeet:
     mass: np.ndarray | None  # each row's weight in the average, if they differ
     remedy: str
     material: float | None = None  # in place of the population's own
+    if_decided: str = ""  # the remedy where a control decides the arm, if not the usual ones
 
     @classmethod
     def of(cls, study: Study, functional: Functional, remedy: str) -> ArmsMeet:
@@ -107,6 +108,8 @@ class ArmsMeet:
                 f"rd({gap.threshold_in}, cutoff=...) for the effect at the threshold. Drop that "
                 "control only if it follows from the treatment."
             )
+        if self.if_decided and (gap.threshold_in or gap.share >= NEARLY_ALL):
+            remedy = self.if_decided
         return OverlapError(
             f"{label} is not identified: {gap.share:.0%} of the rows that it averages over lie "
             f"{gap.where} where no row has {', or none has '.join(absent)}. {remedy}"

@@ -12,7 +12,9 @@ from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression, Scope
 from rieszreg.formula.terms import Terms, unbent
 from rieszreg.formula.text import identifier, parse_python
+from rieszreg.functionals.instruments import one_at_a_time
 from rieszreg.functionals.registry import COLUMN_PARAMETERS
+from rieszreg.functionals.staggered.estimand import ONE_DOSE_AT_A_TIME
 from rieszreg.specification.formula import BoundCall, BoundFormula
 
 _ROLES = {"d": "treatment", "treatment": "treatment", "z": "instrument"}
@@ -29,8 +31,8 @@ def _key(node: ast.AST) -> str:
 class _Substitution(ast.NodeTransformer):
     """Write controls and options in the derived columns, so that they move or drop with them."""
 
-    def __init__(self, derived: Mapping[str, Expression], scope: Scope) -> None:
-        self._scope = scope
+    def __init__(self, derived: Mapping[str, Expression], scope: Scope, timed: bool) -> None:
+        self._scope, self._timed = scope, timed
         self._labels = {_key(parse_python(e.text)): label for label, e in derived.items()}
         self._sources = {name: label for label, e in derived.items() for name in e.variables}
 
@@ -50,7 +52,9 @@ class _Substitution(ast.NodeTransformer):
         left = [name for name in written.variables if name in self._sources]
         if left:
             label, advice = self._sources[left[0]], ""
-            if "<" in label or ">" in label:
+            if self._timed:
+                advice = f" {ONE_DOSE_AT_A_TIME}"
+            elif "<" in label or ">" in label:
                 advice = f" For the effect at a threshold, use rd({left[0]}, cutoff=...)."
             raise FormulaError(
                 f"{role}{expression.label} holds {left[0]!r} fixed, but {label} is computed from "
@@ -61,15 +65,22 @@ class _Substitution(ast.NodeTransformer):
 
 
 def _check_is_one_variable(call: BoundCall, role: str, value: Expression, scope: Scope) -> None:
-    """Refuse a + b, which lists two variables everywhere else in a formula."""
-    node = parse_python(value.text)
-    if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)):
-        return
-    if all(Expression(ast.unparse(side), scope).variables for side in (node.left, node.right)):
-        raise FormulaError(
-            f"{call.label} takes one {role}, but + lists several. For their sum, write "
-            f"I({value.label}). Calls can be joined, as in ate(a) + ate(b)."
-        )
+    """Refuse [a, b], and a + b, which lists two variables everywhere else in a formula."""
+    match parse_python(value.text):
+        case ast.BinOp(left, ast.Add(), right):
+            parts, cause = [left, right], f"+ lists several. For their sum, write I({value.label})"
+        case ast.List(parts) | ast.Tuple(parts):
+            cause = f"{value.label} is a list"
+        case _:
+            return
+    listed = [Expression(ast.unparse(part), scope) for part in parts]
+    if all(each.variables for each in listed):
+        advice = "Calls can be joined, as in ate(a) + ate(b)."
+        if {"z", "instruments"} & set(inspect.signature(call.entry.build).parameters):
+            advice = "For several instruments, use pliv(d, z1, z2)."
+            if role == "treatment":
+                advice = one_at_a_time(", ".join(each.label for each in listed))
+        raise FormulaError(f"{call.label} takes one {role}, but {cause}. {advice}")
 
 
 def _as_columns(call: BoundCall, derived: dict[str, Expression], scope: Scope) -> BoundCall:
@@ -104,7 +115,7 @@ def with_derived_columns(formula: BoundFormula) -> tuple[BoundFormula, list[Expr
     # A deriv in the same expression must move the new column too, wherever it stands.
     calls = [_as_columns(call, derived, formula.scope) for call in calls]
     scope = replace(formula.scope, columns=dict.fromkeys([*formula.scope.columns, *derived]))
-    rewrite = _Substitution(derived, scope)
+    rewrite = _Substitution(derived, scope, any("time" in call.keywords for call in calls))
     for i, call in enumerate(calls):
         options = {key: rewrite(value, f"{key}=") for key, value in call.options.items()}
         calls[i] = replace(call, options=options)

@@ -468,3 +468,30 @@ def test_found_terms_do_not_make_an_arms_fit_wild():
     assert "Terms found" in str(default)
     assert default.fittedvalues.between(data["ldurat"].min(), data["ldurat"].max()).all()
     assert abs(default.params.item() - additive.params.item()) < 0.75 * additive.bse.item()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "did(d, time=time, unit=unit, along=dose) | 1",
+        "did(d, time=time, unit=unit) | dose",
+        "did(now > 0, time=time, unit=unit, along=now) | 1",
+    ],
+)
+def test_a_dose_is_not_sent_to_rd(model):
+    dose = SIM.data.groupby("unit").d.transform("max") * (1 + np.sin(SIM.data.unit) ** 2)
+    with pytest.raises(RieszError, match="range of doses") as refusal:
+        dml(f"y ~ {model}", SIM.data.assign(dose=dose, now=dose * SIM.data.d))
+    assert "rd(" not in str(refusal.value)
+
+
+def test_a_treatment_that_ends_is_sent_to_att():
+    with pytest.raises(RieszError, match=r"att\(d\) \| x \| unit \+ time"):
+        dml(f"y ~ {DID} | 1", SIM.data.assign(d=SIM.data.d * (SIM.data.time < 4)))
+
+
+def test_the_summary_names_the_controls_that_change():
+    noise = np.random.default_rng(0).standard_normal(len(SIM.data))
+    data = SIM.data.assign(income=noise, height=np.sin(SIM.data.unit))
+    assert "(income) are read only at" in text(dml(f"y ~ {DID} | income + height", data))
+    assert "read only at" not in text(dml(f"y ~ {DID} | height", data))

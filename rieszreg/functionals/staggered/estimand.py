@@ -12,7 +12,7 @@ from rieszreg.crossfit.study import Study
 from rieszreg.data.sample import Sample
 from rieszreg.exceptions import DataError, listing
 from rieszreg.functionals import checks
-from rieszreg.functionals.estimand import Estimand, Pool
+from rieszreg.functionals.estimand import Estimand, Fitted, Pool
 from rieszreg.functionals.labels import Heading, Section
 from rieszreg.functionals.staggered import sharing
 from rieszreg.functionals.staggered.averages import Averages
@@ -20,6 +20,7 @@ from rieszreg.functionals.staggered.comparisons import Comparisons
 from rieszreg.functionals.staggered.pools import CellPool, Effects, event_heading
 from rieszreg.functionals.staggered.timing import Cell, Part, Timing
 from rieszreg.inference.influence import Sampling
+from rieszreg.inference.notes import Advice, Note, VariableName, separated
 from rieszreg.learners.folds import Split
 from rieszreg.learners.selectors import Selector
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
@@ -27,6 +28,15 @@ from rieszreg.overlap.gaps import Need
 from rieszreg.overlap.requirements import ArmsMeet, Requirement
 
 _CHECKED_COHORT = 20  # pilot rows, below which a cohort's overlap is checked only with the others
+_MOST_NAMED = 5
+ONE_DOSE_AT_A_TIME = (
+    "If it is a dose, no untreated unit shares it: for the effect of a range of doses, fit the "
+    "units in that range together with the untreated ones."
+)
+_IF_DECIDED = (
+    "That variable tells the treated from their comparison, so leave it out of the controls and "
+    f"of by=, along= and tilt=. {ONE_DOSE_AT_A_TIME}"
+)
 
 
 def headings_of(cell: Cell, timing: Timing) -> list[Heading]:
@@ -44,6 +54,7 @@ class Staggered(Estimand):
     treatment: str
     timing: Timing
     cells: list[Cell]
+    changing: list[str]  # the controls that vary within a unit
 
     stands_alone = True
     onset = "Adoption"
@@ -75,7 +86,8 @@ class Staggered(Estimand):
         """Require counterparts for the treated as a whole, and for each cohort of some size."""
         timing, rows = self.timing, study.pilot_positions
         cohort, period, weights = timing.cohort[rows], timing.period[rows], study.weights[rows]
-        yield ArmsMeet.of(study, self.functionals[0], self.without_overlap)
+        overall = ArmsMeet.of(study, self.functionals[0], self.without_overlap)
+        yield replace(overall, if_decided=_IF_DECIDED)
         for g in timing.cohorts if len(timing.periods) > 2 else ():
             own, compared = cohort == g, timing.compared(cohort, Cell(g - 1, g, g))
             if own.sum() < _CHECKED_COHORT:
@@ -86,9 +98,8 @@ class Staggered(Estimand):
                 arms["the untreated periods" + whose] = own & (period < g)
                 own = own & (period >= g)
             needs = [Need(label, members, own) for label, members in arms.items()]
-            yield ArmsMeet(
-                needs, own * weights, f"These are the rows{whose}. {self.without_overlap}"
-            )
+            remedy = f"These are the rows{whose}. {self.without_overlap}"
+            yield ArmsMeet(needs, own * weights, remedy, if_decided=_IF_DECIDED)
 
     def own_pools(
         self, study: Study, sample: Sample, sampling: Sampling, learning: Learning
@@ -167,6 +178,18 @@ class Staggered(Estimand):
             place[owner[rows]] = np.arange(len(rows))
             splits = [Split(split.fold[place[owner]], split.train) for split in drawn]
         return Comparisons(timing, study, sample.column(self.outcome), chosen, splits, learning)
+
+    def notes(self, fitted: Fitted) -> Iterator[str]:
+        yield from super().notes(fitted)
+        if self.changing:
+            yield Note.of(
+                "Controls that change over time (",
+                separated(map(VariableName, self.changing[:_MOST_NAMED]), ", "),
+                ", ..." * (len(self.changing) > _MOST_NAMED),
+                ") are read only at each comparison's base period, so their later changes are "
+                "not held fixed.",
+                Advice(" To hold them fixed, use att(d) with the units and periods absorbed."),
+            )
 
     def why_unpredictable(self) -> str:
         return (

@@ -134,7 +134,7 @@ class Timing:
 
 
 def cohorts_from_treatment(
-    on: np.ndarray, period: np.ndarray, owners: Values, name: str, owner: str
+    on: np.ndarray, period: np.ndarray, owners: Values, name: str, owner: str, time: str
 ) -> np.ndarray:
     """Give the period in which each row's unit or group is first treated."""
     ids, names = pd.factorize(owners)
@@ -146,7 +146,9 @@ def cohorts_from_treatment(
         raise DataError(
             f"{name!r} is both on and off, or switches off again, for {owner} "
             f"{show(names[reversed_.argmax()])}. It must be 0 until adoption and 1 from then on, "
-            f"as data.groupby({owner!r})[{name!r}].cummax() is on rows sorted by time."
+            f"as data.groupby({owner!r})[{name!r}].cummax() is on rows sorted by time. For a "
+            f"treatment that ends, use 'y ~ att({name}) | x | {owner} + {time}', which learns the "
+            "untreated outcome from the untreated rows."
         )
     first[(first != NEVER) & ((first == 0) | (last_untreated != first - 1))] = UNKNOWN
     return first[ids]
