@@ -30,6 +30,7 @@ class CrossFit:
     whole: CrossFit | None = None  # a regression's fit on all rows, beside a balancing α̂
     # Each balancing α̂, plus the weight that this regression puts on the outcomes to correct it.
     effective: dict[Functional, CrossFit] = field(default_factory=dict)
+    by_arm: CrossFit | None = None  # the same regression, with each arm's own fixed effects
     _elsewhere: dict[Functional, list[np.ndarray]] = field(default_factory=dict)
 
     @property

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from rieszreg.crossfit.fits import CrossFit
 from rieszreg.crossfit.passes import Wanted
 from rieszreg.crossfit.progress import Progress
 from rieszreg.crossfit.splits import Learning, automatic_repeats, draw_splits, learner_seeds
@@ -101,12 +102,23 @@ def _cross_fit(
     seeds = learner_seeds(learning.seed, learning.repeats)
     residuals = partial(_residuals, study, learning, splits[0], seeds[0])
     ready = [estimand.prepared(study, sampling, residuals) for estimand in estimands]
-    effects = estimands[0].arm_effects
-    within = study if effects is None else replace(study, effects=effects.for_slopes)
-    fitter = fitter_for(within, _wanted(ready), learning.riesz, learning.regression, progress)
-    fits = fitter.fit(splits, seeds)
-    for each in (study, within):
-        each.release()
+    wanted, effects = _wanted(ready), estimands[0].arm_effects
+
+    def fit(own: Study, wanted: Wanted, progress: Progress) -> dict[Nuisance, CrossFit]:
+        fits = fitter_for(own, wanted, learning.riesz, learning.regression, progress).fit(
+            splits, seeds
+        )
+        own.release()
+        return fits
+
+    if effects is None or not effects.leave_room:
+        fits = fit(study, wanted, progress)
+    else:
+        fits = fit(replace(study, effects=effects.crossed), wanted, progress)
+        # Those fit many rows exactly, so predictions and residuals come from shared effects.
+        regressions: Wanted = {each: [] for each in wanted if isinstance(each, Regression)}
+        for nuisance, shared in fit(study, regressions, Progress()).items():
+            fits[nuisance], shared.by_arm = shared, fits[nuisance]
     fitted = {}
     for given, estimand in zip(estimands, ready, strict=True):
         named = {name: fits[nuisance] for name, nuisance in estimand.nuisances.items()}

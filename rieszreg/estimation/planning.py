@@ -34,7 +34,7 @@ from rieszreg.specification.specification import WEIGHT, Specification
 
 
 def sharing_a_study(estimands: Sequence[Estimand]) -> list[list[Estimand]]:
-    """Estimands share one unless they have rows or fixed effects of their own, or exclude a column."""
+    """Estimands share one unless they have their own rows or fixed effects, or exclude a column."""
     groups: dict[object, list[Estimand]] = {}
     for estimand in estimands:
         call = estimand.localization if estimand.excluded else None

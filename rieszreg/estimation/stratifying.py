@@ -1,4 +1,4 @@
-"""Letting a call's effects vary with the absorbed levels, among the rows where that is identified."""
+"""Letting a call's effects vary with the absorbed levels, on the rows where that is identified."""
 
 from __future__ import annotations
 
@@ -36,12 +36,14 @@ class _Stratifier:
 
     def call(self, estimands: list[Estimand]) -> list[Estimand]:
         (name,) = estimands[0].moves
+        values = self._sample.column(name)
+        arm = columns.codes(values, columns.levels(values))
+        if self._pooled.within(1.0 * arm).var() <= 1e-10 * arm.var():
+            return estimands  # the check of variation names the factor that fixes the treatment
         functionals = [functional for e in estimands for functional in e.functionals]
         moves = (m for f in functionals for m in moves_between_arms(f, self._rows(f)))
         key = name, frozenset(arm for _, asking, arm in moves if asking.any())
         if key not in self._effects:
-            values = self._sample.column(name)
-            arm = columns.codes(values, columns.levels(values))
             self._effects[key] = ArmEffects(self._pooled, arm, key[1])
         return [self._estimand(estimand, self._effects[key]) for estimand in estimands]
 
@@ -76,10 +78,10 @@ class _Stratifier:
             names, (treatment,) = self._pooled.names, functional.moves
             if not derived[known][counted].any() and not estimand.headings[0].group:
                 raise OverlapError(
-                    f"{estimand.call} is not identified: no row that it averages over has both arms "
-                    f"of {treatment!r} in its levels of {listing(names)}. Absorb a coarser factor, "
-                    f"use att({treatment}) if the treated have untreated counterparts, or use "
-                    f"plr({treatment}) if the effect is the same in every level."
+                    f"{estimand.call} is not identified: no row that it averages over has both "
+                    f"arms of {treatment!r} in its levels of {listing(names)}. Absorb a coarser "
+                    f"factor, use att({treatment}) if the treated have untreated counterparts, or "
+                    f"use plr({treatment}) if the effect is the same in every level."
                 )
             where = (
                 f"where {' and '.join(sorted(names))} {'have' if names[1:] else 'has'} both arms"

@@ -224,7 +224,7 @@ class Fitted:
         Balancing weights undo the error of a regression on the same rows, but not that of each
         fold's. So held-out rows give the noise, and each group is centred on the fit to all rows.
         """
-        held_out, alpha = self[regression], self[representer]
+        held_out, alpha = self[regression].by_arm or self[regression], self[representer]
         rows = self.estimator(held_out, held_out.effective.get(alpha.functional, alpha))
         effects, functional = self.estimand.arm_effects, alpha.functional
         if effects is not None:
@@ -336,18 +336,22 @@ class Pool:
         """Say how any fixed effects mix the rows' scores."""
         fitted, *others = self.members
         effects = fitted.study.effects
-        if (
-            effects is None
-            or others
-            or "representer" not in fitted.fits
-            or self.estimand.arm_effects
-        ):
+        if effects is None or others or "representer" not in fitted.fits:
             return None
+        own = self.estimand.arm_effects
+        if own is not None and len(own.imputed) < 2:
+            return None  # the rows that it averages over enter by their own outcomes
         overall = overall_mean(self.score, self.sampling, self.label().text).values
         residuals = fitted.residuals(overall)
-        change, response = self.estimand.unit_change(fitted)
         weight, tilt = fitted["representer"].outcome_weights, self.estimand.localization.tilt
-        return Mixing(effects, self.sampling, change, response, weight, residuals, tilt)
+        if own is None:
+            change, response = self.estimand.unit_change(fitted)
+            return Mixing(effects, self.sampling, change, response, weight, residuals, tilt)
+        functional = fitted["representer"].functional
+        fits = {name: fit.by_arm or fit for name, fit in fitted.fits.items()}
+        residuals = own.crossed.within(replace(fitted, fits=fits).residuals(overall))
+        rows = fitted.study.sample.gather(functional.columns)
+        return own.mixing(functional, rows, self.sampling, weight, residuals)
 
     def averages(self) -> Section:
         """Give the reported means of the pool's own score."""

@@ -89,6 +89,7 @@ class Localization:
     given: dict[str, Expression] = field(default_factory=dict)  # each option that is a variable
     tilt: np.ndarray | None = None
     by: Groups | None = None
+    apart: Groups | None = None  # those of by=, where each has an estimand for its levels' sake
     along: Expression | None = None
     at: np.ndarray | None = None
     bandwidth: float | None = None

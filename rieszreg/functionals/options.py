@@ -133,6 +133,7 @@ def localize(estimands: list[Estimand], options: Mapping[str, Any], data: Inputs
         # A group borrows its levels' effects from the others' rows, so it needs weights of its own.
         if first.varies_by_level or first.changes(given["by"]):
             estimands = _for_each_group(estimands, groups, as_points=False)
+            local = local if first.changes(given["by"]) else replace(local, apart=groups)
         else:
             local = replace(local, by=groups)
     if "along" in given:

@@ -2,8 +2,8 @@
 
 The representer of those fixed effects is known in closed form. With one factor it is the stratified
 estimator's weights, and for the treated it imputes from the untreated rows alone (Borusyak, Jaravel
-and Spiess, 2024). It enters as a direct weight on the outcome, and what is left to learn is the part
-that balances the controls.
+and Spiess, 2024). It enters as a direct weight on the outcome, and what is left to learn is the
+part that balances the controls.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
+from rieszreg.inference.influence import Sampling
+from rieszreg.inference.mixing import Mixing
 from rieszreg.learners.folds import is_nested
 from rieszreg.learners.nuisances import Functional
 from rieszreg.solvers.effects import FixedEffects
@@ -28,7 +30,7 @@ _FEWEST_SPARE = 0.25  # of the degrees of freedom, that the arms' own effects mu
 def moves_between_arms(
     functional: Functional, rows: Rows
 ) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
-    """Yield each piece's coefficients, the rows that it takes from other arms, and its arm's code."""
+    """Yield each piece's coefficients, the rows that it takes from other arms, and its arm."""
     (name,) = functional.moves
     levels = columns.levels(rows[name])
     own = columns.codes(rows[name], levels)
@@ -61,7 +63,7 @@ class ArmEffects:
         return codes.astype(np.int64) * self._arms + (self.arm if arm is None else arm)
 
     def _levels_in(self, arm: int) -> np.ndarray:
-        """Give each row's levels were it in an arm, over (rows, factors), or -1 where it has none."""
+        """Give each row's levels were it in an arm, over (rows, factors), with -1 for none."""
         levels, start = np.empty_like(self.crossed.levels), 0
         for column, (codes, keys) in zip(levels.T, self._keys, strict=True):
             found = keys.get_indexer(self._key(codes, arm))
@@ -100,22 +102,47 @@ class ArmEffects:
         return self.crossed.on_rows(self.crossed.solve(np.reshape(totals, (-1, 1)))[:, 0])
 
     def rearranged(self, functional: Functional, rows: Rows, values: np.ndarray) -> np.ndarray:
-        """Give m(W, f) less the weights times f, for the fixed effects f of values over (repeats,
-        rows). Its sum is zero. In a score, it puts a level's effect in place of the level's noise."""
+        """Give m(W, f) − direct × f, for the fixed effects f of values over (repeats, rows).
+
+        Its sum is zero. In a score, it puts a level's effect in place of the level's mean.
+        """
         assert functional.direct is not None
         fits = np.array([self._fit(line) for line in values])
-        total = -functional.direct(rows) * fits[:, self.crossed.levels].sum(axis=2)
-        for coefficient, _, arm in moves_between_arms(functional, rows):
-            total += coefficient * fits[:, self._levels_in(arm)].sum(axis=2)
-        return total
+        own = fits[:, self.crossed.levels].sum(axis=2)
+        return self._on_levels(functional, rows, fits) - functional.direct(rows) * own
+
+    def _on_levels(self, functional: Functional, rows: Rows, fits: np.ndarray) -> np.ndarray:
+        """Give m(W, f) over (lines, rows), for fixed effects f over (lines, levels)."""
+        moves = moves_between_arms(functional, rows)
+        return np.sum(
+            [c * fits[:, self._levels_in(arm)].sum(axis=2) for c, _, arm in moves], axis=0
+        )
+
+    def mixing(
+        self,
+        functional: Functional,
+        rows: Rows,
+        sampling: Sampling,
+        weight: np.ndarray,
+        residuals: np.ndarray,
+    ) -> Mixing:
+        """Say how these effects mix the rows' scores, each of which holds its level's effect."""
+        response, _, arm = next(moves_between_arms(functional, rows))
+
+        def through_levels(values: np.ndarray) -> np.ndarray:
+            return self._on_levels(functional, rows, np.array([self._fit(v) for v in values]))
+
+        change = 1.0 * (self.arm == arm)
+        return Mixing(
+            self.crossed, sampling, change, response, weight, residuals, None, through_levels
+        )
 
     @property
-    def for_slopes(self) -> FixedEffects:
-        """It gives the fixed effects beside which the controls' slopes are learned. Where the arms'
-        own leave too little variation, as in matched pairs, they are those that the arms share."""
+    def leave_room(self) -> bool:
+        """It tells whether the controls' slopes can be learned beside these effects. If not, as in
+        matched pairs, they are learned beside those that the arms share."""
         n = len(self.arm)
-        has_room = n - self.crossed.count >= _FEWEST_SPARE * (n - self.pooled.count)
-        return self.crossed if has_room else self.pooled
+        return n - self.crossed.count >= _FEWEST_SPARE * (n - self.pooled.count)
 
     def lie_within(self, cluster: np.ndarray) -> bool:
         return is_nested(self.pooled.factors[0], cluster)

@@ -18,7 +18,7 @@ from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import Factor
 from rieszreg.dictionary.grid import Grid
 from rieszreg.exceptions import SizeError
-from rieszreg.functionals.localization import Localization
+from rieszreg.functionals.localization import Groups, Localization
 
 GROUP = internal("textbook group")
 TILT = internal("textbook tilt")
@@ -46,6 +46,10 @@ class TextbookDesign:
     def groups(self) -> int:
         return len(self.localization.group_labels)
 
+    @property
+    def _interacted(self) -> Groups | None:
+        return self.localization.by or self.localization.apart
+
     @cached_property
     def moving(self) -> list[Term]:
         """A written product is kept whole, since its parts would bring lower-order terms along."""
@@ -64,7 +68,7 @@ class TextbookDesign:
 
     @property
     def _controls(self) -> list[Term]:
-        by, features = self.localization.by, self.source.dictionary.features
+        by, features = self._interacted, self.source.dictionary.features
         controls = (term for term in features if term.variables.isdisjoint(self.moves))
         return [term for term in controls if by is None or term.label != by.name]
 
@@ -83,7 +87,7 @@ class TextbookDesign:
     def study(self) -> Study:
         """Give the source's rows, weights and fixed effects, with this dictionary."""
         local, n = self.localization, self.source.sample.n
-        own = {} if local.by is None else {GROUP: local.by.codes}
+        own = {} if self._interacted is None else {GROUP: self._interacted.codes}
         study = with_columns(self.source, own if local.tilt is None else own | {TILT: local.tilt})
         dictionary, effects = self._dictionary(study), study.effects
         count = dictionary.size + (0 if effects is None else effects.count - len(effects.codes))
@@ -93,9 +97,9 @@ class TextbookDesign:
 
     def _dictionary(self, study: Study) -> Dictionary:
         groups = []
-        if self.localization.by is not None:
-            levels, name = pd.RangeIndex(self.groups), frozenset([GROUP])
-            factor = Factor(GROUP, name, (GROUP,), itemgetter(GROUP), self.groups, levels=levels)
+        if self._interacted is not None:
+            levels, name = pd.RangeIndex(len(self._interacted.labels)), frozenset([GROUP])
+            factor = Factor(GROUP, name, (GROUP,), itemgetter(GROUP), len(levels), levels=levels)
             groups.append(Term((factor,)))
         # Tidy columns are better conditioned, and beside a constant they have the same span.
         has_constant = bool(study.dictionary.intercept.any())

@@ -77,6 +77,8 @@ class Mixing:
     weight: np.ndarray
     residuals: np.ndarray  # over (repeats, rows)
     tilt: np.ndarray | None
+    # What else a score gains from changes of the outcome, where the effects do not cancel in it.
+    through_levels: Callable[[np.ndarray], np.ndarray] | None = None
 
     def estimates(
         self, score: Score, basis: np.ndarray, estimate: Callable[[Score], Estimates]
@@ -100,6 +102,8 @@ class Mixing:
         instruments *= averaged(self.residuals) - averaged(slopes) @ changes
         missed = basis * self.response - changes * self.weight
         del changes
+        if self.through_levels is not None:
+            missed -= self.through_levels(basis * (self.change - trend))
         if self.tilt is not None:
             missed *= self.tilt
         whole = replace(score, numerator=score.numerator + slopes @ missed)

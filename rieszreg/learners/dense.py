@@ -25,7 +25,7 @@ class DensePart(NamedTuple):
     surface: bool = False
 
     def programs(self, training: Training, sparse: np.ndarray) -> Iterator[RidgeProgram]:
-        """Yield each fold's program, in which the columns that `sparse` uses have little or no penalty."""
+        """Yield each fold's program, with little or no penalty on the columns that `sparse` uses."""
         dictionary, precision = training.dictionary, np.full(sparse.shape, np.inf)
         for kind, ratio in (dictionary.listed, self.listed), (dictionary.added, self.added):
             if ratio < np.inf:

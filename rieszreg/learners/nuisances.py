@@ -35,7 +35,7 @@ class Functional:
     direct: PerRow | None = None
     scales: Mapping[str, str] = field(default_factory=dict)  # column → expression to expand in
     traced: bool = False  # whether to keep the regression at each piece while it is scored
-    # If so, `direct` is m's representer on the fixed effects, and multiplies Y − f. They then cancel.
+    # If so, `direct` is m's representer on the fixed effects, and multiplies Y − f. They cancel.
     stratifies: bool = False
 
     @classmethod

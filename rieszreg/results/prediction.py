@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from rieszreg.crossfit.fits import CrossFit
 from rieszreg.crossfit.passes import Wanted
 from rieszreg.crossfit.progress import Progress
-from rieszreg.crossfit.splits import learner_seeds
 from rieszreg.crossfit.study import Study
 from rieszreg.crossfit.within import fitter_for
 from rieszreg.data import columns
@@ -83,16 +81,6 @@ class RowEffects:
     def study(self) -> Study:
         return self.pool.members[0].study
 
-    @cached_property
-    def regression(self) -> CrossFit:
-        """A row's effect is predicted from its controls, so the arms share their fixed effects."""
-        own, options = self.pool.members[0]["regression"], self.specification.options
-        if own.study.effects is self.study.effects or self.estimand.arm_effects is None:
-            return own
-        wanted: Wanted = {own.nuisance: []}
-        fitter = fitter_for(self.study, wanted, options.riesz, options.regression, Progress())
-        return fitter.fit(own.splits, learner_seeds(options.seed, len(own.splits)))[own.nuisance]
-
     @property
     def split(self) -> Split:
         """It gives the fit's first split, which any further learning follows."""
@@ -132,7 +120,7 @@ class RowEffects:
         if learner is not None:
             return self._learned_out_of_fold(learner, self.split)
         functional = self.estimand.row_effect()
-        values = self.regression.at_pieces(functional).mean(axis=0)
+        values = self.pool.members[0]["regression"].at_pieces(functional).mean(axis=0)
         self.study.release()
         pieces = functional.form(self.study.sample.gather(functional.columns))
         return np.sum([p.coefficient * v for p, v in zip(pieces, values, strict=True)], axis=0)
@@ -163,7 +151,7 @@ class RowEffects:
             )
         if learner is None:
             functional, dictionary = self.estimand.row_effect(), study.dictionary
-            functions = self.regression.functions
+            functions = self.pool.members[0]["regression"].functions
             sample, reads = self._read(frame, functional)
         else:
             sample, reads = self._read(frame, _AS_IT_IS)
