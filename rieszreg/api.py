@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any, Never
 
 from rieszreg.data.threads import blas_threads
-from rieszreg.estimation.pipeline import after_trimming, estimate
+from rieszreg.estimation.clustering import estimate_clustered
+from rieszreg.estimation.pipeline import after_trimming
 from rieszreg.exceptions import RieszError, SizeError
 from rieszreg.learners.selectors import Balancing, Lava, Selector
 from rieszreg.results.portable import Portable
@@ -51,8 +52,9 @@ class DML(Portable):
             formula: `"outcome ~ functionals | controls"`, and then any `| fixed effects`. It is
                 code, so never pass untrusted text.
             data: A pandas, polars, pyarrow or Dask frame, or a dict of columns.
-            cluster: A column name or an array, or a list of two for two-way clusters. The default
-                is the absorbed units, which `False` turns off.
+            cluster: A column name or an array, or a list of two for two-way clusters. `"a^b"` has
+                a cluster for each pair. In a panel the default is the absorbed column that gives
+                the largest errors, which `False` turns off.
             weights: Sampling weights, as a column name or an array. Their scale does not matter.
             missing: `"drop"` rows with a missing value in a used column, or `"raise"`.
                 `"indicator"` keeps those that lack only controls, with a dummy for each gap.
@@ -99,7 +101,7 @@ class DML(Portable):
         """Cross-fit the regression and the representer."""
         try:
             specification = after_trimming(absorbing(self._specification))
-            return Results(specification, estimate(specification))
+            return Results(*estimate_clustered(specification))
         except MemoryError as error:
             raise SizeError(
                 f"The fit ran out of memory ({error}). Move factors with many levels to a third "

@@ -23,6 +23,10 @@ class DataError(RieszError):
     """A column holds values that the formula cannot use."""
 
 
+class MarkedClustersError(DataError):
+    """The instruments tell the clusters apart, so those cannot measure the noise."""
+
+
 class OverlapError(RieszError):
     """The data do not identify the functional."""
 

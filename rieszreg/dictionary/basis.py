@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -60,10 +60,10 @@ class Term:
     def names(self) -> list[str]:
         return [":".join(parts) for parts in product(*(f.names() for f in self.factors))]
 
-    def matrix(self, rows: Rows) -> np.ndarray:
+    def matrix(self, rows: Rows, centres: Mapping[Factor, np.ndarray] | None = None) -> np.ndarray:
         if len(self.factors) == 1:
             return self.factors[0].matrix(rows)
-        return _row_products([factor.matrix(rows) for factor in self.factors])
+        return _row_products([f.matrix(rows) - (centres or {}).get(f, 0.0) for f in self.factors])
 
     def sparse_matrix(self, rows: Rows, centres: Mapping[Factor, np.ndarray]) -> Matrix:
         widest = max((f for f in self.factors if f.levels is not None), key=lambda f: f.width)
@@ -98,9 +98,17 @@ class Basis:
     """With `tidy`, columns are centred, lose their lower-order parts, and are not repeated.
 
     A lasso depends on how columns are coded: standardized year and year² are nearly one column.
+    `absorbed` names the fixed effects, with a^b for a pair.
     """
 
-    def __init__(self, terms: Iterable[Term], pilot: Rows, tidy: bool, whole: bool) -> None:
+    def __init__(
+        self,
+        terms: Iterable[Term],
+        pilot: Rows,
+        tidy: bool,
+        whole: bool,
+        absorbed: Collection[str] = (),
+    ) -> None:
         self._pilot, self.tidy, self._whole = pilot, tidy, whole
         self._placed: dict[Term, _Placed] = {}
         self._by_variable: dict[str, list[Term]] = defaultdict(list)
@@ -109,6 +117,8 @@ class Basis:
         ordered = sorted(dict.fromkeys(term for term in terms if term.factors), key=Term.order)
         self._sparse = [term for term in ordered if term.is_sparse]
         self._centres = {term: self._centres_in(term) if tidy else {} for term in self._sparse}
+        for term in ordered:
+            self._centres |= self._centred_trend(term, absorbed)
         self.extend([term for term in ordered if not term.is_sparse])
 
     def _centres_in(self, term: Term) -> dict[Factor, np.ndarray]:
@@ -120,6 +130,17 @@ class Basis:
         if any(frozenset(term.factors).difference(part) not in held for part in removed):
             return {}
         return {f: f.matrix(self._pilot).mean(axis=1, keepdims=True) for f in numeric}
+
+    def _centred_trend(
+        self, term: Term, absorbed: Collection[str]
+    ) -> dict[Term, dict[Factor, np.ndarray]]:
+        """Centre the year in a trend for each absorbed level, whose effects keep the span."""
+        numeric = [factor for factor in term.factors if factor.levels is None]
+        levels = frozenset(name for f in term.factors if f not in numeric for name in f.variables)
+        spanned = any(levels <= {name, *name.split("^")} for name in absorbed)
+        if len(numeric) != 1 or not levels or not spanned:
+            return {}
+        return {term: {f: f.matrix(self._pilot).mean(axis=1, keepdims=True) for f in numeric}}
 
     def add_remainders(self) -> None:
         """Where other columns nearly determine one, add what they leave of it."""
@@ -173,7 +194,7 @@ class Basis:
             for term in terms:
                 placed = self._placed[term] = _Placed(term, slice(start, start + term.width))
                 start += term.width
-                self._values[placed.span] = term.matrix(self._pilot)
+                self._values[placed.span] = term.matrix(self._pilot, self._centres.get(term))
                 added.append(placed)
         new = self._values[len(self._values) - more :]
         sizes = np.maximum(new.max(axis=1), -new.min(axis=1))
@@ -319,7 +340,10 @@ class Basis:
         values = np.empty((len(self._live), n))
         values[0] = 1.0
         for placed in self._placed.values():
-            block, raw = values[placed.span], placed.term.matrix(rows)
+            block, raw = (
+                values[placed.span],
+                placed.term.matrix(rows, self._centres.get(placed.term)),
+            )
             if order is None:
                 np.subtract(raw, placed.centre, out=block)
             else:  # the default mode would write through a buffer

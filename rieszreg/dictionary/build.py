@@ -158,7 +158,8 @@ class _Builder:
     def bases(self, moving: list[Term], static: list[Term]) -> tuple[Basis, Basis]:
         whole = self.maker.sample.n == columns.length(self.pilot)
         basis = partial(Basis, pilot=self.pilot, tidy=self.tidy, whole=whole)
-        return basis(moving), basis(static)
+        effects = self.layout.structure.effects
+        return basis(moving), basis(static, absorbed=effects.names if effects else ())
 
     def as_written(self, outcome: np.ndarray) -> Dictionary:
         written = self.written()

@@ -110,10 +110,13 @@ def _sources(static: Basis, maker: FactorMaker) -> list[_Source]:
 
 
 def trending_units(static: Basis, effects: FixedEffects | None) -> set[str]:
-    """Name the absorbed factors whose many levels each have a slope, as in C(state):year."""
+    """Name the absorbed factors whose levels each have a slope, as in C(state):year. One with few
+    levels that the dictionary also holds alone is an ordinary control."""
     products = (term for term in static.terms if len(term.factors) > 1)
     factors = (f for term in products for f in term.factors if f.levels is not None)
-    names = {name for f in factors if f.width >= MIN_DEFAULT_CLUSTERS for name in f.variables}
+    alone = {term.variables for term in static.terms if len(term.factors) == 1}
+    own = (f for f in factors if f.width >= MIN_DEFAULT_CLUSTERS or f.variables not in alone)
+    names = {name for factor in own for name in factor.variables}
     return set() if effects is None else names.intersection(effects.names)
 
 

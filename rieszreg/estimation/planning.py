@@ -27,8 +27,8 @@ from rieszreg.functionals.estimand import Estimand
 from rieszreg.functionals.inputs import Arms
 from rieszreg.inference.influence import Sampling
 from rieszreg.learners.nuisances import Functional, Regression
-from rieszreg.limits import MAX_NUMERIC_ARMS, MIN_ROWS
-from rieszreg.solvers.effects import FixedEffects
+from rieszreg.limits import MAX_NUMERIC_ARMS, MIN_DEFAULT_CLUSTERS, MIN_ROWS
+from rieszreg.solvers.effects import FixedEffects, in_fixed_order
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.specification import WEIGHT, Specification
 
@@ -79,8 +79,10 @@ def plan_study(
     scales = {n: Expression(t, formula.scope) for f in functionals for n, t in f.scales.items()}
     amounts = [name for name in treatments if name not in arms]
     # A unit's rows mirror each other once its mean is out, so none may train for another.
-    units = [specification.fixed_effects[name] for name in specification.units]
-    clusters = [c if rows is None else pd.factorize(c[rows])[0] for c in sampling.clusters or units]
+    panel = None if specification.clusters else specification.panel
+    kinds = sampling.clusters if panel is None else [specification.codes(panel)]
+    clusters = [kinds[i] for i in in_fixed_order(kinds)]
+    clusters = [c if rows is None else pd.factorize(c[rows])[0] for c in clusters]
     layout = Layout(
         terms,
         formula.controls.intercept,
@@ -99,7 +101,12 @@ def plan_study(
     maker = FactorMaker(sample, pilot, positions)
     dictionary = build_dictionary(layout, maker, np.array([pilot[name] for name in outcomes]))
 
-    given_folds = bool(options.has_given_folds and units and not specification.clusters)
+    given_folds = options.has_given_folds and panel is not None
+    if effects is not None and specification.panel is not None:
+        for codes in effects.codes:  # a unit's own trend is a fixed effect, whatever the clusters
+            if codes.max() + 1 >= MIN_DEFAULT_CLUSTERS:
+                slopes = cluster_slopes(dictionary, pilot, codes[positions])
+                dictionary = dictionary.alone(slopes).freeing(slopes)
     whole, strata = [], by_codes[::-1]
     for cluster in clusters:
         own, told_apart = cluster[positions], False

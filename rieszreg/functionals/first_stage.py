@@ -9,7 +9,7 @@ import numpy as np
 
 from rieszreg.crossfit.partialling import net_of_controls
 from rieszreg.crossfit.study import Study
-from rieszreg.exceptions import DataError, OverlapError, listing
+from rieszreg.exceptions import DataError, MarkedClustersError, OverlapError, listing
 from rieszreg.functionals.definition import Definition
 from rieszreg.functionals.instruments import Instrument, width_of
 from rieszreg.functionals.partially_linear import TREATMENT
@@ -136,7 +136,7 @@ def _check_clusters(combination: Combination, sampling: Sampling, where: str) ->
     shares = combination.own_shares() if combination.rank > 1 else []
     for share, (name, _) in zip(shares, sampling.cluster_columns, strict=False):
         if share > _OWN_SHARE:
-            raise DataError(
+            raise MarkedClustersError(
                 f"{where} is not identified with clusters of {name.strip('()')}: each "
                 "instrument varies in one cluster only, or marks it, so its effect cannot be "
                 "told from that cluster's own noise. Cluster at the level at which the "

@@ -103,8 +103,9 @@ class TextbookDesign:
             groups.append(Term((factor,)))
         # Tidy columns are better conditioned, and beside a constant they have the same span.
         has_constant = bool(study.dictionary.intercept.any())
+        absorbed = study.effects.names if study.effects else ()
         moving, static = (
-            Basis(terms, study.pilot_rows, tidy=has_constant, whole=study.fits_in_pilot)
+            Basis(terms, study.pilot_rows, has_constant, study.fits_in_pilot, absorbed)
             for terms in (self.moving, self._controls + groups)
         )
         grid = Grid(moving, static)

@@ -9,10 +9,16 @@ import numpy as np
 
 from rieszreg.data.columns import numbers
 from rieszreg.dictionary.basis import Term
-from rieszreg.dictionary.matrices import centred, dense, directions, observations, takes_many_values
+from rieszreg.dictionary.matrices import (
+    centred,
+    dense,
+    directions,
+    observations,
+    pseudo_inverse,
+    takes_many_values,
+)
 from rieszreg.overlap.controls import PilotControls
 from rieszreg.overlap.propensity import MOST_COLUMNS, largest, relatedness, some_rows
-from rieszreg.solvers.gram import least_squares
 from rieszreg.solvers.screening import rough_coefficients
 
 LEAST_VARIANCE = 1e-3  # the share of the treatment's variance that the controls must leave
@@ -74,7 +80,8 @@ def _additive(controls: PilotControls, amount: np.ndarray) -> Cause | None:
         return None
     values = centred(static[columns])
     if len(columns) + _SPARE_ROWS < len(rows):
-        slopes = least_squares(values @ values.T, values @ amount, np.ones(len(columns), bool))
+        # In a balanced design the moments are rounding alone, which an exact solver would refuse.
+        slopes = pseudo_inverse(values @ values.T, 1e-12) @ (values @ amount)
     else:
         (slopes,) = rough_coefficients(values, amount[None])
     left = _variance_left(amount - slopes @ values, 1 + int(np.count_nonzero(slopes)))

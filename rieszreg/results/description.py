@@ -96,6 +96,8 @@ def describe(specification: Specification, pools: list[Pool]) -> Description:
         pairs = zip(counts, sampling.cluster_columns, strict=True)
         facts["Clusters"] = ", ".join(f"{count} ({name.strip('()')})" for count, (name, _) in pairs)
         table_facts["Clusters"] = " and ".join(counts)
+    if len(specification.candidates) > 1:
+        facts["Also tried as clusters"] = ", ".join(specification.candidates[1:])
     effects = specification.fixed_effects
     if effects:
         counted = (f"{name} ({codes.max() + 1:,})" for name, codes in effects.items())
@@ -134,15 +136,8 @@ def describe(specification: Specification, pools: list[Pool]) -> Description:
             f"arm is at least {options.trim:g}. That leaves out {lost:,} rows "
             f"({lost / (lost + sampling.n):.1%}). Standard errors take the rows kept as given."
         )
-    if effects and not sampling.clusters and specification.panel and not specification.unclustered:
-        notes.append(
-            Note.of(
-                "Errors are not clustered, since ",
-                VariableName(specification.panel),
-                " has too few levels.",
-                Advice(" Name the units with cluster=."),
-            )
-        )
+    if effects and not sampling.clusters and not specification.unclustered:
+        notes += _why_unclustered(specification)
     if len(studies[0].clusters) < len(sampling.clusters) and not options.has_given_folds:
         notes.append(
             "The controls hold cluster dummies, so folds split rows inside those clusters."
@@ -164,6 +159,18 @@ def describe(specification: Specification, pools: list[Pool]) -> Description:
         dummies,
         several,
     )
+
+
+def _why_unclustered(specification: Specification) -> list[str]:
+    if specification.panel is None and not specification.formula.absorbed:
+        return []
+    reason = "have too few levels" if specification.panel is None else "do not look like units"
+    return [
+        Note.of(
+            f"Errors are not clustered, since the absorbed factors {reason}.",
+            Advice(" If rows were sampled or treated in groups, name those with cluster=."),
+        )
+    ]
 
 
 def lacking_outcomes(specification: Specification) -> list[str]:

@@ -175,11 +175,8 @@ def _without(names: Sequence[str], specification: Specification) -> Specificatio
         if name not in known:
             raise RieszError(f"{name!r} is not a control. {suggest(str(name), sorted(known))}")
     # The shorter fit keeps the clusters, and so the folds.
-    clusters = specification.clusters or (() if specification.unclustered else specification.units)
     absorbed = tuple(name for name in specification.absorbed if name not in names)
-    panel = None if specification.panel in names else specification.panel
-    shorter = replace(specification, formula=formula.without(names))
-    return replace(shorter, clusters=clusters, absorbed=absorbed, panel=panel)
+    return replace(specification, formula=formula.without(names), absorbed=absorbed)
 
 
 def _listed(value: Any) -> list[Any]:

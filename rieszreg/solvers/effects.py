@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, cmp_to_key
 from itertools import accumulate, product
 from typing import Any
 
@@ -19,6 +19,17 @@ _DENSE = 4  # entries for each row
 _NULL = 1e-11
 _TOLERANCE = 1e-11
 _MOST_STEPS = 20_000
+
+
+def in_fixed_order(factors: Sequence[np.ndarray]) -> list[int]:
+    """Order some sets of codes by their values alone, with the finest first."""
+
+    def precedes(i: int, j: int) -> int:
+        a, b = factors[i], factors[j]
+        row = (a != b).argmax()
+        return int(b.max() - a.max()) or int(a[row] - b[row])
+
+    return sorted(range(len(factors)), key=cmp_to_key(precedes))
 
 
 def numbered_on(codes: Sequence[np.ndarray]) -> np.ndarray:
@@ -65,7 +76,7 @@ class FixedEffects:
     @cached_property
     def factors(self) -> list[np.ndarray]:
         """The codes in the order in which levels are numbered: the finest factor comes first."""
-        return sorted(self.codes, key=np.max, reverse=True)
+        return [self.codes[i] for i in in_fixed_order(self.codes)]
 
     @cached_property
     def levels(self) -> np.ndarray:

@@ -16,8 +16,10 @@ from rieszreg.formula.expression import Expression
 from rieszreg.learners.folds import combine
 from rieszreg.learners.selectors import Selector
 from rieszreg.limits import MIN_DEFAULT_CLUSTERS, MIN_ROWS, SMALL_LEVEL
+from rieszreg.specification.differences import with_own_slopes
 from rieszreg.specification.formula import NAMED_LIKE_ID
 from rieszreg.specification.specification import Specification
+from rieszreg.specification.units import label_of, repeats_evenly, with_units
 
 _MANY_LEVELS = 20
 _MANY_CELLS = 100  # of crossed factors
@@ -27,10 +29,6 @@ _IDENTIFYING = 0.6  # levels for each row; a panel of two periods has half as ma
 _FIRST_LOOK = 1_000  # rows
 _ROWS_OF_AN_ARM = 200
 _MOST_MARKERS = 4
-_YEARS = (1800, 2100)
-_NAMED_LIKE_TIME = re.compile(
-    r"(?i)(?<![a-z])(t|time|date|period|wave|year|yr|quarter|qtr|month|week|day)(?![a-z])"
-)
 _AS_FACTOR = re.compile(r"(?:C|factor)\((\w+)(?:,(?!.*levels *=).*)?\)")
 
 Term = tuple[str, ...]
@@ -40,17 +38,14 @@ def with_factors(
     sample: Sample, factors: Sequence[Sequence[Expression]]
 ) -> tuple[Sample, tuple[str, ...]]:
     """Give each factor a column, with a level for each combination of its parts, and name it."""
-    labels = []
     for parts in factors:
-        label = "^".join(part.label for part in parts)
-        labels.append(label)
-        values = [part.values(sample.gather(part.variables), sample.n) for part in parts]
+        label = label_of(parts)
+        values = {p.label: p.values(sample.gather(p.variables), sample.n) for p in parts}
+        sample = sample.assign({p.label: values[p.label] for p in parts if not p.plain})
         if len(parts) > 1:
-            codes = [columns.identifier_codes(each, label) for each in values]
+            codes = [columns.identifier_codes(each, label) for each in values.values()]
             sample = sample.assign({label: combine(codes, sample.n)})
-        elif not parts[0].plain:
-            sample = sample.assign({label: values[0]})
-    return sample, tuple(dict.fromkeys(labels))
+    return sample, tuple(dict.fromkeys(map(label_of, factors)))
 
 
 def without_singletons(specification: Specification) -> Specification:
@@ -115,35 +110,13 @@ def _check_trends_are_of_factors(specification: Specification) -> None:
         if len(term) != 2 or len(set(names).intersection(specification.absorbed)) != 2:
             continue
         if not any(columns.is_labels(sample.column(name)) for name in names):
-            unit, time = sorted(names, key=lambda name: _is_time(sample, name))
+            time, unit = sorted(names, key=lambda name: specification.codes(name).max())
             raise FormulaError(
                 f"{unit!r} and {time!r} are fixed effects, but {unit}:{time} would multiply their "
                 f"codes. For a trend in each {unit}, write C({unit}):{time}. For an effect of each "
                 f"pair, write {unit}^{time} in the third part, and for the product, "
                 f"I({unit} * {time})."
             )
-
-
-def _is_time(sample: Sample, name: str) -> bool:
-    """Tell whether a factor holds periods, by its name, its type or a range of years."""
-    if _NAMED_LIKE_TIME.search(name):
-        return True
-    levels = columns.levels(sample.column(name))
-    if levels.dtype.kind in "iuf":
-        return bool(_YEARS[0] <= levels.min() and levels.max() <= _YEARS[1])
-    return levels.dtype.kind in "Mm"
-
-
-def _units_among(sample: Sample, factors: Sequence[str]) -> str:
-    """Choose the factor to cluster by: the first with enough levels that does not hold periods.
-
-    Shocks and treatments last over time, so clusters of periods leave errors far too small.
-    """
-    for name in factors if len(factors) > 1 else ():
-        levels = columns.identifier_codes(sample.column(name), name).max() + 1
-        if levels >= MIN_DEFAULT_CLUSTERS and not _is_time(sample, name):
-            return name
-    return factors[0]
 
 
 def _names_units(sample: Sample, name: str, others: Sequence[str]) -> bool:
@@ -156,7 +129,7 @@ def _names_units(sample: Sample, name: str, others: Sequence[str]) -> bool:
     sizes = np.bincount(codes)
     if len(sizes) < _MANY_LEVELS or not 1 / _IDENTIFYING < sizes.mean() < SMALL_LEVEL:
         return False
-    if sizes.var() < (sizes.mean() - 1) / 2:
+    if repeats_evenly(sizes):
         return True
     periods = (columns.identifier_codes(sample.column(other), other) for other in others)
     few = (each for each in periods if each.max() < 2 * sizes.max())
@@ -267,61 +240,69 @@ def _markers(specification: Specification, name: str) -> dict[Term, list[Express
 def _two_way(
     specification: Specification, terms: dict[Term, list[Expression]], absorbed: Sequence[Term]
 ) -> dict[Term, list[Expression]]:
-    """Find two factors that fix a partialled-out treatment together, as states and years fix a law.
+    """Find the pairs of factors that fix a treatment together, as states and years fix a law.
 
-    Only their sum can be held fixed, so they must not interact. The finer comes first.
+    Only their sum can be held fixed, so they must not interact. The finest factor comes first.
     """
     sample = specification.sample
-    estimands = [e for call in specification.estimands() for e in call]
-    partialled = [
-        e.excluded[0] for e in estimands if e.excluded and not e.moves and e.takes_fixed_effects
-    ]
+    found: dict[Term, list[Expression]] = {}
+    estimands = [e for call in specification.estimands() for e in call if e.takes_fixed_effects]
+    partialled = [e.excluded[0] for e in estimands if e.excluded and not e.moves]
+    moved = [name for e in estimands for name in e.moves if name not in e.columns]
     head = sample.subset(np.arange(min(sample.n, _FIRST_LOOK)))
-    for name in dict.fromkeys(partialled):
-        known = terms | _markers(specification, name)
+    written = {(name,): [Expression.column(name)] for name in specification.absorbed}
+    for name in dict.fromkeys([*partialled, *moved]):
+        listed = terms | _markers(specification, name) if name in partialled else terms
+        known = written | listed
         for pair in combinations([t for t in known if len(t) == 1 and t not in absorbed], 2):
             factors = [known[term][0] for term in pair]
-            together = _determine(head, factors, name) and _determine(sample, factors, name)
-            if together and not any(_determine(sample, [factor], name) for factor in factors):
-                finer = sorted(pair, key=lambda term: -len(_level_sizes(sample, known[term])))
-                return {term: known[term] for term in finer}
-    return {}
+            if listed.keys().isdisjoint(pair) or not _determine(head, factors, name):
+                continue
+            alone = (_determine(sample, [factor], name) for factor in factors)
+            if _determine(sample, factors, name) and not any(alone):
+                levels = max(len(_level_sizes(sample, [factor])) for factor in factors)
+                # An effect that varies with the controls needs overlap, unless they are a panel's.
+                if name in partialled or levels >= MIN_DEFAULT_CLUSTERS:
+                    found |= {term: listed[term] for term in pair if term in listed}
+    return dict(sorted(found.items(), key=lambda item: -len(_level_sizes(sample, item[1]))))
 
 
-def _absorbing_controls(specification: Specification) -> Specification:
+def _absorbing_controls(
+    specification: Specification,
+) -> tuple[Specification, list[list[Expression]], bool]:
     """Absorb the crowded factors among the controls, and with them any other plain factor.
 
     Those with large levels stay in the dictionary too, so that an effect may vary with them.
+    Give also the factors, and whether any has small levels.
     """
     formula = specification.formula
     if specification.options.dictionary == "as_written":
-        return specification
+        return specification, [], False
     terms = _factor_terms(specification)
     small, large = _crowded(specification, terms)
     two_way = _two_way(specification, terms, small)
     terms, small = terms | two_way, [*small, *two_way]
     if not small and not large:
-        return specification
+        return specification, [], False
     estimands = [estimand for call in specification.estimands() for estimand in call]
     moved = {name for estimand in estimands for name in estimand.moves}
     chosen = dict.fromkeys([*small, *large, *(term for term in terms if len(term) == 1)])
     if not all(estimand.takes_fixed_effects for estimand in estimands) or moved.intersection(
         formula.variables_of(chosen)
     ):
-        return specification
+        return specification, [], False
     sample, labels = with_factors(specification.sample, [terms[term] for term in chosen])
     # The dictionary centres a factor's products on its dummies, so it needs those beside them.
     others = [set(term) for term in formula.controls.terms if term not in chosen]
     gone = [t for t in (small if moved else small + large) if not any(set(t) < o for o in others)]
     left = {term: kept for term, kept in formula.controls.terms.items() if term not in gone}
-    candidates = [*specification.absorbed, *labels[: len({*small, *large})]]
-    return replace(
+    specification = replace(
         specification,
         formula=replace(formula, controls=replace(formula.controls, terms=left)),
         sample=sample,
         absorbed=tuple(dict.fromkeys([*specification.absorbed, *labels])),
-        panel=_units_among(sample, candidates) if small or specification.absorbed else None,
     )
+    return specification, [terms[term] for term in chosen], bool(small)
 
 
 def absorbing(specification: Specification) -> Specification:
@@ -329,9 +310,12 @@ def absorbing(specification: Specification) -> Specification:
     _check_ids_are_not_numbers(specification)
     if specification.absorbed:
         _check_trends_are_of_factors(specification)
-        units = _units_among(specification.sample, specification.absorbed)
-        specification = replace(specification, panel=units)
         for call in specification.estimands():
             for estimand in call:
                 estimand.check_takes_fixed_effects(specification.sample)
-    return without_singletons(_absorbing_controls(specification))
+    given = specification.formula.controls.terms
+    specification, listed, has_small_levels = _absorbing_controls(specification)
+    if not specification.absorbed:
+        return specification
+    specification = with_own_slopes(without_singletons(specification), given)
+    return with_units(specification, listed, has_small_levels)

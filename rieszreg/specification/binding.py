@@ -65,6 +65,7 @@ class _Columns:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.outside: Rows = {}
+        self.crossed: dict[str, list[str]] = {}  # the columns of each cluster written as a^b
 
     def option(self, option: str, value: Any) -> str:
         """Name the column behind weights=, cluster= or folds=."""
@@ -91,7 +92,14 @@ class _Columns:
         if len(kinds) > 2:
             raise RieszError(f"cluster= takes one or two variables, not {len(kinds)}.")
         names = ["cluster"] if len(kinds) == 1 else ["cluster 1", "cluster 2"]
-        return tuple(dict.fromkeys(map(self.option, names, kinds)))
+        return tuple(dict.fromkeys(map(self._cluster, names, kinds)))
+
+    def _cluster(self, option: str, value: Any) -> str:
+        if not isinstance(value, str) or value in self.source.names or "^" not in value:
+            return self.option(option, value)
+        parts = [self.option(option, part.strip()) for part in value.split("^")]
+        self.crossed["^".join(parts)] = parts
+        return "^".join(parts)
 
     def scope(self, text: str, context: Mapping[str, Any], caller: Mapping[str, Any]) -> Scope:
         """Only the formula's names are kept. An array with a value a row counts as a column."""
@@ -186,7 +194,8 @@ def bind(
     weights = None if weights is None else binder.option("weights", weights)
     if options.has_given_folds:
         options = replace(options, folds=binder.option("folds", options.folds), repeats=1)
-    in_options = [name for name in (*clusters, weights, options.folds) if isinstance(name, str)]
+    parts = [part for name in clusters for part in binder.crossed.get(name, [name])]
+    in_options = [name for name in (*parts, weights, options.folds) if isinstance(name, str)]
     taken = {*in_options, *source.index_names}
     spare = [name for name in source.names if name not in taken]
     formula = BoundFormula.of(on_one_line(text), parsed, scope, spare, options.max_columns)
@@ -213,6 +222,9 @@ def bind(
     formula, derived = with_derived_columns(formula)
     sample = with_values(sample.assign(values_of), derived)
     sample = with_values(sample, [e for call in formula.calls for e in call.variable_options])
+    sample, _ = with_factors(
+        sample, [[*map(Expression.column, p)] for p in binder.crossed.values()]
+    )
     sample, absorbed = with_factors(sample, formula.absorbed)
     specification = Specification(formula, options, sample, weights, clusters, dropped, events)
     return replace(specification, absorbed=absorbed, unclustered=cluster is False)

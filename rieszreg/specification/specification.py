@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from rieszreg.data import columns
+from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
 from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.functionals.definition import OUTCOME, outcome_column
@@ -18,7 +19,6 @@ from rieszreg.functionals.options import localize
 from rieszreg.inference.influence import Sampling
 from rieszreg.learners.folds import is_nested
 from rieszreg.learners.selectors import Selector
-from rieszreg.limits import MIN_DEFAULT_CLUSTERS
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.options import Options
 
@@ -37,21 +37,18 @@ class Specification:
     dropped: dict[str, int]  # why rows were left out, and how many
     events: dict[str, str]  # for each outcome, the label that counts as 1 if it has two labels
     absorbed: tuple[str, ...] = ()  # the column of each fixed effect
-    panel: str | None = None  # the one of them whose levels are the units
+    panel: str | None = None  # the absorbed column whose levels the folds keep whole
+    candidates: tuple[str, ...] = ()  # to cluster by unasked; the first is in use
     unclustered: bool = False  # whether the user turned default clustering off
 
     @cached_property
     def fixed_effects(self) -> dict[str, np.ndarray]:
         """It gives each fixed effect's codes."""
-        named = self.sample.gather(self.absorbed).items()
-        return {name: columns.identifier_codes(values, name) for name, values in named}
+        self.sample.gather(self.absorbed)  # in one pass over the partitions
+        return {name: self.codes(name) for name in self.absorbed}
 
-    @property
-    def units(self) -> tuple[str, ...]:
-        """It names the panel's factor, where that has enough levels to cluster by."""
-        if self.panel is None or self.fixed_effects[self.panel].max() + 1 < MIN_DEFAULT_CLUSTERS:
-            return ()
-        return (self.panel,)
+    def codes(self, name: str) -> np.ndarray:
+        return columns.identifier_codes(self.sample.column(name), name)
 
     @property
     def outcomes(self) -> dict[str, str]:
@@ -80,6 +77,15 @@ class Specification:
                 ]
                 copies.append([estimand.for_outcome(self.sample) for estimand in named])
         return copies
+
+    def treatments(self) -> Rows:
+        """Give the columns that the estimands move or partial out, over all rows."""
+        found: Rows = {}
+        for e in (estimand for call in self.estimands() for estimand in call):
+            names = [*e.moves, *e.excluded]
+            found |= self.sample.gather(name for name in names if name not in e.columns)
+            found |= {name: e.columns[name] for name in names if name in e.columns}
+        return found
 
     def _calls(self) -> list[list[Estimand]]:
         formula, calls = self.formula, []
@@ -112,7 +118,7 @@ class Specification:
     def sampling(self, estimands: Sequence[Estimand]) -> Sampling:
         """Say how the rows were drawn. Those of one unit of an estimand are never independent."""
         units = list(dict.fromkeys(filter(None, (estimand.cluster for estimand in estimands))))
-        defaults = [*(e.default_cluster for e in estimands if e.default_cluster), *self.units]
+        defaults = [*(e.default_cluster for e in estimands if e.default_cluster), *self.candidates]
         names = self.clusters or tuple((units or ([] if self.unclustered else defaults))[:1])
         clusters = tuple(map(self._cluster_codes, names))
         for unit in units:
@@ -137,7 +143,7 @@ class Specification:
         return 1 + sum(spanning) if self.absorbed else 0
 
     def _cluster_codes(self, name: str) -> np.ndarray:
-        codes = columns.identifier_codes(self.sample.column(name), name)
+        codes = self.codes(name)
         if not codes.any():
             raise DataError(
                 f"{name!r} puts every row in one cluster, which leaves no way to measure noise. "

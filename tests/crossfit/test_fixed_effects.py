@@ -45,8 +45,12 @@ def assert_same_as(result, peer):
 @pytest.mark.parametrize("effects", ["unit", "unit + year", "unit + state^year + shop"])
 def test_plr_is_pyfixests_within_estimate(effects, data, weights):
     result = dml(f"y ~ plr(t) | 1 | {effects}", data, weights=weights, seed=len(effects))
-    peer = pyfixest.feols(f"y ~ t | {effects}", data, weights=weights, vcov={"CRV1": "unit"})
-    assert_same_as(result, peer)
+    peers = [
+        pyfixest.feols(f"y ~ t | {effects}", data, weights=weights, vcov={"CRV1": name})
+        for name in ("unit", "state")
+        if name in effects
+    ]
+    assert_same_as(result, max(peers, key=lambda peer: peer.se().item()))
 
 
 @pytest.mark.parametrize(("cluster", "vcov"), [(False, "hetero"), ("state", {"CRV1": "state"})])

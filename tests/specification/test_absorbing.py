@@ -36,7 +36,7 @@ def test_singletons_are_dropped_until_none_is_left():
     assert "Dropped, singletons: 3" in text_of(result)
 
 
-def test_the_first_factor_clusters_where_it_has_enough_levels():
+def test_a_factor_clusters_where_it_has_enough_levels():
     assert dml("y ~ plr(t) | 1 | unit + year", PANEL).table_facts["Clusters"] == "100"
     assert "Errors are not clustered" in text_of(dml("y ~ plr(t) | 1 | year", PANEL))
     assert dml("y ~ plr(t) | 1 | unit", PANEL, cluster=False).cov_type == "robust"
@@ -85,7 +85,9 @@ def test_states_and_years_that_fix_a_law_give_the_two_way_regression(states, yea
     result = dml("y ~ plr(d) | C(year) + C(unit)", data)
     peer = smf.ols("y ~ d + C(year) + C(unit)", data).fit()
     assert result.params.item() == pytest.approx(peer.params["d"])
-    assert result.table_facts["Clusters"] == str(states)
+    many = [name for name in ("unit", "year") if data[name].nunique() >= 10]
+    each = [dml("y ~ plr(d) | 1 | unit + year", data, cluster=name).bse.item() for name in many]
+    assert result.bse.item() == pytest.approx(max(each))
 
 
 def test_states_beside_their_counties_change_nothing():
