@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -31,6 +31,7 @@ class CrossFit:
     # Each balancing α̂, plus the weight that this regression puts on the outcomes to correct it.
     effective: dict[Functional, CrossFit] = field(default_factory=dict)
     by_arm: CrossFit | None = None  # the same regression, with each arm's own fixed effects
+    held_out: CrossFit | None = None  # see `second_stage.cross_fitted`
     _elsewhere: dict[Functional, list[np.ndarray]] = field(default_factory=dict)
 
     @property
@@ -61,6 +62,13 @@ class CrossFit:
     @property
     def mean_offsets(self) -> np.ndarray | float:
         return 0.0 if self.offsets is None else self.offsets.mean(axis=0)
+
+    def without_offsets(self) -> CrossFit:
+        return (
+            self
+            if self.offsets is None
+            else replace(self, values=self.values - self.offsets, offsets=None)
+        )
 
     def predict(self, sample: Sample, changes: Changes | None = None) -> np.ndarray:
         """Score new rows with every fitted function, over (repeats, folds, rows).

@@ -8,8 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rieszreg.crossfit.fits import CrossFit
+from rieszreg.crossfit.progress import Progress
+from rieszreg.crossfit.within import fitter_for
 from rieszreg.data.columns import level_codes
+from rieszreg.learners.folds import Split
 from rieszreg.learners.nuisances import Changes
+from rieszreg.learners.selectors import Lasso
 
 _REACH = 6.0  # standard deviations of α̂, past which the second stage stops bending
 
@@ -32,6 +36,20 @@ def arm_codes(representer: CrossFit, changes: Changes) -> np.ndarray:
             own = level_codes(changes[name], levels) if name in changes else study.arm_codes[name]
             code = code * len(levels) + own
     return code
+
+
+def cross_fitted(representer: CrossFit, splits: list[Split]) -> CrossFit:
+    """Give a representer that is held out, from which to estimate E[α²].
+
+    Balancing weights are larger than α by what it takes to undo the sample's chance imbalances.
+    """
+    if representer.splits[0].count > 1 or splits[0].count == 1:
+        return representer
+    if representer.held_out is None:
+        nuisance = representer.nuisance
+        fitter = fitter_for(representer.study, {nuisance: []}, Lasso(), Lasso(), Progress())
+        representer.held_out = fitter.fit(splits, [0] * len(splits))[nuisance]
+    return representer.held_out
 
 
 class SecondStage:

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.dictionary.additions import choose_bends, leftover_precision
@@ -17,7 +18,7 @@ from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import Factor, FactorMaker, bend
 from rieszreg.dictionary.grid import Grid
 from rieszreg.dictionary.learned import RowStructure, Targets, learn_terms
-from rieszreg.dictionary.matrices import takes_many_values
+from rieszreg.dictionary.matrices import one_hot, takes_many_values
 from rieszreg.dictionary.powers import stored_powers
 from rieszreg.dictionary.tails import Tails, excess_terms, find_tails, tail_dummies, unclipped
 from rieszreg.exceptions import FormulaError, listing
@@ -30,7 +31,7 @@ STYLES = ("auto", "additive", "linear", "as_written")
 CONTROL_KNOTS = 5
 TREATMENT_KNOTS = 7
 GROUP_SLOPES = 300
-ROWS_PER_LISTED = 3  # with fewer, least squares on the listed controls costs too much precision
+ROWS_PER_LISTED = 4  # with fewer, least squares on the listed controls costs too much precision
 ONE = Term()
 
 
@@ -50,7 +51,6 @@ class Layout:
     outcomes: tuple[str, ...] = ()
     structure: RowStructure = field(default_factory=RowStructure)
     confounded: bool = True  # whether the controls must account for the treatments too
-    balanced: bool = False  # whether the representer balances the sample
 
     @cached_property
     def treatments(self) -> frozenset[str]:
@@ -78,13 +78,23 @@ class _Builder:
         given: dict[str, Expression | None] = dict.fromkeys(map(unbent, factors_of(layout.terms)))
         given |= {expression.text: expression for expression in joined}
         texts = {self.factor(text, expression): text for text, expression in given.items()}
-        numeric = [
-            f
+        numeric = {
+            f: self._source_of(f)
             for f in texts
-            if f and f.levels is None and f.width == 1 and f.variables.isdisjoint(layout.treatments)
-        ]
-        self.tails = find_tails(numeric, self.maker.sample, self.pilot)
+            if f and f.levels is None and f.variables.isdisjoint(layout.treatments)
+        }
+        sources = {factor: source for factor, source in numeric.items() if source is not None}
+        self.tails = find_tails(sources, self.maker.sample, self.pilot)
         self._factors |= {texts[tails.raw]: clipped for clipped, tails in self.tails.items()}
+
+    def _source_of(self, factor: Factor) -> Factor | None:
+        """Give the one column whose tails are a factor's: its own, or the variable of a basis."""
+        if factor.width == 1:
+            return factor
+        name, *others = factor.reads
+        if others or factor.pinned or columns.is_labels(self.pilot[name]):
+            return None
+        return self.maker.make(Expression.column(name))
 
     def factor(self, text: str, expression: Expression | None = None) -> Factor | None:
         """The factor for a text, made once. None for the bend of one that cannot bend."""
@@ -187,14 +197,25 @@ class _Builder:
         self, static: Basis, listed: list[Term], moving: Basis, mains: list[Term], y: np.ndarray
     ) -> float:
         """Give `Dictionary.listed_precision`, from the outcomes on the pilot."""
-        effects = self.layout.structure.effects
-        rows = self.maker.sample.n - (0 if effects is None else effects.count)
-        if ROWS_PER_LISTED * sum(term.width for term in listed) <= rows:
+        structure, n, positions = self.layout.structure, self.maker.sample.n, self.maker.positions
+        effects = structure.effects
+        rows = n - (0 if effects is None else effects.count)
+        count = sum(term.width for term in listed)
+        few = [c[positions] for c in structure.clusters if ROWS_PER_LISTED * count > c.max() + 1]
+        if ROWS_PER_LISTED * count <= rows and (effects is not None or not few):
             return 0.0
         values = [static.pilot_values_of(listed), moving.pilot_values_of(mains), y]
         if effects is not None:
-            values = list(map(effects.on(self.maker.positions).within, values))
-        return leftover_precision(*values)
+            values = list(map(effects.on(positions).within, values))
+        if ROWS_PER_LISTED * count > rows:
+            return leftover_precision(*values)
+        for cluster in few:  # a control that is constant within them has one row a cluster
+            members = one_hot(pd.factorize(cluster)[0], len(np.unique(cluster)))
+            controls, *others = (each @ members.T / members.sum(axis=1) for each in values)
+            between = np.isclose(controls @ members, values[0], 1e-6, 0).mean(axis=1) > 0.99
+            if ROWS_PER_LISTED * between.sum() > members.shape[0]:
+                return leftover_precision(controls[between], *others) * n / members.shape[0]
+        return 0.0
 
     def expanded(self, outcome: np.ndarray) -> Dictionary:
         layout = self.layout
@@ -217,17 +238,15 @@ class _Builder:
             *excess_terms(listed, self.tails),
             *map(self._with_one_dummy, tail_dummies(self.tails)),
         ]
-        controls += tails
         self.check_size(
             sum(term.width for term in controls) * (1 + sum(main.width for main in mains))
             + sum(a.width * b.width for a, b in products if a.factors and a not in mains),
             [*controls, *(a for a, _ in products)],
         )
-        moving, static = self.bases([a for a, _ in products], controls)
+        moving, static = self.bases([a for a, _ in products], controls + tails)
         bent = self.add_bends(static, moving, mains, outcome) if layout.style != "linear" else 0
         precision = self.listed_precision(static, listed, moving, mains, outcome)
-        if precision or not layout.balanced:
-            static.add_remainders()
+        static.add_remainders()
         learned = []
         if layout.style == "auto":
             targets = Targets(layout.outcomes, mains[: len(self.arms)], splines, layout.confounded)

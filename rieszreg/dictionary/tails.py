@@ -23,23 +23,29 @@ from rieszreg.dictionary.matrices import in_batches
 
 _SHARES = np.array([0.1, 0.3, 0.7, 0.9])
 _REACH = 3.5  # which puts a fence 3.9 standard deviations out in a normal control
+_FEW_ROWS = 300  # a tail with more is no accident, unless it swamps the other rows
+_MOST_TAILS = 200
 _MATERIAL = 0.25  # an excess with this share of the variance, times 1/√n, could bias an estimate
 
 
 @dataclass(frozen=True)
 class Tails:
-    """A factor's ordinary values run from `low` to `high`. None is more than `peak` beyond them."""
+    """The ordinary values of `source` run from `low` to `high`, and none is `peak` beyond them."""
 
     raw: Factor
+    source: Factor  # the factor itself, or the variable of one with several columns
     low: float
     high: float
     peak: float
 
     def clipped(self, rows: Rows) -> np.ndarray:
-        return self.raw.evaluate(rows).clip(self.low, self.high)
+        values = self.source.evaluate(rows).clip(self.low, self.high)
+        if self.source is self.raw:
+            return values
+        return self.raw.evaluate(rows | {self.source.label: values[0]})
 
     def beyond(self, upper: bool, rows: Rows) -> np.ndarray:
-        (values,) = self.raw.evaluate(rows)
+        (values,) = self.source.evaluate(rows)
         return values > self.high if upper else values < self.low
 
 
@@ -80,37 +86,45 @@ def _widened(own: _Range, side: int, values: np.ndarray, allowance: float) -> fl
 
 
 def _excess_sizes(ranges: Sequence[_Range], rows: Rows) -> np.ndarray:
-    """Give the Euclidean length of each excess, over (factors, the lower and the upper side)."""
-    sizes = np.zeros((len(ranges), 2))
-    for own, (factor, fences, edges, _) in zip(sizes, ranges, strict=True):
+    """Give each excess's Euclidean length and its root of a count, over (2, factors, sides)."""
+    sizes = np.zeros((2, len(ranges), 2))
+    for i, (factor, fences, edges, _) in enumerate(ranges):
         (values,) = factor.evaluate(rows)
         for side, beyond in enumerate([values < fences[0], values > fences[1]]):
-            own[side] = np.hypot.reduce(values[beyond] - edges[side], initial=0.0)
+            excess = values[beyond] - edges[side]
+            sizes[:, i, side] = np.hypot.reduce(excess, initial=0.0), np.sqrt(len(excess))
     return sizes
 
 
-def find_tails(factors: Sequence[Factor], sample: Sample, pilot: Rows) -> dict[Factor, Tails]:
-    """Map the clipped part of each long-tailed factor, which has one column, to its tails."""
-    ranges = []
-    for batch in in_batches(list(factors), columns.length(pilot)):
-        values = np.sort(np.concatenate([factor.evaluate(pilot) for factor in batch]))
-        ranges += [each for each in map(_Range.of, batch, values) if each.spread]
+def find_tails(
+    sources: Mapping[Factor, Factor], sample: Sample, pilot: Rows
+) -> dict[Factor, Tails]:
+    """Map the clipped part of each long-tailed factor to its tails. Each comes with its source."""
+    every: list[_Range] = []
+    for batch in in_batches(list(sources.values()), columns.length(pilot)):
+        every += map(_Range.of, batch, np.sort(np.concatenate([f.evaluate(pilot) for f in batch])))
+    ranges = {factor: own for factor, own in zip(sources, every, strict=True) if own.spread}
     if not ranges:
         return {}
-    measure, names = partial(_excess_sizes, ranges), [n for r in ranges for n in r.factor.reads]
-    whole = sample.n == columns.length(pilot)
-    sizes = measure(pilot) if whole else np.hypot.reduce(list(sample.map(measure, names)))
-    found = {}
-    for own, size in zip(ranges, sizes, strict=True):
-        least = np.sqrt(_MATERIAL * np.sqrt(sample.n)) * own.spread
-        if size.max() > least:
-            (values,) = own.factor.evaluate(pilot)
-            allowance = least * np.sqrt(len(values) / sample.n)
-            edges = [_widened(own, side, values, allowance) for side in (0, 1)]
-            low, high = np.where(size > least, edges, [-np.inf, np.inf])
-            tails = Tails(own.factor, low, high, size.max())
-            found[replace(own.factor, evaluate=tails.clipped)] = tails
-    return found
+    measure = partial(_excess_sizes, list(ranges.values()))
+    names, whole = [n for f in ranges for n in f.reads], sample.n == columns.length(pilot)
+    sizes, roots = measure(pilot) if whole else np.hypot.reduce(list(sample.map(measure, names)))
+    relative = sizes / np.array([[own.spread] for own in ranges.values()])
+    least = np.sqrt(_MATERIAL * np.sqrt(sample.n))
+    split = (relative > least) & ((roots**2 <= _FEW_ROWS) | (relative > np.sqrt(sample.n)))
+    worst = np.argsort(-(relative * split).max(axis=1), kind="stable")[:_MOST_TAILS]
+    factors, found = list(ranges), {}
+    for i in np.sort(worst[split[worst].any(axis=1)]):
+        own = ranges[factors[i]]
+        (values,) = own.factor.evaluate(pilot)
+        allowance = least * own.spread * np.sqrt(len(values) / sample.n)
+        edges = [_widened(own, side, values, allowance) for side in (0, 1)]
+        low, high = np.where(split[i], edges, [-np.inf, np.inf])
+        found[factors[i]] = Tails(factors[i], own.factor, low, high, sizes[i].max())
+    # The square of an ordinary control has a long tail, but no row of it is out of place.
+    bases = {factor.column for factor in found}
+    kept = [own for f, own in found.items() if f.power_of is None or f.power_of in bases]
+    return {replace(own.raw, evaluate=own.clipped): own for own in kept}
 
 
 def _factor(label: str, source: Term, evaluate: Callable[[Rows], np.ndarray], width: int) -> Factor:
@@ -145,6 +159,6 @@ def tail_dummies(tails: Mapping[Factor, Tails]) -> list[Term]:
         for side, edge in (("lower", own.low), ("upper", own.high)):
             if np.isfinite(edge):
                 beyond = partial(own.beyond, side == "upper")
-                marker = _factor(f"{side} tail of {factor.label}", Term((factor,)), beyond, 2)
+                marker = _factor(f"{side} tail of {own.source.label}", Term((factor,)), beyond, 2)
                 dummies.append(Term((replace(marker, levels=YES_OR_NO),)))
     return dummies

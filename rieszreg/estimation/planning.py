@@ -96,7 +96,6 @@ def plan_study(
         tuple(responses),
         RowStructure(weight, clusters, effects, first.training),
         first.needs_controls,
-        options.riesz.is_dense,
     )
     maker = FactorMaker(sample, pilot, positions)
     dictionary = build_dictionary(layout, maker, np.array([pilot[name] for name in outcomes]))

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from rieszreg.data.columns import show
+import numpy as np
+
+from rieszreg.data.columns import is_binary, show
 from rieszreg.functionals.definition import nuisances_of
-from rieszreg.functionals.estimand import Estimand
+from rieszreg.functionals.estimand import Estimand, Pool
 from rieszreg.functionals.inputs import Inputs, indicator
-from rieszreg.functionals.labels import Heading
+from rieszreg.functionals.labels import Heading, Section
 from rieszreg.functionals.registry import builtin
 from rieszreg.learners.nuisances import Functional, Piece
 
@@ -25,13 +29,25 @@ def mean_at(name: str, level: Any, heading: Heading) -> Estimand:
     return Estimand(nuisances=nuisances_of(functional), headings=(heading._replace(level=True),))
 
 
+class Contrast(Estimand):
+    """A difference between two arms."""
+
+    def sections(self, pool: Pool) -> Iterator[Section]:
+        """A risk difference lies within ±1, though weights of the wrong sign can take it past."""
+        outcome = pool.members[0]["regression"].outcome
+        reach = np.ptp(outcome) if is_binary(outcome) else np.inf
+        for section in super().sections(pool):
+            within = section.estimates.by_repeat.clip(-reach, reach)
+            yield replace(section, estimates=replace(section.estimates, by_repeat=within))
+
+
 def _contrasts(data: Inputs, d: Any, ref: Any, among: str) -> list[Estimand]:
     arms, estimands = data.arms(d), []
     for level, base, label in arms.contrasts(ref):
         arm = {"all": None, "treated": level, "untreated": base}[among]
         nuisances = nuisances_of(difference(arms.name, level, base, arm))
         estimands.append(
-            Estimand(nuisances=nuisances, headings=(Heading(label),), varies_by_level=data.absorbs)
+            Contrast(nuisances=nuisances, headings=(Heading(label),), varies_by_level=data.absorbs)
         )
     return estimands
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from rieszreg.crossfit.fits import CrossFit, debiased
-from rieszreg.crossfit.second_stage import SecondStage
+from rieszreg.crossfit.second_stage import SecondStage, cross_fitted
 from rieszreg.crossfit.splits import Learning
 from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import numbers
@@ -191,7 +191,7 @@ class Estimand(Definition):
         """Give a debiased estimate of α² on each row."""
         if self.arm_effects is not None:
             return fitted["representer"].outcome_weights ** 2
-        stage = SecondStage(fitted["representer"])
+        stage = SecondStage(cross_fitted(fitted["representer"], fitted["regression"].splits))
         if fitted.study.effects is not None:
             # A bent or clipped α̂ would leave the functions in which the fixed effects add.
             return stage.second_moments(lambda values, arm: values)
@@ -228,7 +228,7 @@ class Fitted:
         rows = self.estimator(held_out, held_out.effective.get(alpha.functional, alpha))
         effects, functional = self.estimand.arm_effects, alpha.functional
         if effects is not None:
-            left = held_out.residuals + held_out.offsets
+            left = held_out.without_offsets().residuals
             rows = rows + effects.rearranged(
                 functional, self.study.sample.gather(functional.columns), left
             )
@@ -348,8 +348,11 @@ class Pool:
             change, response = self.estimand.unit_change(fitted)
             return Mixing(effects, self.sampling, change, response, weight, residuals, tilt)
         functional = fitted["representer"].functional
-        fits = {name: fit.by_arm or fit for name, fit in fitted.fits.items()}
-        residuals = own.crossed.within(replace(fitted, fits=fits).residuals(overall))
+        if (
+            fitted["regression"].by_arm is not None
+        ):  # what its slopes leave holds the levels' effects
+            slopes = {n: f.by_arm.without_offsets() for n, f in fitted.fits.items() if f.by_arm}
+            residuals = replace(fitted, fits=slopes).residuals(overall)
         rows = fitted.study.sample.gather(functional.columns)
         return own.mixing(functional, rows, self.sampling, weight, residuals)
 

@@ -112,7 +112,11 @@ class PartiallyLinear(Estimand):
             )
 
     def second_moments(self, fitted: Fitted, refine: bool) -> np.ndarray:
-        return fitted["representer"].outcome_weights ** 2
+        squares, treatment = fitted["representer"].outcome_weights ** 2, fitted["treatment"]
+        if treatment.whole is None or self.stands_alone:
+            return squares
+        # Residuals in the sample are too small, and their variance divides.
+        return squares * np.mean(squares) / np.mean(treatment.residuals**2)
 
     def unadjusted_loss(self, fitted: Fitted, tilt: np.ndarray, mass: float, loss: float) -> float:
         weights, amount = fitted.study.weights, np.asarray(fitted["representer"].direct)

@@ -129,13 +129,12 @@ class ArmEffects:
         """Say how these effects mix the rows' scores, each of which holds its level's effect."""
         response, _, arm = next(moves_between_arms(functional, rows))
 
-        def through_levels(values: np.ndarray) -> np.ndarray:
-            return self._on_levels(functional, rows, np.array([self._fit(v) for v in values]))
+        def gain(changes: np.ndarray) -> np.ndarray:
+            fits = np.array([self._fit(line) for line in changes])
+            return self._on_levels(functional, rows, fits) + weight * self.crossed.within(changes)
 
-        change = 1.0 * (self.arm == arm)
-        return Mixing(
-            self.crossed, sampling, change, response, weight, residuals, None, through_levels
-        )
+        change, left = 1.0 * (self.arm == arm), self.pooled.within(residuals)
+        return Mixing(self.pooled, sampling, change, response, weight, left, None, gain)
 
     @property
     def leave_room(self) -> bool:

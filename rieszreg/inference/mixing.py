@@ -77,8 +77,8 @@ class Mixing:
     weight: np.ndarray
     residuals: np.ndarray  # over (repeats, rows)
     tilt: np.ndarray | None
-    # What else a score gains from changes of the outcome, where the effects do not cancel in it.
-    through_levels: Callable[[np.ndarray], np.ndarray] | None = None
+    # What the scores gain from changes of the outcome, if not that.
+    gain: Callable[[np.ndarray], np.ndarray] | None = None
 
     def estimates(
         self, score: Score, basis: np.ndarray, estimate: Callable[[Score], Estimates]
@@ -100,10 +100,11 @@ class Mixing:
         inverse = np.linalg.pinv(instruments @ changes.T / sizes.T, 1e-10) / sizes
         slopes = self.residuals @ instruments.T @ inverse.T
         instruments *= averaged(self.residuals) - averaged(slopes) @ changes
-        missed = basis * self.response - changes * self.weight
-        del changes
-        if self.through_levels is not None:
-            missed -= self.through_levels(basis * (self.change - trend))
+        gained = (
+            changes * self.weight if self.gain is None else self.gain(basis * (self.change - trend))
+        )
+        missed = basis * self.response - gained
+        del changes, gained
         if self.tilt is not None:
             missed *= self.tilt
         whole = replace(score, numerator=score.numerator + slopes @ missed)

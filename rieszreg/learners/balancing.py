@@ -103,9 +103,9 @@ class Balancer:
 
         The regression corrects the imbalance that is left in its columns, and brings their noise.
         """
-        t, gaps = self._fits.get(representer, (None, None))
-        if t is None or gaps is None:
+        if representer not in self._fits:
             return None
+        t, gaps = self._fits[representer]
         added = regression.solve(gaps)
         size = t @ self._training.grams[0].times(t)
         return (t + added)[None] if added @ gaps > _ROUNDING * size else None

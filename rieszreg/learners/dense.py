@@ -14,6 +14,7 @@ from rieszreg.solvers.lava import RidgeProgram
 _NOISE_RATIOS = (3.0, 0.5, 0.05)
 # A product may rest on a few small values in one arm, and is then read at large ones in the other.
 _SELECTED_ROWS = 4.0
+_PLAIN_GAIN = 4.0  # standard errors; a chance gain would put noise into each row's effect
 
 
 class DensePart(NamedTuple):
@@ -25,7 +26,7 @@ class DensePart(NamedTuple):
     surface: bool = False
 
     def programs(self, training: Training, sparse: np.ndarray) -> Iterator[RidgeProgram]:
-        """Yield each fold's program, with little or no penalty on the columns that `sparse` uses."""
+        """Yield each fold's program, with little or no penalty on the columns of `sparse`."""
         dictionary, precision = training.dictionary, np.full(sparse.shape, np.inf)
         for kind, ratio in (dictionary.listed, self.listed), (dictionary.added, self.added):
             if ratio < np.inf:
@@ -55,27 +56,33 @@ def choose_dense_part(
     dictionary, unselected = training.dictionary, (sparse == 0).any(axis=0) & ~training.free
     best = DensePart(_SELECTED_ROWS)
     fits = best.refit(training, by_fold, sparse)
-    least = training.held_out.loss(fits, by_fold)
+    losses = training.held_out.losses(fits, by_fold)
 
-    def improves(**change: Any) -> bool:
-        nonlocal best, fits, least
+    def improves(errors: float = 0.0, **change: Any) -> bool:
+        """Take a change if the folds' mean gain is over this many standard errors."""
+        nonlocal best, fits, losses
         part = best._replace(**change)
         trial = part.refit(training, by_fold, sparse)
-        loss = training.held_out.loss(trial, by_fold)
-        if loss >= least:
+        gains = losses - training.held_out.losses(trial, by_fold)
+        if gains.mean() <= errors * gains.std() / np.sqrt(max(len(gains) - 1, 1)):
             return False
-        best, fits, least = part, trial, loss
+        best, fits, losses = part, trial, losses - gains
         return True
 
+    def follow(kind: str, errors: float) -> None:
+        for ratio in _NOISE_RATIOS:
+            if not improves(errors, **{kind: ratio}):
+                return
+
     if (unselected & dictionary.listed).any() and dictionary.listed.sum() <= MAX_DENSE_COLUMNS:
-        all(improves(listed=ratio) for ratio in _NOISE_RATIOS)
+        follow("listed", 0.0)
         # Any ridge erases a small difference between controls, which least squares would find.
         if not dictionary.listed_precision:
             improves(listed=0.0)
     if (unselected & dictionary.added).any() and (
         ~dictionary.on_surface
     ).sum() <= MAX_DENSE_COLUMNS:
-        all(improves(added=ratio) for ratio in _NOISE_RATIOS)
+        follow("added", _PLAIN_GAIN)
     if dictionary.on_surface.any():
         improves(surface=True)
     return best, fits

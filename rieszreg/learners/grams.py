@@ -58,12 +58,12 @@ class SummedCells:
         rest = self.grams[:, ~arms]
         return SummedCells(np.hstack([rest, self._total - rest.sum(axis=1, keepdims=True)]))
 
-    def squares(self, slopes: np.ndarray) -> float:
-        """Give Σ u′Su over the cells, for slopes u over (folds, arms, columns)."""
+    def squares(self, slopes: np.ndarray) -> np.ndarray:
+        """Give Σ u′Su over each fold's cells, for slopes u over (folds, arms, columns)."""
         used = np.flatnonzero(slopes.any(axis=(0, 1)))
         if 4 * len(used) > slopes.shape[2]:  # copying so many rows costs more than reading all
-            return float(np.vdot(slopes[:, :, None] @ self.grams, slopes))
-        return float(np.vdot(slopes[:, :, None, used] @ self.rows(used), slopes))
+            return np.sum((slopes[:, :, None] @ self.grams)[:, :, 0] * slopes, axis=(1, 2))
+        return np.sum((slopes[:, :, None, used] @ self.rows(used))[:, :, 0] * slopes, axis=(1, 2))
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,12 @@ class KeptCells:
             [[*compress(f, ~arms), np.hstack(list(compress(f, arms)))] for f in self.matrices]
         )
 
-    def squares(self, slopes: np.ndarray) -> float:
-        used, total = np.flatnonzero(slopes.any(axis=(0, 1))), 0.0
-        for fold, by_arm in zip(self.matrices, slopes[:, :, used], strict=True):
+    def squares(self, slopes: np.ndarray) -> np.ndarray:
+        used, total = np.flatnonzero(slopes.any(axis=(0, 1))), np.zeros(len(slopes))
+        for k, (fold, by_arm) in enumerate(zip(self.matrices, slopes[:, :, used], strict=True)):
             for z, own in zip(fold, by_arm, strict=True):
                 fitted = own @ z[used]
-                total += fitted @ fitted
+                total[k] += fitted @ fitted
         return total
 
 
@@ -221,9 +221,12 @@ class FoldGrams:
         return result
 
     def loss(self, coefficients: np.ndarray, moments: np.ndarray) -> float:
-        """Give t′Gt − 2M′t summed over the folds, from arrays over (folds, dictionary)."""
+        return float(self.losses(coefficients, moments).sum())
+
+    def losses(self, coefficients: np.ndarray, moments: np.ndarray) -> np.ndarray:
+        """Give each fold's t′Gt − 2M′t, from arrays over (folds, dictionary)."""
         squares = self.cells.squares(self.patterns.T @ self.grid(coefficients))
-        return squares - 2 * float(np.vdot(coefficients, moments))
+        return squares - 2 * np.vecdot(coefficients, moments)
 
 
 class TrainingGrams:

@@ -29,7 +29,7 @@ _ROUNDS = ((400, 6, 0.25), (1000, 16, 0.75), (2000, MOST_DEGREE, 1.0))
 _TESTED = 300  # columns
 _STRONG = 4  # times its price
 _EVIDENCE = 12  # in log likelihood
-_NEGLIGIBLE = 0.05  # a column's prior variance, over the variance of its estimate
+_NEGLIGIBLE, _WANTED = 0.02, 0.05  # a column's prior variance, over that of its estimate
 _VARIES = 3.0  # standard deviations
 
 
@@ -40,7 +40,7 @@ class Surface:
     waves: Waves
     degrees: np.ndarray  # over (columns, the waves' controls)
     scales: np.ndarray
-    wanted: int  # the columns that it would have, were the rows and the time unlimited
+    wanted: int  # how many columns matter, whether or not there was room for them
     # Those whose coefficient varies over the surface, and by what share of its own variance.
     modifiers: tuple[Modifier, ...] = ()
     modified: float = 0.0
@@ -87,7 +87,12 @@ def best_surface(fits: Sequence[Fit], total_rows: int) -> Surface | None:
     most = min(MOST_COLUMNS, total_rows // _ROWS_PER_COLUMN, int(np.sqrt(_MOST_WORK / total_rows)))
     best = sorted(ratios, key=ratios.__getitem__, reverse=True)[:most]
     degrees = np.array([np.frombuffer(key, np.int8) for key in best])
-    surface = Surface(waves, degrees, np.sqrt([ratios[key] / space.n for key in best]), len(ratios))
+    surface = Surface(
+        waves,
+        degrees,
+        np.sqrt([ratios[key] / space.n for key in best]),
+        sum(ratio > _WANTED for ratio in ratios.values()),
+    )
     surface = _with_modifiers(surface, rough)
     kept = slice(most * 2 // 3 if surface.modifiers else most)
     used = degrees[kept].max(axis=0) > 0
@@ -177,7 +182,7 @@ def _signal_ratios(fit: Fit, waves: Waves, ranks: np.ndarray) -> dict[bytes, flo
         if gain < least * _EVIDENCE:
             return {}
         ratios = spectrum.variances(degrees) / variance
-        wanted = ratios > _NEGLIGIBLE
+        wanted = ratios > _WANTED
         if 2 * wanted.sum() < count and degrees[wanted].max(initial=0) < highest:
             break  # no round with more columns would keep others
     top = np.argsort(-ratios * curved)[: np.clip(np.count_nonzero(wanted & curved), 1, _TESTED)]

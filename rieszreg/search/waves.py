@@ -12,7 +12,7 @@ from numpy.polynomial.chebyshev import chebvander
 from rieszreg.search.terms import Control
 
 MOST_DEGREE = 24
-_RANK = 0.7  # its share in a control's place
+_RANK = 0.4  # its share in a control's place
 _KNOTS = 65
 _PROBE = 256  # quantiles, on which the waves are made orthonormal
 _DAMPING = 1e-3  # shrinks a wave that a control has too few values for
