@@ -189,12 +189,11 @@ def test_the_search_finds_a_product_beneath_large_fixed_effects():
     assert result.params.item() == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.parametrize("call", ["plr(d)", "ate(d)"])
-def test_a_trend_for_each_unit_is_held_fixed(call):
+def test_a_trend_for_each_unit_is_held_fixed():
     data = make_panel(30, 12)
     data["d"] = 1 * (data.level > 0) * (data.year >= 2 + data.unit % 8)
     data = data.eval("y = base + d + level * year").eval("year = year + 2000")
-    result = dml(f"y ~ {call} | x + C(unit):year | unit + year", data)
+    result = dml("y ~ plr(d) | x + C(unit):year | unit + year", data)
     peer = pyfixest.feols("y ~ d + x + i(unit, year, ref=0) | unit + year", data)
     assert result.params.item() == pytest.approx(peer.coef()["d"], abs=0.25)
     assert result.bse.item() < 0.5

@@ -84,6 +84,14 @@ def test_typos_of_several_sizes_leave_the_slope_alone():
     assert_close(fit(formula, typos), fit(formula, data))
 
 
+@pytest.mark.parametrize("term", ["poly(x, 3)", "cr(x, df=4)", "bs(x, df=5)"])
+def test_typos_inside_a_basis_cost_their_own_rows(term):
+    data = confounded(2000).assign(x=lambda f: f.x + 5)
+    typos = data.assign(x=data.x.mask(data.index < 10, 1000 * data.x))
+    formula = f"y ~ ate(d) | {term} + z + male + t"
+    assert_close(fit(formula, typos), fit(formula, data))
+
+
 def test_a_second_currency_keeps_its_own_values():
     rng = np.random.default_rng(0)
     abroad, (rich, noise) = rng.random(3000) < 0.08, rng.standard_normal((2, 3000))

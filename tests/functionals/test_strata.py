@@ -92,6 +92,14 @@ def test_the_effect_on_the_treated_imputes_from_untreated_rows(ends):
     assert default.params.item() == pytest.approx(result.params.item(), abs=0.1 * result.bse.item())
 
 
+def test_each_units_trend_comes_from_its_untreated_rows():
+    data = laws().assign(y=lambda f: f.y + f.year * np.cos(f.state))
+    fit = ols("y ~ x + C(state) * year + C(year)", data[data.d == 0]).fit()
+    result = dml("y ~ att(d) | x + C(state):year | state + year", data, dictionary="linear")
+    expected = (data.y - fit.predict(data))[data.d == 1].mean()
+    assert result.params.item() == pytest.approx(expected, abs=1e-4)
+
+
 def test_groups_of_the_treated_share_the_imputation():
     data = laws()
     result = dml("y ~ att(d, by=state < 14) | x | state + year", data, dictionary="linear")

@@ -71,6 +71,40 @@ def test_many_small_confounders_cost_no_more_than_in_least_squares(p):
     assert errors["doubly_robust"] < 1.2 * errors["least_squares"]
 
 
+def test_a_product_that_rests_on_a_few_small_values_cannot_explode():
+    data = dense(100, 3).assign(rare=0.0)
+    treated, untreated = (data.index[data.d == arm] for arm in (1, 0))
+    data.loc[treated[:3], ["rare", "y"]] += [[0.01, 3], [0.02, 4], [0.03, 5]]
+    data.loc[untreated[:6], "rare"] = [5, 10, 15, 20, 25, 30]
+    table = dml("y ~ ate(d) | .", data).estimators().iloc[0]
+    assert abs(table["doubly_robust"] - table["least_squares"]) < table["se"] < 0.5
+
+
+def test_a_risk_difference_stays_within_one():
+    rng, estimates = np.random.default_rng(0), []
+    for _ in range(25):
+        data = pd.DataFrame(rng.lognormal(size=(80, 15))).add_prefix("x")
+        d = 1 * (np.log(data.x0) + rng.logistic(size=80) > 0)
+        y = 1 * (rng.random(80) < 0.02 + 0.96 * d)
+        estimates.append(dml("y ~ ate(d) | .", data.assign(d=d, y=y)).params.item())
+    assert max(estimates) == 1
+
+
+def test_the_second_moment_of_a_coin_flips_representer_is_four():
+    data = dense(300, 70).assign(d=np.arange(300) % 2)
+    assert dml("y ~ ate(d) | .", data).diagnostics().fit["riesz_loss"].item() > -4.2
+
+
+def test_thousands_of_skewed_controls_fit():
+    rng = np.random.default_rng(0)
+    data = (
+        pd.DataFrame(rng.lognormal(size=(400, 1500))).add_prefix("x").assign(d=np.arange(400) % 2)
+    )
+    data["y"] = data.d + data.x0 + rng.standard_normal(400)
+    result = dml("y ~ ate(d) | .", data, dictionary="linear")
+    assert abs(result.params.item() - 1) < 3 * result.bse.item() < 0.6
+
+
 def test_the_regression_is_dense_only_where_that_predicts_better():
     data = dense()
     default, lasso = (dml("y ~ ate(d) | .", data, regression=r, repeats=1) for r in (None, Lasso()))
