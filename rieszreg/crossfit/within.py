@@ -133,6 +133,8 @@ class Within:
         left = totals[first:] - crossed @ self.of_columns[first:]
         own_left = own[first:] - crossed @ self.of_targets[first:]
         sizes = np.einsum("kjj->j", grams)
+        # A target that is net of some columns already has moments of rounding alone in them.
+        rounding = _ROUNDING * np.sqrt(np.outer(np.einsum("kn,kn->k", lines, targets), sizes))
         dictionary = self.study.dictionary
         cancels = np.array(
             [[isinstance(n, Regression) or n.functional.stratifies] for n in self.nuisances]
@@ -149,6 +151,7 @@ class Within:
             removed = raw.T @ a + a[whole:].T @ left[cut]
             gram -= (removed + removed.T) / 2
             moments[:, k] -= c.T @ raw + own_left[cut].T @ a[whole:]
+            moments[:, k][np.abs(moments[:, k]) <= rounding] = 0.0
             # Of a column that the fixed effects span, only rounding is left. A functional that
             # moves it keeps its moment, so that the solver finds that it has no representer.
             spanned = gram.diagonal() <= _ROUNDING * sizes

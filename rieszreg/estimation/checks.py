@@ -22,6 +22,13 @@ def check_study(
     """`material` is the least share of rows without a needed arm that is refused."""
     # What holds for one outcome's estimands holds for their copies.
     estimands = [estimand for estimand in estimands if estimand.outcome == estimands[0].outcome]
+    thin = {estimand: estimand.too_few(study) for estimand in estimands}
+    left = [e for e in estimands if len(thin[e]) < len(e.localization.group_labels)]
+    for estimand in estimands:
+        if not any(other.localization is estimand.localization for other in left):
+            estimand.check(study)  # a mistake in the call is the likelier cause
+            raise DataError(next(iter(thin[estimand].values())))
+    estimands = left
     for estimand in estimands:
         estimand.check(study)
     if study.dictionary.static.width == 1:
@@ -35,6 +42,9 @@ def check_study(
         tilt = np.ones(study.pilot.n)
         if local.tilt is not None:
             tilt = study.own(local.tilt)[study.pilot_positions]
+        if local.by is not None:
+            reported = np.array([group not in thin[estimand] for group in local.by.labels])
+            tilt = tilt * reported[study.own(local.by.codes)[study.pilot_positions]]
         for requirement in requirements:
             requirement.check(everyone, tilt, estimand.call)
         for where, rows in _reported_parts(study, local, tilt > 0):

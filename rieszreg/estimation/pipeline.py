@@ -101,6 +101,8 @@ def _cross_fit(
     splits = list(draw_splits(study, learning.folds, learning.seed, learning.repeats))
     seeds = learner_seeds(learning.seed, learning.repeats)
     residuals = partial(_residuals, study, learning, splits[0], seeds[0])
+    fitted = {e: Fitted(e, study, {}) for e in estimands if e.is_left_out(study)}
+    estimands = [estimand for estimand in estimands if estimand not in fitted]
     ready = [estimand.prepared(study, sampling, residuals) for estimand in estimands]
     wanted, effects = _wanted(ready), estimands[0].arm_effects
 
@@ -119,7 +121,6 @@ def _cross_fit(
         regressions: Wanted = {each: [] for each in wanted if isinstance(each, Regression)}
         for nuisance, shared in fit(study, regressions, Progress()).items():
             fits[nuisance], shared.by_arm = shared, fits[nuisance]
-    fitted = {}
     for given, estimand in zip(estimands, ready, strict=True):
         named = {name: fits[nuisance] for name, nuisance in estimand.nuisances.items()}
         fitted[given] = Fitted(estimand, study, named)
@@ -153,7 +154,9 @@ def _pools(fitted: list[Fitted], specification: Specification, sampling: Samplin
         for heading in member.estimand.headings:
             members[heading].append(member)
     pools = [Pool(heading, own, specification.sample, sampling) for heading, own in members.items()]
-    pools = [pool for pool in pools if len(pool.groups)]
-    if not pools:
-        raise DataError(f"{fitted[0].estimand.call} has too few rows at those points. Change at=.")
-    return pools
+    kept = [pool for pool in pools if len(pool.groups)]
+    reasons = {pool.label(g).text: why for pool in pools for g, why in pool.thin.items()}
+    if not kept:
+        otherwise = f"{fitted[0].estimand.call} has too few rows at those points. Change at=."
+        raise DataError(next(iter(reasons.values()), otherwise))
+    return [replace(kept[0], left_out=reasons), *kept[1:]] if reasons else kept

@@ -64,7 +64,8 @@ def trimmed(
                 "propensity score of their own. Drop the units without counterparts beforehand."
             )
         (split,) = draw_splits(study, options.folds, options.seed, 1)
-        for functional in (f for e in estimands if e.needs_controls for f in e.functionals):
+        kept = [e for e in estimands if e.needs_controls and not e.is_left_out(study)]
+        for functional in (f for e in kept for f in e.functionals):
             for label, arm in study.compared_arms(functional).items():
                 if label not in arms:
                     complement = bool(arms) and (arm ^ list(arms.values())[-1]).all()

@@ -26,14 +26,16 @@ def check_variation(study: Study, estimands: Sequence[Estimand], sampling: Sampl
     if study.positions is not None or (study.effects is None and not sampling.clusters):
         return
     estimands = [estimand for estimand in estimands if estimand.needs_controls]
-    calls = {(n, e.localization): e.call for e in estimands for n in (*e.moves, *e.excluded)}
-    for (name, local), call in calls.items():
-        values, by = study.sample.column(name), local.by
+    calls = {(n, e.localization): e for e in estimands for n in (*e.moves, *e.excluded)}
+    for (name, local), estimand in calls.items():
+        values, by, call = study.sample.column(name), local.by, estimand.call
         if study.effects is not None:
             _check_is_not_determined(study, name, call)
             parts = {"": np.ones(sampling.n, bool)}
             if by is not None:
-                parts |= {f" in the group {g}": by.codes == i for i, g in enumerate(by.labels)}
+                thin = estimand.too_few(study)
+                kept = [(i, group) for i, group in enumerate(by.labels) if group not in thin]
+                parts |= {f" in the group {group}": by.codes == i for i, group in kept}
             for factor, codes in zip(study.effects.names, study.effects.codes, strict=True):
                 varies = varies_in_its_level(values, codes)
                 for where, rows in parts.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -12,11 +11,9 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
 from rieszreg.dictionary.factors import treats_rows_alone
-from rieszreg.exceptions import DataError, FormulaError, OverlapError, span
-from rieszreg.functionals.localization import Groups
+from rieszreg.exceptions import FormulaError, OverlapError, span
 from rieszreg.learners.blocks import Block
 from rieszreg.learners.nuisances import Functional, Representer
-from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
 
 _OUTSIDE_SHARE = 0.25
 _FAR_SHARE = 0.01
@@ -86,45 +83,3 @@ def ignores_a_constant(sample: Sample, functional: Functional) -> bool:
     terms = [piece.coefficient for piece in functional.pieces(values)]
     terms += [functional.direct(values)] if functional.direct else []
     return bool(np.all(np.abs(sum(terms)) <= 1e-9 * sum(map(np.abs, terms))))
-
-
-def _count_clusters(rows: np.ndarray, cluster: np.ndarray) -> int:
-    return int(np.count_nonzero(np.bincount(cluster[rows])))
-
-
-def has_enough(rows: np.ndarray, clusters: Iterable[np.ndarray]) -> bool:
-    """Tell whether the spread among these rows can be measured."""
-    counts = (_count_clusters(rows, cluster) for cluster in clusters)
-    return rows.sum() >= MIN_ARM and all(count >= MIN_ARM_CLUSTERS for count in counts)
-
-
-def check_arms(study: Study, functional: Functional, by: Groups | None, remedy: str) -> None:
-    """Refuse an arm with too few rows or clusters, overall or in a group.
-
-    `remedy` is the advice for too few clusters.
-    """
-
-    def check(rows: np.ndarray, arm: str, where: str) -> None:
-        if rows.sum() < MIN_ARM:
-            advice = "Merge or drop small groups." if where else "Merge levels, or use more data."
-            raise DataError(
-                f"Too few rows in an arm: {arm} has {rows.sum()}{where}, and needs {MIN_ARM}. "
-                + advice
-            )
-        for cluster in study.clusters:
-            count = _count_clusters(rows, cluster)
-            if count < MIN_ARM_CLUSTERS:
-                raise DataError(
-                    f"Too few clusters in an arm: {arm} occurs in {count}{where}, and needs "
-                    f"{MIN_ARM_CLUSTERS}. {remedy}"
-                )
-
-    arms = study.compared_arms(functional)
-    for arm, rows in arms.items():
-        check(rows, arm, "")
-    if by is not None:
-        codes = study.own(by.codes)
-        for code in np.flatnonzero(np.bincount(codes)):
-            member = codes == code
-            for arm, rows in (arms or {"the sample": member}).items():
-                check(rows & member, arm, f" in the group {by.labels[code]}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from rieszreg.functionals import checks
 from rieszreg.functionals.labels import Heading
 from rieszreg.functionals.localization import Localization
 from rieszreg.functionals.strata import ArmEffects
+from rieszreg.functionals.thin import why_too_few, within
 from rieszreg.learners.nuisances import Functional, Nuisance, PerRow, Regression, Representer
 from rieszreg.overlap.requirements import ArmsMeet, Requirement, Varies
 
@@ -60,6 +62,8 @@ class Definition:
     outcome: str = OUTCOME  # the column of its outcome
     prefix: str = ""  # the start of `call` that names the outcome, where there are several
     localization: Localization = field(default_factory=Localization)
+    own_group: str = ""  # the group of by= to which its weight confines it, if any
+    spans_arms: bool = False  # whether it averages over that group's rows in every arm
     arm_effects: ArmEffects | None = None
     unstratified: Functional | None = None  # its functional before those effects were taken out
 
@@ -179,7 +183,31 @@ class Definition:
             if not self.stays_in_range:
                 checks.check_moves_within_range(study, functional, self.call)
             checks.check_functional(study, functional, self.call, self.headings[0].group)
-            checks.check_arms(study, functional, self.localization.by, self.with_few_clusters)
+
+    def needed_rows(self, study: Study) -> dict[str, np.ndarray]:
+        """Give the sets of rows, such as the arms, of which each estimate needs enough."""
+        return {arm: rows for f in self.functionals for arm, rows in study.compared_arms(f).items()}
+
+    def too_few(self, study: Study) -> dict[str, str]:
+        """Give the reason why a group gets no estimate, under its label, which may be empty."""
+        by, arms = self.localization.by, self.needed_rows(study)
+        why = partial(why_too_few, clusters=study.clusters, remedy=self.with_few_clusters)
+        if by is not None:
+            codes = study.own(by.codes)
+            members = ((group, codes == code) for code, group in enumerate(by.labels))
+            reasons = {group: why(within(arms, rows), group=group) for group, rows in members}
+        elif self.own_group:
+            counted = np.asarray(study.weight_of(self.functionals[0])) != 0
+            own = within(arms if self.spans_arms else {}, counted)
+            if not counted.any() and self.changes(self.localization.given["by"]):
+                return {}  # no data could fill it, which `check` says
+            reasons = {"": why(arms, group="") or why(own, group=self.own_group)}
+        else:
+            reasons = {"": why(arms, group="")}
+        return {group: reason for group, reason in reasons.items() if reason}
+
+    def is_left_out(self, study: Study) -> bool:
+        return len(self.too_few(study)) == len(self.localization.group_labels)
 
     def requirements(self, study: Study) -> Iterator[Requirement]:
         """Yield what must hold in each reported population for the data to identify θ."""

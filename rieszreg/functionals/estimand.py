@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
@@ -14,24 +14,30 @@ from rieszreg.crossfit.fits import CrossFit, debiased
 from rieszreg.crossfit.second_stage import SecondStage, cross_fitted
 from rieszreg.crossfit.splits import Learning
 from rieszreg.crossfit.study import Study
-from rieszreg.data.columns import numbers
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows, numbers
 from rieszreg.data.sample import Sample
 from rieszreg.exceptions import DataError
 from rieszreg.formula.expression import Expression
 from rieszreg.functionals import curves
 from rieszreg.functionals.definition import Definition
 from rieszreg.functionals.labels import Binned, Diagnosis, Heading, Label, Panel, Section
+from rieszreg.functionals.thin import for_each_group
 from rieszreg.inference.curves import Localized, Unmoved
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.influence import Estimates, Sampling
 from rieszreg.inference.intervals import Inference
-from rieszreg.inference.means import group_means, overall_mean
+from rieszreg.inference.means import group_means, overall_mean, why_unmeasurable
 from rieszreg.inference.mixing import Mixing, indicators
 from rieszreg.inference.scores import Score, added_up, averaged
 from rieszreg.inference.windows import Axis
 from rieszreg.learners.nuisances import Functional, Nuisance
 from rieszreg.overlap.gaps import rows_per_cluster
 from rieszreg.overlap.propensity import odds_against
+
+
+def _is_among(name: str, levels: pd.Index, rows: Rows) -> np.ndarray:
+    return 1.0 * (columns.codes(rows[name], levels) >= 0)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,7 +69,12 @@ class Estimand(Definition):
 
         `residuals` cross-fits some regressions once, and gives an array over (regressions, rows).
         """
-        return self
+        by, thin = self.localization.by, self.too_few(study)
+        if by is None or not (thin and self.moves and by.name in study.reads) or self.other_frames:
+            return self
+        # A thin group may lack an arm, and then no weights could balance its rows.
+        kept = by.levels[[group not in thin for group in by.labels]]
+        return self.weighted(partial(_is_among, by.name, kept), by.name)
 
     # From scores to estimates
 
@@ -72,6 +83,20 @@ class Estimand(Definition):
         weight = fitted.study.weight_of(fitted["representer"].functional)
         return fitted.over(None if weight is None else weight[None])
 
+    def thin_groups(self, pool: Pool) -> dict[str, str]:
+        """Add to `too_few` the groups that the fit shows to be too thin."""
+        local, reasons = self.localization, self.too_few(pool.members[0].study)
+        others = [group for group in local.group_labels if group not in reasons]
+        if local.along is not None:
+            return reasons | for_each_group(partial(self.axis, pool), others if local.by else [])[1]
+        if not others or (local.by is None and pool.heading == Heading()):
+            return reasons
+        names = [pool.label(group).text for group in local.group_labels]
+        found = why_unmeasurable(
+            pool.score, pool.sampling, local.group_codes(pool.sampling.n), names
+        )
+        return {local.group_labels[code]: why for code, why in found.items()} | reasons
+
     def sections(self, pool: Pool) -> Iterator[Section]:
         """Yield the estimates under one heading: means of the score, or a curve for each group."""
         local = self.localization
@@ -79,7 +104,7 @@ class Estimand(Definition):
             yield pool.averages()
             return
         score, width = pool.score, local.bandwidth
-        for group in local.group_labels:
+        for group in pool.group_labels:
             axis, curve = self.axis(pool, group), self.curve(pool, score, group)
             smoother = curves.place_windows(axis, curve, pool.arms, local.at, width, pool.sampling)
             points = zip(smoother.points, curves.point_labels(axis, smoother.points), strict=True)
@@ -276,6 +301,8 @@ class Pool:
     members: Sequence[Fitted]
     sample: Sample
     sampling: Sampling
+    # A call's first pool gives the reason for each row that the call lacks, under its name.
+    left_out: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     @property
     def estimand(self) -> Estimand:
@@ -302,11 +329,30 @@ class Pool:
         return None
 
     @cached_property
+    def thin(self) -> dict[str, str]:
+        return self.estimand.thin_groups(self)
+
+    @property
+    def group_labels(self) -> list[str]:
+        """It names the groups that have an estimate."""
+        labels = self.estimand.localization.group_labels
+        return [labels[code] for code in self.groups]
+
+    @property
+    def places(self) -> np.ndarray:
+        """It gives the position of each row's group among those, or else -1."""
+        local = self.estimand.localization
+        position = np.full(len(local.group_labels), -1)
+        position[self.groups] = np.arange(len(self.groups))
+        return position[local.group_codes(self.sampling.n)]
+
+    @cached_property
     def groups(self) -> np.ndarray:
         """It gives the codes of the groups that have an estimate. Without by=, the one is 0."""
         estimand, local = self.estimand, self.estimand.localization
-        along, every = local.given.get("along"), np.arange(len(local.group_labels))
-        if along is None or self.heading.point is None or estimand.stays_in_range:
+        along = local.given.get("along")
+        every = np.flatnonzero([group not in self.thin for group in local.group_labels])
+        if along is None or self.heading.point is None or estimand.stays_in_range or self.thin:
             return every
         representer = self.members[0]["representer"]
         if not estimand.changes(along) or not curves.leaves_the_data(representer, along):
@@ -391,12 +437,9 @@ class Pool:
         by = self.estimand.localization.by
         if by is None:
             return Section([self.label()], overall_mean(score, self.sampling, self.label().text))
-        codes, present = by.codes, self.groups
-        if len(present) < len(by.levels):
-            codes = np.where(np.isin(codes, present), np.searchsorted(present, codes), -1)
-        labels = [self.label(by.labels[code]) for code in present]
+        labels = [self.label(group) for group in self.group_labels]
         texts = [label.text for label in labels]
-        return Section(labels, group_means(score, self.sampling, codes, texts))
+        return Section(labels, group_means(score, self.sampling, self.places, texts))
 
     def scale(self, member: Fitted) -> tuple[np.ndarray, float]:
         """Give the tilt on a member's rows, and the mean weight that its score is divided by."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from rieszreg.exceptions import DataError, MarkedClustersError, OverlapError, li
 from rieszreg.functionals.definition import Definition
 from rieszreg.functionals.instruments import Instrument, width_of
 from rieszreg.functionals.partially_linear import TREATMENT
+from rieszreg.functionals.thin import for_each_group
 from rieszreg.inference.combinations import FEW_INSTRUMENTS, Combination
 from rieszreg.inference.influence import Estimates, Sampling
 from rieszreg.inference.means import projection
@@ -39,10 +41,11 @@ class GroupFindings(NamedTuple):
 
 
 class FirstStage(NamedTuple):
-    """It is what combining several instruments found. With one instrument, it is empty."""
+    """It is what combining several instruments found. With one, it has no groups."""
 
-    groups: tuple[GroupFindings, ...] = ()
+    groups: Mapping[str, GroupFindings] = {}
     coefficients: Estimates | None = None  # each instrument's own, where they are few
+    thin: Mapping[str, str] = {}  # why a group has no first stage
 
 
 @dataclass(frozen=True)
@@ -66,20 +69,20 @@ class Combining:
         treatment = [] if held_out is None else [self.estimand.columns[TREATMENT]]
         values = np.vstack([*(z.matrix() for z in self.instruments), *treatment])
         values -= values.mean(axis=1, keepdims=True)
-        index, groups, coefficients = np.zeros(n), [], None
-        varies = np.zeros(width_of(self.instruments), bool)
-        for group in local.group_labels:
+        index, varies = np.zeros(n), np.zeros(width_of(self.instruments), bool)
+
+        def fill(group: str) -> tuple[GroupFindings | None, Estimates | None]:
             rows = np.flatnonzero(local.rows_of(group, n))
             raw, root = values if len(rows) == n else values[:, rows], np.sqrt(weights[rows])
             where = f"{call} in the group {group}" if group else call
             net, controls, kept = self._net_of_controls(rows, weights[rows], raw, where)
-            varies |= kept
+            varies[kept] = True
             if held_out is None:
-                index[rows] = net[0]
                 _check_is_spread(weights[rows] * net[0] ** 2, rows, sampling, where)
-                continue
-            if len(rows) == n and local.tilt is None and kept.all():
-                coefficients = self._each_coefficient(net)
+                index[rows] = net[0]
+                return None, None
+            whole = len(rows) == n and local.tilt is None and kept.all()
+            coefficients = self._each_coefficient(net) if whole else None
             net *= root
             usable = net[:-1] if kept.all() else net[:-1][kept]
             clusters = [cluster[rows] for cluster in sampling.clusters]
@@ -91,11 +94,14 @@ class Combining:
             spread = np.sqrt(np.cov(slopes @ raw, aweights=root**2))
             index[rows] = combination.index() / root / spread
             tests = combination.effective_f(controls), combination.overidentification()
-            groups.append(
-                GroupFindings(combination.rank, *tests, combination.dependence() / spread)
-            )
+            dependence = combination.dependence() / spread
+            return GroupFindings(combination.rank, *tests, dependence), coefficients
+
+        few = self.estimand.too_few(study)
+        found, thin = for_each_group(fill, [g for g in local.group_labels if g not in few])
         self._check_each_varies(varies)
-        return index, FirstStage(tuple(groups), coefficients)
+        groups = {group: each for group, (each, _) in found.items() if each}
+        return index, FirstStage(groups, next(iter(found.values()))[1], thin)
 
     def _net_of_controls(
         self, rows: np.ndarray, weights: np.ndarray, raw: np.ndarray, where: str

@@ -57,6 +57,7 @@ class Section:
     smoother: Smoother | None = None
     score: Score | None = None  # the one that was smoothed
     facts: dict[str, str] = field(default_factory=dict)  # for the summary, and for tables
+    notes: Sequence[str] = ()  # for a table that is made on demand
     gaps: Sequence[QuantileGap] = ()  # one for each estimate, where they are between quantiles
 
 

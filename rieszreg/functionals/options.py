@@ -61,7 +61,9 @@ def _choose_headings(estimands: list[Estimand], local: Localization) -> list[Est
     return estimands
 
 
-def _for_each_group(estimands: list[Estimand], groups: Groups, as_points: bool) -> list[Estimand]:
+def _for_each_group(
+    estimands: list[Estimand], groups: Groups, as_points: bool, moved: bool = True
+) -> list[Estimand]:
     """Give each group an estimand of its own, and so a representer of its own."""
     within = []
     for estimand in estimands:
@@ -70,6 +72,9 @@ def _for_each_group(estimands: list[Estimand], groups: Groups, as_points: bool) 
             if as_points:
                 headings = [h._replace(point=float(level), axis=groups.name) for h in headings]
             weighted = estimand.weighted(indicator(groups.name, level), groups.name)
+            if not as_points:
+                spans = not (moved or estimand.functionals[0].weight)
+                weighted = replace(weighted, own_group=label, spans_arms=spans)
             within.append(replace(weighted, headings=tuple(headings)))
     return within
 
@@ -132,8 +137,9 @@ def localize(estimands: list[Estimand], options: Mapping[str, Any], data: Inputs
         groups = Groups.of(given["by"], sample)
         # A group borrows its levels' effects from the others' rows, so it needs weights of its own.
         if first.varies_by_level or first.changes(given["by"]):
-            estimands = _for_each_group(estimands, groups, as_points=False)
-            local = local if first.changes(given["by"]) else replace(local, apart=groups)
+            moved = first.changes(given["by"])
+            estimands = _for_each_group(estimands, groups, as_points=False, moved=moved)
+            local = local if moved else replace(local, apart=groups)
         else:
             local = replace(local, by=groups)
     if "along" in given:

@@ -73,6 +73,19 @@ class PartiallyLinear(Estimand):
     def treatments(self) -> list[str]:
         return list(self.excluded)
 
+    def needed_rows(self, study: Study) -> dict[str, np.ndarray]:
+        """A group's slope rests on the rows in which its treatment can be told from the rest."""
+        name, values, needed = self.excluded[0], study.sample.column(TREATMENT), {}
+        if self.localization.by is None:
+            return {}
+        if columns.is_binary(values):
+            needed = {f"{name} = {show(x)}": values == x for x in np.unique(values)}
+        if study.effects is not None:
+            for factor, codes in zip(study.effects.names, study.effects.codes, strict=True):
+                varies = columns.varies_in_its_level(values, codes)
+                needed[f"variation in {name} within {factor}"] = varies
+        return needed
+
     def requirements(self, study: Study) -> Iterator[Requirement]:
         name, values = self.excluded[0], study.pilot_rows[TREATMENT]
         levels = np.unique(values)

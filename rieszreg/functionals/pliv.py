@@ -124,6 +124,9 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         study.overwrite({INSTRUMENT: index})
         return replace(self, first_stage=found)
 
+    def too_few(self, study: Study) -> dict[str, str]:
+        return super().too_few(study) | dict(self.first_stage.thin)
+
     def stage_score(self, fitted: Fitted) -> Score:
         residuals = fitted["representer"].values + fitted["representer"].direct
         return replace(super().stage_score(fitted), denominator=residuals**2)
@@ -146,8 +149,9 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         """
         assert section.denominators is not None
         ratio, stage = section.estimates, section.denominators.estimates
-        groups, codes = self.first_stage.groups, self.localization.group_codes(pool.sampling.n)
-        mass = np.bincount(codes, pool.sampling.weighted(pool.pooled(self.stage_score).masses))
+        groups = [self.first_stage.groups[group] for group in pool.group_labels]
+        masses = pool.sampling.weighted(pool.pooled(self.stage_score).masses)
+        mass = np.bincount(pool.places + 1, masses)[1:]
         # Another sample's covariance is multiplied by size / (size − 1).
         roots = np.array([each.dependence for each in groups]) * np.sqrt(1 - 0.5 / len(groups))
         of_outcome, of_treatment = roots.transpose(1, 0, 2) / mass[:, None]
@@ -163,11 +167,13 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         return replace(section, estimates=ratio, denominators=below)
 
     def effective_f(self, pool: Pool) -> Sequence[float]:
-        return [each.effective_f for each in self.first_stage.groups] or super().effective_f(pool)
+        if not self._combines:
+            return super().effective_f(pool)
+        return [self.first_stage.groups[group].effective_f for group in pool.group_labels]
 
     def overidentification(self) -> JointTest | None:
         """Add up the statistics of the groups, which have first stages of their own."""
-        tested = [each for each in self.first_stage.groups if each.rank > 1]
+        tested = [each for each in self.first_stage.groups.values() if each.rank > 1]
         statistic = sum(each.overidentification for each in tested)
         if not tested or np.isnan(statistic):
             return None
@@ -176,7 +182,7 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         return JointTest(hypothesis, f"J({df})", statistic, float(chdtrc(df, statistic)), df)
 
     def facts(self, pool: Pool) -> dict[str, str]:
-        count = max((each.rank for each in self.first_stage.groups), default=1)
+        count = max((each.rank for each in self.first_stage.groups.values()), default=1)
         facts, test = {"Instruments": f"{count:,}"}, self.overidentification()
         facts |= super().facts(pool)
         return facts if test is None else facts | {"Overid. p-value": f"{test.pvalue:.3f}"}

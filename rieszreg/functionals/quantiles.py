@@ -119,7 +119,7 @@ class QuantileEffect(Estimand):
     def _by_group(self, pool: Pool, arm: ArmDistribution) -> list[Distribution]:
         local = self.localization
         shares = arm.sampling_weights * (1.0 if local.tilt is None else local.tilt)
-        return [arm.distribution(shares * pool.rows_of(group)) for group in local.group_labels]
+        return [arm.distribution(shares * pool.rows_of(group)) for group in pool.group_labels]
 
     def sections(self, pool: Pool) -> Iterator[Section]:
         arms = self._arms(pool)
@@ -127,7 +127,7 @@ class QuantileEffect(Estimand):
         found = [self._at(pool, arms, distributions, level) for level in self.quantiles]
         labels = [
             pool.point_label(group, float(level), show(level), self.own_axis)
-            for group in self.localization.group_labels
+            for group in pool.group_labels
             for level in self.quantiles
         ]
         gaps = [gap for group in zip(*(gaps for _, gaps in found), strict=True) for gap in group]
@@ -141,7 +141,7 @@ class QuantileEffect(Estimand):
         level: float,
     ) -> tuple[Estimates, list[QuantileGap]]:
         """Give each group's effect at one quantile, with its influence to first order."""
-        group, count = self.localization.group_codes(pool.sampling.n), len(distributions[0])
+        group, count = pool.places, len(distributions[0])
         scores = []
         for arm, each in zip(arms, distributions, strict=True):
             steps = [(own, own.nearest_step(level)) for own in each]
@@ -175,8 +175,7 @@ class QuantileEffect(Estimand):
         return replace(linear, by_repeat=by_repeat), gaps
 
     def distributions(self, pool: Pool) -> Iterator[Section]:
-        local = self.localization
-        group, groups = local.group_codes(pool.sampling.n), local.group_labels
+        group, groups = pool.places, pool.group_labels
         for level, arm in zip(self.levels[::-1], self._arms(pool)[::-1], strict=True):
             # The greatest value has a chance of one, with no error to report.
             positions = [

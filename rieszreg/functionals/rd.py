@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -23,6 +24,7 @@ from rieszreg.functionals.labels import Binned, Diagnosis, Forest, Heading, Labe
 from rieszreg.functionals.partially_linear import TREATMENT
 from rieszreg.functionals.ratios import Ratio
 from rieszreg.functionals.registry import builtin
+from rieszreg.functionals.thin import for_each_group
 from rieszreg.inference.bins import Histogram, binned_means, fitted_lines
 from rieszreg.inference.influence import Sampling
 from rieszreg.inference.intervals import Inference
@@ -66,7 +68,9 @@ class Discontinuity(Estimand):
     controls: tuple[str, ...]
     smoothness: float | None  # as the user gave it
     corrects: bool  # the bias is estimated and removed, rather than bounded
-    _designs: dict[object, list[Design]] = field(default_factory=dict, init=False)
+    _designs: dict[object, tuple[dict[str, Design], dict[str, str]]] = field(
+        default_factory=dict, init=False
+    )
 
     stands_alone = True
     has_row_effects = False
@@ -122,13 +126,20 @@ class Discontinuity(Estimand):
         near = np.abs(self.running - self.cut.cutoff) <= self.cut.bounded(self.cut.pilot, 1)
         return Score(fit.outcome - eta + eta[:, near].mean(), None, outcome=fit.outcome)
 
-    def designs(self, pool: Pool) -> list[Design]:
-        """Choose each group's bandwidths, once."""
-        bandwidth, key = self.localization.bandwidth, pool.members[0]["regression"]
+    def _by_group(self, pool: Pool) -> tuple[dict[str, Design], dict[str, str]]:
+        """Choose each group's bandwidths once, or say why it has none."""
+        local, key = self.localization, pool.members[0]["regression"]
         if key not in self._designs:
-            score, groups = self.score(pool.members[0]), self.localization.group_labels
-            self._designs[key] = [self._design(pool, score, group, bandwidth) for group in groups]
+            score = self.score(pool.members[0])
+            design = partial(self._design, pool, score, bandwidth=local.bandwidth)
+            self._designs[key] = for_each_group(design, local.group_labels)
         return self._designs[key]
+
+    def designs(self, pool: Pool) -> list[Design]:
+        return list(self._by_group(pool)[0].values())
+
+    def thin_groups(self, pool: Pool) -> dict[str, str]:
+        return self._by_group(pool)[1]
 
     def _design(self, pool: Pool, score: Score, group: str, bandwidth: float | None) -> Design:
         local, sampling, axis = self.localization, pool.sampling, self.cut.axis

@@ -128,14 +128,7 @@ class Corrector:
         sampling = self._sampling
         if sampling.plain or (self._even and (self._denominator is None or not self._by_row)):
             return Correction()
-        masses = weights if masses is None else masses
-        if self._denominator is not None:
-            if sampling.weights is not None:  # a fit on all rows hides a heavy row's denominator
-                self._check_rows(label, rows, np.abs(masses) * (self._denominator[rows] != 0))
-            masses = masses * self._denominator[rows]
-        leverage = masses / masses.sum()
-        if sampling.weights is not None:
-            self._check_rows(label, rows, np.abs(leverage))
+        leverage = self.leverage(label, rows, weights if masses is None else masses)
         if len(weights) > 2 * _PROBE and self._is_ample(rows, weights, leverage):
             return Correction()
         arms = {}
@@ -146,7 +139,6 @@ class Corrector:
             parts = [leverage, *arms.values()]
             if cluster is not None:
                 parts = [np.bincount(cluster[rows], part) for part in parts]
-                self._check_clusters(label, way, np.abs(parts[0]))
             own, *in_arms = parts
             effective = min(_degrees_of_freedom(*each) for each in ([own], in_arms or [own]))
             count = sampling.n if cluster is None else sampling.cluster_counts[way]
@@ -177,6 +169,20 @@ class Corrector:
             return Correction(factors, df)
         pulls = np.array([sign * self._events.pull(rows, arm) for sign, arm in arms.items()])
         return Correction(factors, df, self._events.direction * pulls.sum(), pulls @ pulls)
+
+    def leverage(self, label: str, rows: np.ndarray | slice, masses: np.ndarray) -> np.ndarray:
+        """Give each row's, and refuse an estimate that a row or two, or one cluster, decide."""
+        sampling = self._sampling
+        if self._denominator is not None:
+            if sampling.weights is not None:  # a fit on all rows hides a heavy row's denominator
+                self._check_rows(label, rows, np.abs(masses) * (self._denominator[rows] != 0))
+            masses = masses * self._denominator[rows]
+        leverage = masses / masses.sum()
+        if sampling.weights is not None:
+            self._check_rows(label, rows, np.abs(leverage))
+        for way, cluster in enumerate(sampling.clusters):
+            self._check_clusters(label, way, np.abs(np.bincount(cluster[rows], leverage)))
+        return leverage
 
     @cached_property
     def _peak(self) -> float:

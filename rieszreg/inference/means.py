@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from rieszreg.exceptions import DataError
@@ -22,6 +24,26 @@ def _check_mass(totals: np.ndarray, sizes: np.ndarray | float, labels: list[str]
             f"{labels[empty.argmax()]} is a ratio whose denominator is zero: no rows carry weight, "
             "or an instrument does not move the treatment. Merge or drop those rows."
         )
+
+
+def _members(group: np.ndarray, count: int) -> list[np.ndarray]:
+    order = np.argsort(group.astype(np.int16), kind="stable")
+    return np.split(order, np.searchsorted(group[order], np.arange(count)))[1:]
+
+
+def why_unmeasurable(
+    score: Score, sampling: Sampling, group: np.ndarray, labels: list[str]
+) -> dict[int, str]:
+    """Give the reason why `group_means` would refuse a group, under its code."""
+    masses, weights = sampling.weighted(score.masses), sampling.weighted(np.ones(sampling.n))
+    corrector, reasons = Corrector(replace(score, outcome=None), sampling), {}
+    for code, rows in enumerate(_members(group, len(labels))):
+        try:
+            _check_mass(masses[rows].sum(keepdims=True), np.abs(masses[rows]).sum(), [labels[code]])
+            corrector.leverage(labels[code], rows, weights[rows])
+        except DataError as error:
+            reasons[code] = str(error)
+    return reasons
 
 
 def overall_mean(score: Score, sampling: Sampling, label: str) -> Estimates:
@@ -52,8 +74,7 @@ def group_means(
     estimates = by_group(sampling.weighted(averaged(score.numerator))) / totals
     influence = sampling.weighted(_centred(score, estimates[group])) / totals[group]
     by_repeat = estimates + np.array([by_group(values) for values in influence])
-    order = np.argsort(group.astype(np.int16), kind="stable")
-    members = np.split(order, np.searchsorted(group[order], np.arange(len(labels))))[1:]
+    members = _members(group, len(labels))
     mean = averaged(influence)
     part = sparse_rows(members, [mean[rows] for rows in members], len(mean))
     correct, weights = Corrector(score, sampling), sampling.weighted(1 / totals[group])

@@ -74,7 +74,8 @@ class _Call:
             each = zip(self.pools, self.sections, self.textbook.estimates(), strict=True)
             for pool, section, textbook in each:
                 texts = (label.text for label in section.labels)
-                found.values.update(zip(texts, textbook.values.tolist(), strict=True))
+                values = textbook.values[pool.groups].tolist()
+                found.values.update(zip(texts, values, strict=True))
                 found.disagreements.extend(self._disagreements(pool, section, textbook))
         self.pools[0].members[0].study.release()
         return found
@@ -84,13 +85,20 @@ class _Call:
     ) -> Iterator[Disagreement]:
         ours, texts = section.estimates, [label.text for label in section.labels]
         errors = np.array([self.errors[text] for text in texts])
+        codes, whole = pool.groups, textbook
+        textbook = whole._replace(
+            values=whole.values[codes],
+            influence=whole.influence[codes],
+            outside={key: each[codes] for key, each in whole.outside.items()},
+        )
         gaps = textbook.values - ours.values
         # An exact fit has no noise, and leaves gaps of rounding alone.
         matters = np.abs(gaps) > np.maximum(SMALLEST_GAP * errors, 1e-6 * np.abs(ours.values))
         if not matters.any():
             return
         pvalues = _pvalues(ours, textbook, pool.sampling)
-        effects = ours.values[pool.estimand.localization.group_codes(pool.sampling.n)]
+        effects = np.bincount(codes, ours.values, len(whole.values))
+        effects = effects[pool.estimand.localization.group_codes(pool.sampling.n)]
         differing = [g for g in np.argsort(pvalues) if matters[g] and pvalues[g] < LEVEL]
         method = "Two-stage least squares" if textbook.instrumented else "Least squares"
         for rank, g in enumerate(differing):
@@ -102,7 +110,7 @@ class _Call:
                 f"{method} on the controls as written gives {theirs} for {texts[g]}, which "
                 f"differs from {own} by more than chance ({chance})."
             )
-            parts = parts_of_gap(textbook, g, effects) if rank < _MOST_NOTES else {}
+            parts = parts_of_gap(whole, codes[g], effects) if rank < _MOST_NOTES else {}
             yield Disagreement(texts[g], pvalues[g], gaps[g], parts, sentence)
 
 

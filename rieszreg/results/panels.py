@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from rieszreg.exceptions import RieszError
@@ -36,6 +38,8 @@ def further(fit: AssembledFit, panel: Panel) -> Parameters:
             "clusters for a row."
         )
     table = fit.table(assemble(sections, fit.assembly.sampling), panel)
+    notes = dict.fromkeys(note for section in sections for note in section.notes)
+    table._description = replace(table._description, notes=[*table._description.notes, *notes])
     if not means:
         return table
     labels, scores = table._labels, table._scores

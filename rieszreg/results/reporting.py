@@ -11,6 +11,7 @@ import numpy as np
 from rieszreg.exceptions import RieszError
 from rieszreg.functionals.labels import Section
 from rieszreg.functionals.ratios import FIRST_STAGE
+from rieszreg.functionals.thin import left_out_note
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.report.interop import TableColumn, read_estimates
 from rieszreg.report.summary import Summary
@@ -90,6 +91,7 @@ def _cautions(fit: AssembledFit, alpha: float) -> list[str]:
     for pool, sections in zip(fit.pools, fit.by_pool, strict=True):
         labels = [label for section in sections for label in section.labels]
         inference = fit.assembly.inference.subset(start + np.arange(len(labels)))
+        cautions += [left_out_note(pool.left_out)] if pool.left_out else []
         cautions += pool.estimand.cautions(labels, inference, alpha)
         start += len(labels)
     return list(dict.fromkeys(cautions))

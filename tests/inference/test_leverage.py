@@ -86,7 +86,14 @@ def test_one_large_cluster_leaves_few_degrees_of_freedom(data, call):
     assert dml(f"y ~ {call} | x", data, cluster=city, repeats=1).df.max() < 10
 
 
-@pytest.mark.parametrize("call", CALLS[:-1])
+def test_a_dominant_weight_is_named_where_it_costs_a_group(data):
+    weights = np.where(data.index == data.index[data.d == 1][3], 999_999, 1)
+    result = dml("y ~ ate(d, by=k) | x", data, weights=weights, repeats=1)
+    assert len(result.params) == data.k.nunique() - 1
+    assert f"row {data.index[weights.argmax()]} has " in " ".join(str(result).split())
+
+
+@pytest.mark.parametrize("call", CALLS[:-2])
 def test_a_dominant_weight_is_refused_by_its_label(data, call):
     weights = np.where(data.index == data.index[data.d == 1][3], 999_999, 1)
     with pytest.raises(DataError, match=rf"row {data.index[weights.argmax()]} has .* the weight"):

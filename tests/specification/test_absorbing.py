@@ -145,7 +145,6 @@ def test_one_or_two_treated_clusters_are_refused(rest, count):
         ("plr(level) | x | year + unit", OverlapError, "function of the fixed effects 'unit'"),
         ("deriv(age) | x | unit + year", OverlapError, "fixed effects 'unit'.*'year'"),
         ("ate(d) | x | d", OverlapError, "function of the fixed effects 'd'"),
-        ("plr(late_start, by=unit % 2) | 1 | unit + year", OverlapError, "in the group"),
         ("plr(t) | 1 | unit^year", DataError, "leave 0 of 500 rows"),
         ("plr(t) | x + name", DataError, "'name' looks like an identifier"),
         ("plr(t) | x | units", FormulaError, "Did you mean 'unit'"),

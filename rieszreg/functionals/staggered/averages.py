@@ -12,15 +12,15 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from rieszreg.functionals.checks import has_enough
 from rieszreg.functionals.localization import Localization
 from rieszreg.functionals.staggered.comparisons import CellFit, Comparisons
 from rieszreg.functionals.staggered.timing import Cell
+from rieszreg.functionals.thin import MERGE
 from rieszreg.inference.influence import Estimates, Sampling
-from rieszreg.inference.leverage import DOMINANT
-from rieszreg.inference.means import group_means, overall_mean
+from rieszreg.inference.means import group_means, overall_mean, why_unmeasurable
 from rieszreg.inference.scores import Score
 from rieszreg.learners.folds import combine
+from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
 
 _MOST_NUMBERS = 1 << 23  # in the scores that are held at once
 
@@ -30,7 +30,8 @@ Shares = Mapping[Cell, float]
 
 class Average(NamedTuple):
     groups: np.ndarray  # the codes of the by= groups with enough treated rows, or 0 for all rows
-    estimates: Estimates
+    estimates: Estimates | None
+    thin: dict[int, str]  # why each other group has none
 
 
 class _Total(NamedTuple):
@@ -53,6 +54,8 @@ class Averages:
     comparisons: Comparisons
     localization: Localization
     sampling: Sampling
+    uncompared: Mapping[str, str]  # why a group lacks a comparison
+    remedy: str  # for too few clusters
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -85,14 +88,9 @@ class Averages:
             return None
         return np.sort(np.concatenate([timing.by_period[t] for t in periods]), kind="stable")
 
-    def of(self, wanted: Mapping[str, Shares], overall: str = "") -> dict[str, Average]:
+    def of(self, wanted: Mapping[str, Shares]) -> dict[str, Average]:
         """Estimate each named average, in the groups where it rests on enough treated rows."""
-        found = {}
-        for name, total in self._totals(wanted):
-            average = self._mean(name, total, strict=name == overall)
-            if average is not None:
-                found[name] = average
-        return found
+        return {name: self._mean(name, total) for name, total in self._totals(wanted)}
 
     def _totals(self, wanted: Mapping[str, Shares]) -> Iterator[tuple[str, _Total]]:
         repeats, names = len(self.comparisons.splits), deque(wanted)
@@ -144,7 +142,7 @@ class Averages:
         count = effective_count(weights, [cluster[rows] for cluster in whole.clusters])
         return float(np.sqrt(count / (count - 1))) if count > 1.5 else 1.0
 
-    def _mean(self, name: str, total: _Total, strict: bool) -> Average | None:
+    def _mean(self, name: str, total: _Total) -> Average:
         (score, reach), local = total, self.localization
         slots, heads = self._slots, self._heads
         if reach is not None:
@@ -155,14 +153,26 @@ class Averages:
         masses, labels = slots.weighted(score.masses), local.group_labels
         treated = np.flatnonzero(masses)
         members = (treated[codes[treated] == i] for i in range(len(labels)))
-        groups = np.flatnonzero([_is_measurable(masses, slots, own, strict) for own in members])
+        names = [f"{name}, {group}" if group else name for group in labels]
+        reasons = why_unmeasurable(score, slots, codes, names)
+        for code, (group, own) in enumerate(zip(labels, members, strict=True)):
+            clusters = [cluster[own] for cluster in slots.clusters]
+            if group in self.uncompared:
+                reasons[code] = self.uncompared[group]
+            elif len(own) < MIN_ARM or any(len(np.unique(c)) < MIN_ARM_CLUSTERS for c in clusters):
+                reasons[code] = (
+                    f"Too few clusters or rows: {names[code]} averages over too few treated rows, "
+                    f"and needs {MIN_ARM} in {MIN_ARM_CLUSTERS} clusters. "
+                    + (MERGE if group else self.remedy)
+                )
+        groups = np.setdiff1d(np.arange(len(labels)), list(reasons))
         if not len(groups):
-            return None
+            return Average(groups, None, reasons)
         if local.by is None:
             estimates = overall_mean(score, slots, name)
         else:
             codes = np.where(np.isin(codes, groups), np.searchsorted(groups, codes), -1)
-            estimates = group_means(score, slots, codes, [f"{name}, {labels[i]}" for i in groups])
+            estimates = group_means(score, slots, codes, [names[code] for code in groups])
         part = sparse.csr_array(estimates.parts[0][1])
         entries = part.data, heads[part.indices], part.indptr
         on_rows = sparse.csr_array(entries, shape=(len(groups), self.sampling.n))
@@ -172,14 +182,5 @@ class Averages:
                 replace(c, factors={way: (heads[u], f) for way, (u, f) in c.factors.items()})
                 for c in corrections
             ]
-        return Average(groups, replace(estimates, parts=[(None, on_rows)], corrections=corrections))
-
-
-def _is_measurable(masses: np.ndarray, slots: Sampling, own: np.ndarray, strict: bool) -> bool:
-    """Judge the average over some treated slots, which are given by position."""
-    masses, clusters = masses[own], [cluster[own] for cluster in slots.clusters]
-    if not len(own) or not has_enough(masses != 0, clusters):
-        return False
-    # Where one cluster holds nearly all, the overall effect is refused later, by its name.
-    largest = max((np.bincount(cluster, masses).max() for cluster in clusters), default=0.0)
-    return strict or largest <= DOMINANT * masses.sum()
+        estimates = replace(estimates, parts=[(None, on_rows)], corrections=corrections)
+        return Average(groups, estimates, reasons)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +19,8 @@ from rieszreg.functionals.staggered import sharing
 from rieszreg.functionals.staggered.averages import Averages
 from rieszreg.functionals.staggered.comparisons import Comparisons
 from rieszreg.functionals.staggered.pools import CellPool, Effects, event_heading
-from rieszreg.functionals.staggered.timing import Cell, Part, Timing
+from rieszreg.functionals.staggered.timing import Cell, Timing
+from rieszreg.functionals.thin import MERGE
 from rieszreg.inference.influence import Sampling
 from rieszreg.inference.notes import Advice, Note, VariableName, separated
 from rieszreg.learners.folds import Split
@@ -123,9 +125,8 @@ class Staggered(Estimand):
         if not sampling.clusters:
             notes.append("Rows count as independent, so errors omit any shock to a whole group.")
         noted = replace(self, note=" ".join(filter(None, notes)))
-        effects = Effects(
-            noted, self.treatment, kept, Averages(comparisons, local, sampling), sample
-        )
+        averages = Averages(comparisons, local, sampling, self.uncompared, self.with_few_clusters)
+        effects = Effects(noted, self.treatment, kept, averages, sample)
         wanted: dict[Heading, dict[Cell, float]] = {heading: {} for heading in self.headings}
         for cell in kept:
             for heading in headings.intersection(headings_of(cell, timing)):
@@ -140,24 +141,31 @@ class Staggered(Estimand):
     def _compared(self, cell: Cell, sampling: Sampling) -> int:
         """Count the clusters in a cell's comparison, or without clusters its rows."""
         parts = self.timing.parts(cell)
-        if self.localization.by is not None:
-            self._check_groups(cell, parts)
         compared = [part.rows for part in parts[: len(parts) // 2]]
         counts = [np.count_nonzero(np.bincount(c[r])) for c in sampling.clusters for r in compared]
         return int(min(counts or map(len, compared)))
 
-    def _check_groups(self, cell: Cell, parts: list[Part]) -> None:
-        by = self.localization.by
-        assert by is not None
-        *sizes, treated = (np.bincount(by.codes[p.rows], minlength=len(by.labels)) for p in parts)
-        for part, size in zip(parts, sizes, strict=False):
-            least = 1 if part.arm.startswith("treated") else MIN_ARM
-            for code in np.flatnonzero((treated > 0) & (size < least)):
-                raise DataError(
-                    f"Too few rows in an arm: for {self.timing.label(cell)}, {part.arm!r} has "
-                    f"{size[code]} in the group {by.labels[code]}, and needs {least}. Merge or "
-                    "drop small groups."
-                )
+    def too_few(self, study: Study) -> dict[str, str]:
+        return self.uncompared
+
+    @cached_property
+    def uncompared(self) -> dict[str, str]:
+        """It gives the groups whose treated rows lack a comparison in some cell."""
+        by, reasons = self.localization.by, dict[str, str]()
+        if by is None:
+            return reasons
+        for cell in self.cells:
+            parts, count = self.timing.parts(cell), len(by.labels)
+            *sizes, treated = (np.bincount(by.codes[p.rows], minlength=count) for p in parts)
+            for part, size in zip(parts, sizes, strict=False):
+                least = 1 if part.arm.startswith("treated") else MIN_ARM
+                for code in np.flatnonzero((treated > 0) & (size < least)):
+                    reasons.setdefault(
+                        by.labels[code],
+                        f"Too few rows in an arm: for {self.timing.label(cell)}, {part.arm!r} has "
+                        f"{size[code]} in the group {by.labels[code]}, and needs {least}. {MERGE}",
+                    )
+        return reasons
 
     def _comparisons(
         self, study: Study, sample: Sample, learning: Learning, compared: float

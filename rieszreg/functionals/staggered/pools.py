@@ -19,9 +19,9 @@ from rieszreg.functionals.staggered.averages import Averages, Shares
 from rieszreg.functionals.staggered.members import member
 from rieszreg.functionals.staggered.pretrends import pretrend_test
 from rieszreg.functionals.staggered.timing import Cell
+from rieszreg.functionals.thin import left_out_note
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.intervals import Inference
-from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
 
 GROUP_TIME = Panel("Group-time effects", summarized=False)
 BY_COHORT = Panel("Effects by cohort", summarized=False)
@@ -71,21 +71,17 @@ class Effects:
             pool = CellPool(heading, Members(self, list(shares)), self.sample, sampling, self)
             pools[pool.label().text] = pool
         shares_by_name = {name: wanted[pool.heading] for name, pool in pools.items()}
-        found = self.averages.of(shares_by_name, overall=self.estimand.call)
-        overall = pools.get(self.estimand.call)
-        present = found[self.estimand.call].groups if self.estimand.call in found else np.arange(0)
-        if overall is not None and len(present) < len(groups):
-            lacking = groups[np.setdiff1d(np.arange(len(groups)), present)[0]]
-            raise DataError(
-                f"Too few clusters or rows: {overall.label(lacking).text} averages over too few "
-                f"treated rows. It needs {MIN_ARM}, in {MIN_ARM_CLUSTERS} clusters. "
-                + ("Merge groups of by=." if lacking else self.estimand.with_few_clusters)
-            )
-        estimated = []
-        for name, (codes, estimates) in found.items():
-            section = Section([pools[name].label(groups[code]) for code in codes], estimates)
-            estimated.append(replace(pools[name], section=section, reported=codes))
-        return estimated
+        found = self.averages.of(shares_by_name)
+        overall = found.get(self.estimand.call)
+        if overall is not None and overall.estimates is None:
+            raise DataError(next(iter(overall.thin.values())))
+        estimated, reasons = [], dict[str, str]()
+        for name, (codes, estimates, thin) in found.items():
+            reasons |= {pools[name].label(groups[code]).text: why for code, why in thin.items()}
+            if estimates is not None:
+                section = Section([pools[name].label(groups[code]) for code in codes], estimates)
+                estimated.append(replace(pools[name], section=section, reported=codes))
+        return [replace(first, left_out=reasons) for first in estimated[:1]] + estimated[1:]
 
     def table(self, panel: Panel) -> tuple[list[Section], dict[Label, list[Label]]]:
         """Give a further table's sections, and the rows that each of its plain means is over."""
@@ -119,7 +115,8 @@ class Effects:
             mean = replace(pool, heading=Heading(str(over), panel=panel))
             for label in pool.estimates.labels:
                 means[mean.label(label.group)].append(label)
-        return [pool.estimates for pool in pools], means
+        notes = [left_out_note(pool.left_out) for pool in pools if pool.left_out]
+        return [replace(pool.estimates, notes=notes) for pool in pools], means
 
 
 @dataclass(frozen=True)

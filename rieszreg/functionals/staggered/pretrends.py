@@ -23,9 +23,10 @@ def _shift(averages: Averages, cells: list[Cell]) -> float:
     sizes = Counter(cell.cohort for cell in cells)
     sizes[NEVER] = len({(cell.base, cell.period) for cell in cells})
     weights = sampling.weighted(np.ones(sampling.n) if local.tilt is None else local.tilt)
-    allowed = np.sqrt(2 * len(cells) * len(local.group_labels))
+    groups = [group for group in local.group_labels if group not in averages.uncompared]
+    allowed = np.sqrt(2 * len(cells) * len(groups))
     shift = 0.0
-    for group in local.group_labels:
+    for group in groups:
         in_group = local.rows_of(group, sampling.n)
         for cohort, size in sizes.items():
             rows = in_group & (timing.cohort == cohort)
@@ -44,16 +45,16 @@ def pretrend_test(
     Otherwise take the largest |t| among the `event_study` before adoption and its mean.
     """
     timing, sampling = averages.comparisons.timing, averages.sampling
-    found = {}
+    groups = []
     if _shift(averages, cells) <= _TOLERATED_SHIFT:
         plain = replace(averages, sampling=replace(sampling, plain=True))
         found = plain.of({timing.label(cell): {cell: 1.0} for cell in cells})
-    if not found:
+        groups = [average.estimates for average in found.values() if average.estimates]
+    if not groups:
         count = len(event_study.values)
         # A steady drift shows in the mean long before it shows in any one period.
         rows = np.vstack([np.eye(count), np.full(count, 1 / count)])
         return sup_test(event_study.mapped(rows[: count + (count > 1)]), hypothesis)
-    groups = [average.estimates for average in found.values()]
     units = min(sampling.cluster_counts, default=sampling.n)
     covariance = joint_spread(groups, sampling).covariance * (1 - 1 / units)
     values = np.concatenate([group.values for group in groups])
