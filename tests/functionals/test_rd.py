@@ -357,7 +357,6 @@ def test_dask_pickles_and_tables(data, adjusted):
         ("rd(score, cutoff=0.997)", DataError, r"\d rows? at or above the cut-off 0.997"),
         ("rd(score, bandwidth=0.001)", DataError, "within 0.001 of it.* larger bandwidth="),
         ("rd(score, by=I(score + z) > 3.5)", FormulaError, "cannot hold 'score' fixed"),
-        ("rd(score, by=z > 2.7)", DataError, r"score in \(z > 2.7\)=True has \d rows"),
         ("rd(score, cutoff=z)", FormulaError, r"rd\(score - z\)"),
         ("rd(score, cutoff='high')", FormulaError, "must be a number"),
         ("rd(score, smoothness=-1)", RieszError, "zero or more"),
@@ -372,6 +371,12 @@ def test_dask_pickles_and_tables(data, adjusted):
 def test_errors_name_the_cause(data, call, error, message):
     with pytest.raises(error, match=message):
         dml(f"y ~ {call} | 1", data)
+
+
+def test_a_group_with_few_rows_on_a_side_is_named(data):
+    result = dml("y ~ rd(score, by=z > 2.7) | 1", data)
+    assert len(result.params) == 1
+    assert "score in (z > 2.7)=True has" in " ".join(str(result).split())
 
 
 def test_what_has_no_meaning_says_why(data, adjusted):
