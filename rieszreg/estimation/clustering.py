@@ -14,9 +14,12 @@ from rieszreg.exceptions import DataError, MarkedClustersError
 from rieszreg.functionals.estimand import Estimand, Pool
 from rieszreg.functionals.labels import Section
 from rieszreg.inference.influence import Sampling, joint_spread
+from rieszreg.inference.scores import averaged
+from rieszreg.learners.folds import is_nested
 from rieszreg.specification.specification import Specification
 
 Fit = tuple[Specification, list[Pool]]
+_FAR_MORE = 2.0  # times the variance
 _ROUNDING = 1e-9  # in the log of a variance
 
 
@@ -37,6 +40,8 @@ def estimate_clustered(specification: Specification) -> Fit:
     for name in candidates[1:]:
         other = replace(specification, candidates=tuple(dict.fromkeys([name, *candidates])))
         sampling = other.sampling([])
+        if _only_spreads_the_effect(pools, sampling):
+            continue
         if refits and _log_variance(_uncorrected(sections), sampling) <= largest:
             continue
         with suppress(DataError):  # too few of those clusters carry the estimate
@@ -61,6 +66,22 @@ def _log_variance(sections: Sequence[Section], sampling: Sampling) -> float:
     spread = joint_spread([section.estimates for section in sections], sampling)
     reported = [not label.panel for section in sections for label in section.labels]
     return float(np.log(np.fmax(np.diag(spread.covariance)[reported], np.finfo(float).tiny)).mean())
+
+
+def _only_spreads_the_effect(pools: Sequence[Pool], other: Sampling) -> bool:
+    """An effect that varies with the periods would count as noise in clusters of periods. So
+    clusters that cut across the units must show far more noise in the residuals alone."""
+    (units,), (cluster,) = pools[0].sampling.clusters, other.clusters
+    ratios = []
+    for member in (member for pool in pools for member in pool.members):
+        effects = member.estimand.arm_effects
+        if effects is None or is_nested(units, cluster):
+            return False
+        residuals = effects.crossed.within(averaged(member["regression"].residuals))
+        noise = other.weighted(member["representer"].outcome_weights * residuals)
+        sizes = [np.sum(np.bincount(codes, noise) ** 2) for codes in (cluster, units)]
+        ratios.append(np.subtract(*np.log(np.fmax(sizes, np.finfo(float).tiny))))
+    return bool(np.mean(ratios) < np.log(_FAR_MORE))
 
 
 def _learns_from_clusters(estimand: Estimand) -> bool:

@@ -12,6 +12,7 @@ from itertools import combinations
 
 import numpy as np
 import pandas as pd
+from scipy.special import fdtri
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Values
@@ -26,6 +27,7 @@ _SHORT = 15  # rows in a level; clustering by shorter ones costs little
 _ROWS = 50_000
 _MOST_DATES = 20  # controls to try as the time
 _STRAY = 0.02  # the share of rows, or of the treatment's variance, that may break a pattern
+_CHANCE, _UNEVEN_NOISE = 1e-3, 1.25  # the level of an F test, and a margin on its limit
 _CLEARLY = 0.1  # a serial correlation, beyond three standard errors
 
 
@@ -154,12 +156,29 @@ class _Layout:
                 return True
         return False
 
-    def is_panel(self, many: Sequence[str], crowded: bool) -> bool:
-        """`many` names the columns that have enough levels to cluster by."""
-        pairs = [*combinations(self.written, 2), *combinations(many if crowded else (), 2)]
-        if any(self._crossed(a, b) for a, b in pairs):
+    def _has_cells(self, a: str, b: str) -> bool:
+        """Tell whether two factors' pairs were sampled or treated as such, as states in each year
+        are, and ages in each job are not."""
+        rows = self._some_levels(a)
+        effects = FixedEffects([self.codes[a], self.codes[b]]).on(rows)
+        cell = combine(effects.codes, len(rows))
+        between, within = cell.max() + 2 - effects.count, len(rows) - cell.max() - 1
+        if min(between, within) <= 0:
+            return False
+        limit = fdtri(between, within, 1 - _CHANCE) * between / within
+        for left in (effects.within(treatment[rows]) for treatment in self.treatments):
+            inside = np.sum(_net(left, cell) ** 2)
+            if left @ left - inside > _UNEVEN_NOISE * limit * inside:
+                return True
+        return repeats_evenly(np.bincount(cell))
+
+    def is_panel(self, names: Sequence[str]) -> bool:
+        """`names` holds the columns that have enough levels to cluster by."""
+        if any(self._crossed(a, b) for a, b in combinations(self.written, 2)):
             return True
-        return any(self._is_dated(name) or self._holds_series(name) for name in many)
+        if any(self._is_dated(name) or self._holds_series(name) for name in names):
+            return True
+        return any(self._crossed(a, b) and self._has_cells(a, b) for a, b in combinations(names, 2))
 
 
 def label_of(parts: Sequence[Expression]) -> str:
@@ -190,10 +209,10 @@ def with_units(
     ordered = {names[i]: codes[i] for i in in_fixed_order(codes)}
     layout = _Layout(specification, ordered, frozenset(written))
     many = [name for name in ordered if layout.count(name) >= MIN_DEFAULT_CLUSTERS]
-    if specification.clusters or not layout.is_panel(many, crowded):
+    possible = [name for name in ordered if layout.count(name) >= _FEWEST_UNITS]
+    if specification.clusters or not layout.is_panel(many or possible):
         return replace(specification, panel=many[0] if many and crowded else None)
     # Units mostly outnumber periods. Where they do not, the outcome's lasting shocks show it.
-    possible = [name for name in ordered if layout.count(name) >= _FEWEST_UNITS]
     units = many[:1]
     if len(possible) > 1:
         lasting = {name: layout.persistence(name) for name in possible}

@@ -42,6 +42,20 @@ def test_the_largest_error_is_used_and_named():
     assert "clustered by b" in " ".join(table([found]).as_text().split())
 
 
+def test_an_effect_that_varies_with_the_periods_does_not_make_them_the_clusters():
+    data, rng = laws(60, 20), np.random.default_rng(1)
+    data["y"] = data.d * data.b + rng.normal(size=len(data))
+    assert clusters_of(dml("y ~ att(d) | 1 | b + a", data)) == "60"
+
+
+def test_shocks_to_each_period_that_an_arm_shares_make_them_the_clusters():
+    data, rng = laws(60, 20), np.random.default_rng(1)
+    exposed = rng.choice([-1, 1], size=60)[data.a] * rng.choice([-1, 1], size=20)[data.b]
+    data["d"] = 1 * (exposed + rng.logistic(size=len(data)) > 0)
+    data["y"] = data.d + exposed * rng.normal(size=20)[data.b] + 0.3 * rng.normal(size=len(data))
+    assert clusters_of(dml("y ~ ate(d) | 1 | a + b", data)) == "20"
+
+
 def test_a_triple_difference_is_clustered_by_a_part_of_its_factors():
     young, old = laws(30, 6).assign(old=0, d=0), laws(30, 6).assign(old=1)
     data = pd.concat([young.assign(y=np.random.default_rng(1).normal(0, 0.1, len(young))), old])
@@ -58,7 +72,7 @@ def test_a_law_in_the_last_two_periods_is_not_refused():
     assert clusters_of(dml("y ~ plr(d) | 1 | b + a", data)) == "50"
 
 
-@pytest.mark.parametrize("rest", ["C(k)", "x + C(k) + C(sex)", "x | k"])
+@pytest.mark.parametrize("rest", ["C(k)", "x + C(k) + C(sex)", "C(k) + C(age)", "x | k"])
 def test_a_job_code_in_a_cross_section_is_not_clustered(rest):
     rng = np.random.default_rng(0)
     k, x, (d, sex) = (
@@ -67,8 +81,14 @@ def test_a_job_code_in_a_cross_section_is_not_clustered(rest):
         rng.integers(2, size=(2, 1000)),
     )
     y = d * rng.normal(size=40)[k] + x + rng.normal(size=1000)
-    data = {"y": y, "d": d, "k": k, "x": x, "sex": sex}
+    data = {"y": y, "d": d, "k": k, "x": x, "sex": sex, "age": rng.integers(20, 45, 1000)}
     assert dml(f"y ~ ate(d) | {rest}", data).cov_type == "robust"
+
+
+def test_people_whose_chance_of_treatment_follows_a_law_are_clustered():
+    data = laws(30, 12).sample(3000, replace=True, random_state=0)
+    data["d"] = 1 * (np.random.default_rng(0).random(3000) < 0.1 + 0.7 * data.d)
+    assert dml("y ~ plr(d) | C(a) + C(b)", data).cov_type == "cluster"
 
 
 def test_blocks_listed_by_arm_are_not_clustered():
