@@ -18,7 +18,7 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Values
 from rieszreg.formula.expression import Expression
 from rieszreg.learners.folds import combine, is_nested
-from rieszreg.limits import MIN_DEFAULT_CLUSTERS
+from rieszreg.limits import MIN_DEFAULT_CLUSTERS, SMALL_LEVEL
 from rieszreg.solvers.effects import FixedEffects, in_fixed_order
 from rieszreg.specification.specification import Specification
 
@@ -147,6 +147,11 @@ class _Layout:
         lasting = [d for d in self.treatments if _persistence(d[rows], unit) > _CLEARLY]
         if name in self.written:
             return bool(lasting or sizes.mean() < _SHORT or repeats_evenly(sizes))
+        if sizes.mean() < SMALL_LEVEL and repeats_evenly(sizes):
+            # Such levels may be blocks too, but one slope loses little by clustering on those.
+            calls = self.specification.estimands()
+            if not any(estimand.varies_by_level for call in calls for estimand in call):
+                return True
         # A block's rows may be listed by arm, but within an arm its outcomes do not wander.
         for treatment in lasting:
             arms = [pd.factorize(treatment)[0]] if columns.is_binary(treatment) else []

@@ -100,7 +100,13 @@ def test_blocks_listed_by_arm_are_not_clustered():
 
 @pytest.mark.parametrize(
     ("rest", "even", "shuffled"),
-    [("1 | a", True, True), ("1 | a", False, False), ("b | a", False, True), ("C(a)", True, False)],
+    [
+        ("1 | a", True, True),
+        ("1 | a", False, False),
+        ("b | a", False, True),
+        ("C(a)", True, True),
+        ("C(a)", False, False),
+    ],
 )
 def test_a_lone_factor_with_a_lasting_treatment_is_clustered(rest, even, shuffled):
     data = laws(40, 28) if even else laws(40, 60).query("b < 20 + a")
