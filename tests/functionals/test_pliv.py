@@ -68,7 +68,10 @@ def test_colonial_origins(shared_data, power):
         lassos = dml(formula, data, riesz=Lasso(), regression=Lasso())
         assert lassos.params.item() == pytest.approx(0.845, abs=0.270 / 2)
     default = dml(formula, data).estimators().iloc[0]
-    assert default["doubly_robust"] == pytest.approx(default["least_squares"], abs=0.270 / 2)
+    if power:
+        assert 0.845 - 0.270 / 2 < default["doubly_robust"] < default["least_squares"]
+    else:
+        assert default["doubly_robust"] == pytest.approx(default["least_squares"], abs=0.270 / 2)
 
 
 def test_the_price_of_cars_with_additive_controls(shared_data):

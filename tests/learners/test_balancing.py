@@ -74,7 +74,7 @@ def test_many_small_confounders_cost_no_more_than_in_least_squares(p):
 def test_a_product_that_rests_on_a_few_small_values_cannot_explode():
     data = dense(100, 3).assign(rare=0.0)
     treated, untreated = (data.index[data.d == arm] for arm in (1, 0))
-    data.loc[treated[:3], ["rare", "y"]] += [[0.01, 3], [0.02, 4], [0.03, 5]]
+    data.loc[treated[:3], ["rare", "y"]] += np.array([[0.01, 3], [0.02, 4], [0.03, 5]])
     data.loc[untreated[:6], "rare"] = [5, 10, 15, 20, 25, 30]
     table = dml("y ~ ate(d) | .", data).estimators().iloc[0]
     assert abs(table["doubly_robust"] - table["least_squares"]) < table["se"] < 0.5
@@ -109,10 +109,9 @@ def test_the_regression_is_dense_only_where_that_predicts_better():
     data = dense()
     default, lasso = (dml("y ~ ate(d) | .", data, regression=r, repeats=1) for r in (None, Lasso()))
     assert default.resid.var() < 0.8 * lasso.resid.var()
-    sparse = dml(
-        "y ~ ate(d) | .", data.assign(y=data.y - 2 * data.filter(like="x").sum(axis=1) / 40**0.5)
-    )
-    assert sparse.resid.var() < 1.25
+    data["y"] -= 2 * data.filter(regex=r"x[1-9]").sum(axis=1) / 40**0.5
+    default, lasso = (dml("y ~ ate(d) | .", data, regression=r, repeats=1) for r in (None, Lasso()))
+    assert default.resid.var() < 1.02 * lasso.resid.var()
 
 
 def test_the_error_counts_the_noise_of_the_regressions_correction():
