@@ -83,9 +83,8 @@ class _Stratifier:
                     f"factor, use att({treatment}) if the treated have untreated counterparts, or "
                     f"use plr({treatment}) if the effect is the same in every level."
                 )
-            where = (
-                f"where {' and '.join(sorted(names))} {'have' if names[1:] else 'has'} both arms"
-            )
+            arms = "both arms" if len(functional.form(rows)) > 1 else "that arm"
+            where = f"where {' and '.join(sorted(names))} {'have' if names[1:] else 'has'} {arms}"
             functional = functional.weighted(itemgetter(known), known)
         derived[direct] = effects.weights(functional, rows | derived)
         reads = (*functional.reads, direct)

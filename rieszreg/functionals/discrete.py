@@ -42,13 +42,12 @@ class Contrast(Estimand):
 
 
 def _contrasts(data: Inputs, d: Any, ref: Any, among: str) -> list[Estimand]:
-    arms, estimands = data.arms(d), []
+    arms = data.arms(d)
+    estimands: list[Estimand] = []
     for level, base, label in arms.contrasts(ref):
         arm = {"all": None, "treated": level, "untreated": base}[among]
         nuisances = nuisances_of(difference(arms.name, level, base, arm))
-        estimands.append(
-            Contrast(nuisances=nuisances, headings=(Heading(label),), varies_by_level=data.absorbs)
-        )
+        estimands.append(Contrast(nuisances=nuisances, headings=(Heading(label),)))
     return estimands
 
 

@@ -101,7 +101,6 @@ def late(data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None) -> list[Es
         headings=(Heading(label),),
         columns={TREATMENT: amount(data.sample.gather([name]))},
         excluded=(name,),
-        varies_by_level=data.absorbs,
         note=Note.of(
             "The first stage is the effect on ",
             VariableName(name),

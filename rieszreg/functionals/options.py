@@ -18,6 +18,7 @@ from rieszreg.functionals.estimand import Estimand
 from rieszreg.functionals.inputs import Inputs, indicator
 from rieszreg.functionals.labels import Heading
 from rieszreg.functionals.localization import Groups, Localization
+from rieszreg.functionals.strata import sets_arms
 from rieszreg.inference.windows import FEW_VALUES, check_bandwidth
 
 MAX_POINTS = 1_000
@@ -112,9 +113,17 @@ def _few_moved_values(
     return None
 
 
+def _sets_arms(estimand: Estimand, sample: Sample) -> bool:
+    functionals = estimand.functionals
+    is_usual = len(functionals) == 1 and "representer" in estimand.nuisances
+    return is_usual and estimand.takes_fixed_effects and sets_arms(functionals[0], sample)
+
+
 def localize(estimands: list[Estimand], options: Mapping[str, Any], data: Inputs) -> list[Estimand]:
     """Give a call's estimands their label and options. A variable's values are a column."""
-    estimands, sample = [replace(e, call=data.call) for e in estimands], data.sample
+    sample = data.sample
+    by_level = data.absorbs and all(_sets_arms(estimand, sample) for estimand in estimands)
+    estimands = [replace(e, call=data.call, varies_by_level=by_level) for e in estimands]
     first = estimands[0]
     given = {key: options[key] for key in VARIABLE_OPTIONS if key in options}
     for value in given.values():

@@ -17,14 +17,31 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
+from rieszreg.data.sample import Sample
 from rieszreg.inference.influence import Sampling
 from rieszreg.inference.mixing import Mixing
 from rieszreg.learners.folds import is_nested
 from rieszreg.learners.nuisances import Functional
+from rieszreg.limits import MAX_NUMERIC_ARMS
 from rieszreg.solvers.effects import FixedEffects
 
 _ESTIMABLE = 1e-5  # the error with which standard normal effects must come back
 _FEWEST_SPARE = 0.25  # of the degrees of freedom, that the arms' own effects must leave the slopes
+
+
+def sets_arms(functional: Functional, sample: Sample) -> bool:
+    """Tell whether all that a functional changes is to put rows in an arm of one treatment."""
+    if len(functional.moves) != 1 or functional.direct or functional.traced:
+        return False
+    (name,) = functional.moves
+    pieces = functional.form(sample.subset(np.arange(2)).gather(functional.columns))
+    arms = [piece.changes[name] for piece in pieces if piece.changes]
+    if not all(map(np.isscalar, arms)):
+        return False
+    values = sample.column(name)
+    levels = columns.levels(values)
+    is_discrete = columns.is_labels(values) or len(levels) <= MAX_NUMERIC_ARMS
+    return is_discrete and all(columns.level_codes(arm, levels).min() >= 0 for arm in arms)
 
 
 def moves_between_arms(
@@ -35,6 +52,10 @@ def moves_between_arms(
     levels = columns.levels(rows[name])
     own = columns.codes(rows[name], levels)
     for coefficient, changes in replace(functional, stratifies=False).pieces(rows):
+        if not changes:  # each row stays in its own arm
+            for arm in range(len(levels)):
+                yield coefficient * (own == arm), np.zeros(len(own), bool), arm
+            continue
         (arm,) = np.ravel(columns.level_codes(changes[name], levels))
         yield coefficient * np.ones(len(own)), (coefficient != 0) & (own != arm), int(arm)
 
@@ -71,15 +92,13 @@ class ArmEffects:
         return np.where((self.arm == arm)[:, None], self.crossed.levels, levels)
 
     def _fit(self, values: np.ndarray) -> np.ndarray:
-        weights = self.crossed.weights
-        return self._solve(self.crossed.levels, values if weights is None else values * weights)
+        weighted = values if self.crossed.weights is None else values * self.crossed.weights
+        return self.crossed.solve(self._totals(self.crossed.levels, weighted)[:, None])[:, 0]
 
     def _totals(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
         used = values != 0
-        return sum(np.bincount(own[used], values[used], self.crossed.count) for own in levels.T)
-
-    def _solve(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return self.crossed.solve(self._totals(levels, values)[:, None])[:, 0]
+        count = self.crossed.count
+        return np.sum([np.bincount(own[used], values[used], count) for own in levels.T], axis=0)
 
     def identified(self, functional: Functional, rows: Rows) -> np.ndarray:
         """Mark the rows whose outcome is known in each arm that the functional asks of them.
@@ -96,10 +115,10 @@ class ArmEffects:
 
     def weights(self, functional: Functional, rows: Rows) -> np.ndarray:
         """Give the representer of a functional on these fixed effects."""
-        weights, totals = 1.0 if self.pooled.weights is None else self.pooled.weights, 0.0
-        for coefficient, _, arm in moves_between_arms(functional, rows):
-            totals = totals + self._totals(self._levels_in(arm), coefficient * weights)
-        return self.crossed.on_rows(self.crossed.solve(np.reshape(totals, (-1, 1)))[:, 0])
+        weights = 1.0 if self.pooled.weights is None else self.pooled.weights
+        moves = moves_between_arms(functional, rows)
+        totals = np.sum([self._totals(self._levels_in(arm), c * weights) for c, _, arm in moves], 0)
+        return self.crossed.on_rows(self.crossed.solve(totals[:, None])[:, 0])
 
     def rearranged(self, functional: Functional, rows: Rows, values: np.ndarray) -> np.ndarray:
         """Give m(W, f) − direct × f, for the fixed effects f of values over (repeats, rows).

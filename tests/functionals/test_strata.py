@@ -59,6 +59,14 @@ def test_a_blocked_experiment_gives_the_stratified_estimate(call, shape, control
     assert result.params.item() == pytest.approx(stratified(data, call[1], weights), abs=1e-6)
 
 
+def test_any_functional_that_sets_an_arm_is_stratified():
+    data = blocks()
+    means = data.groupby(["d", "block"]).y.mean()
+    assert_allclose(dml("y ~ apo(d) | C(block)", data).params, [means[0].mean(), means[1].mean()])
+    moved = dml("y ~ transport(d=1) | 1 | block", data).params.item()
+    assert moved == pytest.approx(means[1].mean() - data.y.mean())
+
+
 def test_plr_keeps_the_textbook_coefficient():
     data = blocks()
     expected = ols("y ~ d + C(block)", data).fit().params["d"]
