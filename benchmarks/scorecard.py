@@ -23,12 +23,15 @@ import zlib
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import hard_designs
+import more_designs
 import numpy as np
 import pandas as pd
 from designs import GLOBAL, LOCAL, Design, Draw
-from more_designs import SETS
 
 import rieszreg
+
+SETS = more_designs.SETS | hard_designs.SETS
 
 # Mean half-widths: about 1.15 times those of a prototype that covered, or 1.25 to 1.4 times those
 # of an estimator that is told the true model. For cut-offs, 1.15 times those of rdrobust.
@@ -87,7 +90,24 @@ WIDEST = {
     "stepped": 0.17,
     "quantiles": 0.136,
     "outcomes": 0.16,
-    "kang_schafer": 2.0,
+    "kang_schafer": 0.45,
+    "small_dense": 0.5,
+    "small_dense_att": 0.62,
+    "firm_size": 0.125,
+    "two_currencies": 0.05,
+    "network": 0.12,
+    "geography": 0.095,
+    "many_rules": 0.125,
+    "age_dummies": 0.21,
+    "blocks": 0.12,
+    "absorbed_blocks": 0.25,
+    "growing_effect": 0.33,
+    "laws_that_end": 0.15,
+    "fifteen_states": 0.65,
+    "periods_first": 0.33,
+    "triple_difference": 0.57,
+    "steep": 0.7,
+    "elections": 0.06,
 }
 
 

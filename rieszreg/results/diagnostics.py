@@ -115,7 +115,8 @@ class Diagnostics(Diagnosed):
             "Balance is the difference in means between arms or samples, in standard deviations of "
             "the control; for a continuous or partialled-out treatment, it is their correlation.",
             "A row's change is about what dropping it would do to the estimate. A lower Riesz loss "
-            "is better, and 'unadjusted' is that of a representer without controls.",
+            "is better, and 'unadjusted' is that of a representer without controls. Balancing "
+            "weights hold no rows out, so their loss is measured on a lasso's.",
         ]
         if signed:
             notes.append(
