@@ -102,7 +102,7 @@ def plot_riesz(
         series.attach(ax.stairs(*counts, fill=True, alpha=shade, color=series.colour))
     above = overlay.add_legend(ax)
     ax.update_datalim([(edges[0], ax.dataLim.ymax / (1 - above))])
-    return canvas.name_axes(ax, "Out-of-fold representer α", "Rows")
+    return canvas.name_axes(ax, "Representer α", "Rows")
 
 
 def plot_calibration(

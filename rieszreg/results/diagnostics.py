@@ -129,6 +129,8 @@ class Diagnostics(Diagnosed):
         if len(self._members) == 1:
             chosen = self._short(self.terms[self.terms["penalized"]])
             for function, rows in chosen.groupby(level=0, sort=False):
+                if len(rows) > _SHOWN_TERMS and (rows["selected"] == 1).all():
+                    continue  # a dense fit holds every term
                 names = ", ".join(rows.index.get_level_values("term")[:_SHOWN_TERMS])
                 notes.append(f"Selected most often for the {function}: {names}.")
         filled = {name: panel for name, panel in panels.items() if len(panel)}
