@@ -11,9 +11,9 @@ from rieszreg.data.columns import numbers
 from rieszreg.dictionary.dictionary import counterfactual
 from rieszreg.exceptions import DataError
 from rieszreg.formula.expression import Expression
-from rieszreg.inference.breaks import with_breaks
 from rieszreg.inference.curves import Localized, Moved
 from rieszreg.inference.influence import Sampling
+from rieszreg.inference.roughness import Roughness
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.smoothing import Smoother
 from rieszreg.inference.windows import Axis, Bandwidths
@@ -100,16 +100,25 @@ def place_windows(
     if not len(axis.rows):
         points = _points(axis, arms, at, 0.0)
         return Smoother(axis, points, np.zeros(len(points)), sampling)
-    if isinstance(curve, Moved):
-        axis = curve.within_the_data(axis)
+    numerator, below = averaged(curve.score.numerator), curve.score.mean_denominator()
+    if isinstance(curve, Moved):  # its scores have a local mean only with each point's representer
+        axis, roughness = curve.within_the_data(axis), None
+        rule = Bandwidths.choose(axis, numerator, below, curve.slope_noise(axis))
     else:
-        axis = with_breaks(axis, curve.score, sampling)
-    if bandwidth is None:
-        numerator, below = averaged(curve.score.numerator), curve.score.mean_denominator()
-        slope_noise = curve.slope_noise(axis) if isinstance(curve, Moved) else 0.0
-        rule = Bandwidths.choose(axis, numerator, below, slope_noise)
-    else:
+        rule = Bandwidths.choose(axis, numerator, below, 0.0)
+        roughness = Roughness.of(rule, curve.score, sampling)
+        if len(roughness.plain):  # a step is no bend, so it should narrow only the windows near it
+            rule = Bandwidths.choose(axis, numerator, below, 0.0, roughness.plain)
+            roughness = Roughness.of(rule, curve.score, sampling)
+    if bandwidth is not None:
         rule = Bandwidths(axis, bandwidth, share=None)
     points = _points(axis, arms, at, rule.typical())
-    widths = axis.widened(points, rule.at(points))
-    return Smoother(axis, points, np.where(np.isin(points, list(axis.heaps)), 0, widths), sampling)
+    widths = np.where(np.isin(points, list(axis.heaps)), 0, axis.widened(points, rule.at(points)))
+    if roughness is None:
+        return Smoother(axis, points, widths, sampling)
+    biases = np.zeros(len(points))
+    for i in np.flatnonzero(widths):
+        if bandwidth is None:
+            widths[i] = roughness.best_width(points[i], widths[i])
+        biases[i] = roughness.bias(points[i], widths[i])
+    return Smoother(axis, points, widths, sampling, biases)

@@ -34,7 +34,7 @@ class Unmoved:
 
     def estimates(self, smoother: Smoother) -> Estimates:
         if self.mixing is None:
-            return smoother.estimates(self.score)
+            return smoother.allowing_for_bias(smoother.estimates(self.score))
         axis, n = smoother.axis, smoother.sampling.n
         heaped = [np.full(len(rows), value) for value, rows in axis.heaps.items()]
         rows = np.concatenate([axis.rows, *axis.heaps.values()])
@@ -43,7 +43,9 @@ class Unmoved:
             others = indicators(np.zeros(n, int) if self.groups is None else self.groups)
             others[:, rows] = 0.0
             basis = np.vstack([basis, others])
-        return self.mixing.estimates(self.score, basis, smoother.estimates)
+        return smoother.allowing_for_bias(
+            self.mixing.estimates(self.score, basis, smoother.estimates)
+        )
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ class Traced:
     part: np.ndarray  # each row's influence on the mean at each node
 
     def estimates(self, smoother: Smoother) -> Estimates:
-        local = smoother.estimates(self.score)
+        local = smoother.allowing_for_bias(smoother.estimates(self.score))
         mix = [np.interp(smoother.points, self.nodes, unit) for unit in np.eye(len(self.nodes))]
         return replace(local, parts=[*local.parts, (np.transpose(mix), self.part)])
 

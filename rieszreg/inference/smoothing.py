@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import compress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -58,12 +57,14 @@ def local_fit(
 
     That is the ratio E[numerator | v] / E[denominator | v], with a bias that depends on the curve
     alone. Only the rows of `axis` count, so a point at or past its end gets a one-sided window.
-    A bandwidth of zero marks a heap, whose rows are just averaged.
+    A bandwidth of zero marks a heap. Its rows, like those of a lone value, are just averaged.
     """
     if bandwidth:
         span = slice(*axis.values.searchsorted([point - bandwidth, point + bandwidth]))
         rows, offsets = axis.rows[span], axis.values[span] - point
-        powers = np.ones((min(shape.degree + 1, len(axis.distinct)), len(rows)))
+        values = np.ptp(axis.distinct.searchsorted([point - bandwidth, point + bandwidth]))
+        terms = 1 if values == 1 and not shape.term else min(shape.degree + 1, len(axis.distinct))
+        powers = np.ones((terms, len(rows)))
         # A bandwidth far past the data would make the powers vanish.
         unit = np.abs(offsets).max(initial=0) or 1.0
         for power in range(1, len(powers)):
@@ -93,59 +94,32 @@ def local_fit(
     return Window(rows, offsets, own, wanted * mass, by_repeat, averaged(residuals), leverage)
 
 
-def _midway(sides: list[Window]) -> Window:
-    if len(sides) == 1:
-        return sides[0]
-    left, right = sides
-    return Window(
-        np.r_[left.rows, right.rows],
-        np.r_[left.offsets, right.offsets],
-        np.r_[left.weights, right.weights] / 2,
-        np.r_[left.masses, right.masses] / 2,
-        (left.by_repeat + right.by_repeat) / 2,
-        np.r_[left.residuals, right.residuals],
-        np.r_[left.leverage, right.leverage],
-    )
-
-
 @dataclass(frozen=True)
 class Smoother:
-    """A local fit at each point, on its side of any break.
-
-    A point inside a break is put midway between the fits at its two ends. Half their gap counts
-    as a standard error, as for an even chance of each, so that its intervals span both.
-    """
+    """A local fit at each point."""
 
     axis: Axis
     points: np.ndarray
     bandwidths: np.ndarray
     sampling: Sampling
+    biases: np.ndarray | None = None  # that the curve's roughness can bring at each point
 
     @property
     def segments(self) -> np.ndarray:
         """It numbers the points, alike where a line may join them. -1 stands alone."""
-        sides = self.axis.sides(self.points)
         skips = np.searchsorted(sorted(s.low for s in self.axis.unidentified), self.points)
-        alone = (self.bandwidths == 0) | (sides.sum(axis=0) > 1)
-        return np.where(alone, -1, sides.argmax(axis=0) + skips)
+        return np.where(self.bandwidths == 0, -1, skips)
 
-    def _windows(self, score: Score) -> Iterator[list[Window]]:
-        axis = self.axis
-        inside = axis.sides(self.points).T
-        for point, bandwidth, on in zip(self.points, self.bandwidths, inside, strict=True):
-            places = [(axis, point)]
-            if bandwidth:
-                places = [(branch, branch.nearest(point)) for branch in compress(axis.branches, on)]
-            yield [local_fit(branch, score, self.sampling, at, bandwidth) for branch, at in places]
+    def _windows(self, score: Score) -> Iterator[Window]:
+        for point, bandwidth in zip(self.points, self.bandwidths, strict=True):
+            yield local_fit(self.axis, score, self.sampling, point, bandwidth)
 
     def estimates(self, score: Score) -> Estimates:
         correct, found = Corrector(score, self.sampling, by_row=False), []
-        for point, sides in zip(self.points, self._windows(score), strict=True):
-            w = _midway(sides)
+        for point, w in zip(self.points, self._windows(score), strict=True):
             label = f"The curve at {self.axis.name} = {self.axis.show(point)}"
-            gap = np.mean(sides[-1].by_repeat - sides[0].by_repeat)
-            found.append((w.rows, w.influence, w.by_repeat, correct(label, w.rows, w.weights), gap))
-        rows, influence, by_repeat, corrections, gaps = zip(*found, strict=True)
+            found.append((w.rows, w.influence, w.by_repeat, correct(label, w.rows, w.weights)))
+        rows, influence, by_repeat, corrections = zip(*found, strict=True)
         part = sparse_rows(rows, influence, self.sampling.n)
         position = np.empty(self.sampling.n, int)
         position[self.axis.rows] = np.arange(len(self.axis.rows))
@@ -155,19 +129,23 @@ class Smoother:
             support=np.diff(part.indptr),
             starts=np.where(self.segments < 0, -1, position[[own[0] for own in rows]]),
             corrections=corrections,
-            doubt=np.square(gaps) / 4,
         )
+
+    def allowing_for_bias(self, curve: Estimates) -> Estimates:
+        """The biases are the curve's own, and not those of another score, such as a first stage."""
+        if self.biases is None:
+            return curve
+        pairs = zip(curve.corrections, self.biases, strict=True)
+        return replace(curve, corrections=[replace(each, bias=bias) for each, bias in pairs])
 
     def weights(self, score: Score) -> Matrix:
         """Give the matrix, over (points, rows), that takes the numerator to the estimates."""
-        windows = map(_midway, self._windows(score))
-        rows, weights = zip(*((w.rows, w.weights) for w in windows), strict=True)
+        rows, weights = zip(*((w.rows, w.weights) for w in self._windows(score)), strict=True)
         return sparse_rows(rows, weights, self.sampling.n)
 
     def worst_bias(self, score: Score) -> np.ndarray:
-        """Give the largest bias at each point among curves with |θ″| ≤ 1 between breaks."""
-        windows = self._windows(score)
-        return np.array([max(worst_bias(w.offsets, w.masses) for w in sides) for sides in windows])
+        """Give the largest bias at each point among curves with |θ″| ≤ 1."""
+        return np.array([worst_bias(w.offsets, w.masses) for w in self._windows(score)])
 
 
 def worst_bias(offsets: np.ndarray, weights: np.ndarray) -> float:

@@ -1,11 +1,12 @@
-"""Where a curve is estimated, and from which rows: its grid, bandwidths, heaps and breaks."""
+"""Where a curve is estimated, and from which rows: its grid, bandwidths and heaps."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -48,13 +49,6 @@ def _within(values: np.ndarray, low: float, high: float) -> slice:
     return slice(values.searchsorted(low), values.searchsorted(high, "right"))
 
 
-class Break(NamedTuple):
-    """The curve jumps between these values of v. A value strictly inside may be on either side."""
-
-    low: float
-    high: float
-
-
 @dataclass(frozen=True)
 class Axis:
     """The rows of one curve, sorted by v. Heaped values stand apart from the smooth rest."""
@@ -67,7 +61,6 @@ class Axis:
     by_arm: list[np.ndarray]  # the smooth values in each arm that the functional compares
     dated: bool = False  # the values are days since 1970
     unidentified: tuple[Stretch, ...] = ()
-    breaks: tuple[Break, ...] = ()  # in order
     clusters: tuple[np.ndarray, ...] = ()  # codes, over the rows of the whole fit
 
     def _large_enough(self) -> Axis:
@@ -112,7 +105,7 @@ class Axis:
         return cls(name, rows, values, heaps, distinct, by_arm)._large_enough()
 
     def between(self, low: float, high: float) -> Axis:
-        """Give the smooth rows with low ≤ v ≤ high, as an axis without breaks."""
+        """Give the smooth rows with low ≤ v ≤ high."""
         within = partial(_within, low=low, high=high)
         return replace(
             self,
@@ -120,25 +113,7 @@ class Axis:
             values=self.values[within(self.values)],
             distinct=self.distinct[within(self.distinct)],
             by_arm=[own[within(own)] for own in self.by_arm],
-            breaks=(),
         )
-
-    @property
-    def _ends(self) -> np.ndarray:
-        return np.r_[-np.inf, np.ravel(self.breaks), np.inf].reshape(-1, 2)
-
-    @cached_property
-    def branches(self) -> list[Axis]:
-        """It gives the stretches between breaks. No window reaches from one into another."""
-        return [self.between(low, high) for low, high in self._ends]
-
-    def nearest(self, points: np.ndarray) -> np.ndarray:
-        return np.clip(points, self.values[0], self.values[-1])
-
-    def sides(self, points: np.ndarray) -> np.ndarray:
-        """Mark where each point may lie, over (branches, points). Inside a break, that is two."""
-        lows, highs = np.reshape(self.breaks, (-1, 2)).T
-        return (np.r_[-np.inf, lows][:, None] < points) & (points < np.r_[highs, np.inf][:, None])
 
     def where_arms_meet(self, rows_per_unit: float) -> Axis:
         """Rows beyond an arm's range only carry the fit's extrapolation into the windows."""
@@ -220,16 +195,17 @@ class Axis:
     def widened(self, points: np.ndarray, bandwidths: np.ndarray) -> np.ndarray:
         """Each window holds enough clusters and rows of each arm, and the values for a quadratic.
 
-        One that a break cuts short makes up the length on its other side.
+        A point beyond the smooth rows is a heap, and is measured from their end.
         """
-        widths = np.zeros(len(points))
-        sides = self.sides(points)
-        for branch, on, (low, high) in zip(self.branches, sides, self._ends, strict=True):
-            near = branch.nearest(points)
-            room = np.minimum(near - low, high - near)
-            wanted = np.maximum(bandwidths, 2 * bandwidths - room)
-            widths = np.maximum(widths, on * np.maximum(wanted, branch._least_width(near)))
-        return widths
+        return np.maximum(bandwidths, self._least_width(points.clip(*self.values[[0, -1]])))
+
+    def own_window(self, point: float) -> list[float]:
+        """Give a width that holds only the rows at a point, if they are enough for a window."""
+        width = np.sort(np.abs(self.distinct - point))[1] / 2
+        own = self.between(point - _TIED * width, point + _TIED * width)
+        enough = [len(own.rows) >= NEIGHBOURS, *(len(a) >= NEIGHBOURS // 2 for a in own.by_arm)]
+        enough += [len(pd.unique(codes[own.rows])) >= NEIGHBOURS // 2 for codes in self.clusters]
+        return [float(width)] if all(enough) and len(own.distinct) == 1 else []
 
     def _least_width(self, points: np.ndarray) -> np.ndarray:
         def reach(values: np.ndarray, count: int) -> np.ndarray:
@@ -267,16 +243,16 @@ class Bandwidths:
     share: float | None  # of the rows, on each side of a point
 
     @classmethod
-    def widest(cls, axis: Axis) -> Bandwidths:
-        """Give the windows of a curve that shows no bend."""
-        return cls(axis, np.inf, 0.68 * len(axis.values) ** (-1 / 5))
-
-    @classmethod
     def choose(
-        cls, axis: Axis, numerator: np.ndarray, denominator: np.ndarray | None, slope_noise: float
+        cls,
+        axis: Axis,
+        numerator: np.ndarray,
+        denominator: np.ndarray | None,
+        slope_noise: float,
+        steps: Iterable[float] = (),
     ) -> Bandwidths:
         """`slope_noise` is positive for a curve that differentiates its kernel. Its variance then
-        falls as 1/nh³, and its windows are wider."""
+        falls as 1/nh³, and its windows are wider. The pilot may jump at `steps`."""
         n = len(axis.values)
         low, high = axis.quantile(np.array([0.025, 0.975]))
         if low == high:
@@ -284,8 +260,8 @@ class Bandwidths:
         start, stop = np.searchsorted(axis.values, low), np.searchsorted(axis.values, high, "right")
         inner = slice(start, stop, (stop - start) // 200_000 + 1)
         u = (2 * axis.values[inner] - low - high) / (high - low)
-        steps = [axis.values[inner] > np.mean(each) for each in axis.breaks]  # jumps are no bends
-        powers = np.vstack([np.vander(u, 5, increasing=True).T, *steps])
+        jumps = [axis.values[inner] > step for step in steps]
+        powers = np.vstack([np.vander(u, 5, increasing=True).T, *jumps])
         top = numerator[axis.rows[inner]]
         below = 1.0 if denominator is None else denominator[axis.rows[inner]]
         inverse = np.linalg.pinv((powers * below) @ powers.T)
@@ -303,7 +279,7 @@ class Bandwidths:
         for_slope = 1.963 * (2 * slope_noise / half**2 / genuine) ** (1 / 7)
         # Both are the rule 2.34·sd(v)·n^(−rate) as a share of the rows: for an even v, and for a
         # slope, whose noise hides more bias, at the centre of a normal one.
-        share = min(0.93 * n ** (-1 / 7), 0.5) if slope_noise else cls.widest(axis).share
+        share = min(0.93 * n ** (-1 / 7), 0.5) if slope_noise else 0.68 * n ** (-1 / 5)
         return cls(axis, max(for_level, for_slope) * half, share)
 
     def at(self, points: np.ndarray) -> np.ndarray:

@@ -198,19 +198,21 @@ def bandwidth_fact(sections: Sequence[Section]) -> dict[str, str]:
 
 def curve_notes(sections: Sequence[Section]) -> list[str]:
     notes: list[str] = []
-    for axis in (section.smoother.axis for section in sections if section.smoother):
+    for smoother in (section.smoother for section in sections if section.smoother):
+        axis, biases = smoother.axis, smoother.biases
         notes += [
             Note.of("The curve skips a stretch: ", axis.describe(s), ".") for s in axis.unidentified
         ]
-        notes += [
-            Note.of(
-                "The curve jumps, or turns sharply, somewhere in ",
-                axis.span(*each),
-                ". Each side is smoothed on its own, and intervals inside that range span both "
-                "sides.",
+        if biases is not None and biases.any():
+            rough = smoother.points[biases > 0]
+            notes.append(
+                Note.of(
+                    "The curve may jump or turn sharply, so tests and intervals allow for a bias "
+                    f"of up to {biases.max():.3g} at some points, with ",
+                    axis.span(rough.min(), rough.max()),
+                    ".",
+                )
             )
-            for each in axis.breaks
-        ]
         if axis.heaps:
             which = Note.of(
                 f"Each {'heaped ' if len(axis.rows) else ''}value of ", VariableName(axis.name)

@@ -2,15 +2,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from matplotlib.figure import Figure
+from scipy.special import expit
 
 from rieszreg import dml
 from rieszreg.inference import influence
-from rieszreg.inference.breaks import with_breaks
 from rieszreg.inference.influence import Sampling, joint_spread
+from rieszreg.inference.roughness import Roughness
 from rieszreg.inference.scores import Score
 from rieszreg.inference.smoothing import Smoother, local_fit
-from rieszreg.inference.windows import Axis, Break
+from rieszreg.inference.windows import Axis, Bandwidths
 
 
 def step(v):
@@ -21,8 +21,11 @@ def axis_of(v):
     return Axis.of("v", v, np.arange(len(v)), [], moved=False)
 
 
-def breaks_of(v, y, **sampling):
-    return with_breaks(axis_of(v), Score(y[None], None), Sampling(len(v), **sampling)).breaks
+def steps_of(v, y, **sampling):
+    """Give the places that a step may follow."""
+    rule = Bandwidths.choose(axis_of(v), y, None, 0.0)
+    found = Roughness.of(rule, Score(y[None], None), Sampling(len(v), **sampling))
+    return found.bins.values[found.sizes.any(axis=0)]
 
 
 def sample(effect=step, n=3000, seed=0):
@@ -41,41 +44,43 @@ def covers(band, truth):
 
 
 def jump_notes(result):
-    return [note for note in result.summary().notes if "jumps" in note]
+    return [note for note in result.summary().notes if "may jump" in note]
 
 
 @pytest.mark.parametrize(
-    ("curve", "places"),
+    ("curve", "widest"),
     [
-        (step, [0.3]),
-        (lambda v: step(v) - 5 * v, [0.3]),
-        (lambda v: step(v) - step(v + 0.8), [-0.5, 0.3]),
-        (lambda v: step(v) - step(v - 0.12), [0.3, 0.42]),
-        (lambda v: 1e6 + 1e3 * step(v) + np.sin(3 * v), [0.3]),
-        (np.zeros_like, []),
-        (lambda v: np.sin(np.pi * v), []),
-        (lambda v: 2 * np.abs(v), []),
-        (lambda v: 100 * np.abs(v), []),
-        (lambda v: 0.5 * np.exp(-((v / 0.2) ** 2)), []),
+        pytest.param(lambda v: 2 * expit(30 * v), 0.3, id="steep"),
+        pytest.param(lambda v: 0.6 * np.floor(2.5 * v + 0.5), 0.5, id="staircase"),
+        pytest.param(lambda v: np.exp(-((v / 0.05) ** 2)), 0.45, id="spike"),
+        pytest.param(lambda v: step(v) - step(v - 0.12), 0.45, id="two jumps"),
+        pytest.param(lambda v: 1e6 + 1e3 * step(v) + np.sin(3 * v), 0.8, id="huge jump"),
     ],
 )
-def test_breaks_hold_the_jumps_and_nothing_else(curve, places):
-    def right(seed):
+def test_the_band_covers_a_rough_curve(curve, widest):
+    def band_of(seed):
+        return dml("y ~ ate(d, along=v) | x", sample(curve, seed=seed), repeats=1).band()
+
+    bands = list(map(band_of, range(12)))
+    assert sum(covers(band, curve(band["point"])) for band in bands) >= 10
+    assert np.median([band["upper"] - band["lower"] for band in bands]) / 2 < widest
+
+
+@pytest.mark.parametrize("curve", [np.zeros_like, lambda v: np.sin(np.pi * v), lambda v: v**2])
+def test_few_smooth_curves_allow_for_any_bias(curve):
+    def is_rough(seed):
         rng = np.random.default_rng(seed)
         v = rng.uniform(-1, 1, 3000)
-        found = breaks_of(v, curve(v) + rng.standard_normal(3000))
-        return len(found) == len(places) and all(
-            low <= place <= high < low + 0.1
-            for (low, high), place in zip(found, places, strict=True)
-        )
+        return len(steps_of(v, curve(v) + rng.standard_normal(3000))) > 0
 
-    assert sum(map(right, range(20))) >= 17
+    assert sum(map(is_rough, range(100))) <= 20
 
 
-def test_without_noise_only_a_real_jump_is_a_break():
+def test_without_noise_only_a_real_jump_is_rough():
     v = np.linspace(-1, 1, 1000)
-    assert breaks_of(v, 0.1 + 0 * v) == breaks_of(v, 3 * v - v * v) == ()
-    assert breaks_of(v, step(v) + v) == (Break(v[v <= 0.3].max(), v[v > 0.3].min()),)
+    assert not len(steps_of(v, 0.1 + 0 * v))
+    assert not len(steps_of(v, 3 * v - v * v))
+    assert np.abs(steps_of(v, step(v) + v) - 0.3).min() < 0.005
 
 
 def test_shocks_to_clusters_are_no_jumps():
@@ -83,8 +88,8 @@ def test_shocks_to_clusters_are_no_jumps():
     cluster = np.arange(6000) % 150
     v, shock = rng.standard_normal((2, 150))[:, cluster]
     y = shock + 0.3 * rng.standard_normal(6000)
-    assert breaks_of(v, y)
-    assert not breaks_of(v, y, clusters=(cluster,))
+    assert len(steps_of(v, y))
+    assert not len(steps_of(v, y, clusters=(cluster,)))
 
 
 @pytest.mark.parametrize(
@@ -96,17 +101,17 @@ def test_the_band_covers_a_jump(call, options):
         result = dml(f"y ~ {call}(d, along=v) | x", sample(seed=seed), repeats=1, **options)
         band = result.band()
         assert jump_notes(result)
-        assert (band["upper"] - band["lower"]).median() < 0.7
-        return covers(band, step(band["point"]))
+        return covers(band, step(band["point"])), (band["upper"] - band["lower"]).median()
 
-    assert sum(map(covered, range(6))) >= 5
+    covering, widths = zip(*map(covered, range(6)), strict=True)
+    assert sum(covering) >= 5
+    assert np.mean(widths) < 0.55
 
 
 def test_a_point_whose_side_is_unknown_spans_both():
     data = sample().query("abs(v - 0.3) > 0.02")
     band = dml("y ~ ate(d, along=v, at=[0.2, 0.3, 0.4]) | x", data, repeats=1).band()
-    assert band["estimate"].tolist() == pytest.approx([0, 1, 2], abs=0.3)
-    assert band["se"].tolist() == pytest.approx([0.1, 1, 0.1], abs=0.2)
+    assert band["estimate"][[0, 2]].tolist() == pytest.approx([0, 2], abs=0.3)
     assert band["pointwise_lower"][1] < 0 < 2 < band["pointwise_upper"][1]
 
 
@@ -115,7 +120,8 @@ def test_a_jump_at_a_round_age(threshold):
     data = sample().assign(age=lambda f: 25 + f.index % 41)
     data["y"] = data.noise + 2 * data.d * (data.age >= threshold)
     result = dml("y ~ ate(d, along=age, at=[49, 50, 63, 64]) | x", data, repeats=1)
-    assert f"age from {threshold - 1} to {threshold}." in jump_notes(result)[0]
+    low, high = result.conf_int().to_numpy().T
+    assert (high - low).max() < 1
     expected = [2 * (age >= threshold) for age in (49, 50, 63, 64)]
     assert result.bse.max() < 0.2
     assert (np.abs(result.params - expected) < 3.5 * result.bse).all()
@@ -128,14 +134,13 @@ def test_a_dose_curve_jumps():
 
 
 @pytest.mark.parametrize("bandwidth", [None, 0.8])
-def test_only_the_group_that_jumps_is_broken(bandwidth):
+def test_only_the_group_that_jumps_allows_for_it(bandwidth):
     data = sample(n=5000, seed=1).assign(y=lambda f: f.noise + f.d * f.g * step(f.v))
     result = dml("y ~ ate(d, along=v, by=g) | x", data, repeats=1)
     (note,) = jump_notes(result)
     assert "g=1" in note
-    ax = result.plot(ax=Figure().subplots(), bandwidth=bandwidth)
-    lines = [line.get_xdata() for line in ax.lines if not line.get_gid()]
-    assert [set(x > 0.3) for x in lines if len(x) > 5] == [{False, True}, {False}, {True}]
+    band = result.band(bandwidth=bandwidth)
+    assert covers(band, (band["curve"] == "g=1") * step(band["point"]))
 
 
 def test_a_one_sided_window_is_weighted_least_squares():
@@ -151,14 +156,13 @@ def test_a_one_sided_window_is_weighted_least_squares():
     assert np.linalg.norm(window.influence) == pytest.approx(expected.bse[-1])
 
 
-def test_the_shortcut_for_many_rows_stops_at_breaks(monkeypatch):
+def test_the_shortcut_for_many_rows_takes_windows_of_any_width(monkeypatch):
     data = sample(n=40_000)
     score, sampling = Score(data.y.to_numpy()[None], None), Sampling(len(data))
-    axis = with_breaks(axis_of(data.v.to_numpy()), score, sampling)
-    smoother = Smoother(axis, np.array([0.1, 0.2, 0.4, 0.5]), np.full(4, 0.4), sampling)
+    points, widths = np.array([0.1, 0.2, 0.4, 0.5]), np.array([0.4, 0.05, 0.1, 0.4])
+    smoother = Smoother(axis_of(data.v.to_numpy()), points, widths, sampling)
     plain = joint_spread([smoother.estimates(score)], sampling).covariance
     monkeypatch.setattr(influence, "_MANY_ROWS", 0)
-    assert not plain[:2, 2:].any()
     assert joint_spread([smoother.estimates(score)], sampling).covariance == pytest.approx(plain)
 
 
@@ -167,6 +171,16 @@ def test_one_jump_does_not_hide_the_others():
     for seed in range(10):
         rng = np.random.default_rng(seed)
         v = rng.uniform(0, 1, 4000)
-        breaks = breaks_of(v, 0.8 * np.floor(5 * v) + rng.standard_normal(4000))
-        found += sum(any(abs(np.mean(b) - k / 5) < 0.02 for b in breaks) for k in range(1, 5))
-    assert found >= 35  # of 40
+        places = steps_of(v, 0.8 * np.floor(5 * v) + rng.standard_normal(4000))
+        found += sum(np.abs(places - k / 5).min() < 0.005 for k in range(1, 5))
+    assert found == 40
+
+
+def test_a_first_stage_does_not_take_the_curves_bias():
+    data = sample().assign(taken=lambda f: f.d * (f.index % 5 > 0))
+    data["y"] = data.noise + data.taken * step(data.v)
+    result = dml("y ~ late(taken, d, along=v) | x", data, repeats=1)
+    band = result.band()
+    assert covers(band, step(band["point"]))
+    stage = result.first_stage
+    assert (np.ptp(stage.conf_int().to_numpy(), axis=1) < 2 * 2.2 * stage.bse).all()

@@ -1,0 +1,234 @@
+"""The bias that a rough stretch of a curve can bring, and the windows that keep it small.
+
+Any curve is a sum of steps: one for a jump, several for a staircase, and many small ones for a
+steep slope. So a step is added to local quadratics at every place, and each place keeps the
+largest that the data support. A point allows for the most that a rise and a fall would move it.
+Nothing has to decide whether the curve truly jumps, and a step found by chance costs only width.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from rieszreg.dictionary.matrices import dense
+from rieszreg.inference.influence import Sampling
+from rieszreg.inference.scores import Score, averaged
+from rieszreg.inference.windows import Axis, Bandwidths
+
+_BINS = 512
+_FEWEST_BINS = 5  # in a window that can tell a step from a quadratic
+_NARROWER = 1.5
+_SHARES = _NARROWER ** -np.arange(6.0)  # of the usual bandwidth
+_BAR, _LOWEST_BAR = 3.7, 1.5  # in |t|: about one flat curve in ten passes the first
+_CHANCE = 0.55  # on a flat curve, the upper quartile of (mean t² − 1) × √(half-widths spanned)
+_FALL = 2.5  # of the bar, for each unit of the mean t² beyond that
+_PLAIN = 4.2  # a |t| that about one flat curve in fifty passes
+_WORSE_FIT = 10.6  # the 99% point of the likelihood ratio for a threshold (Hansen, 2000)
+_SHORTFALL = 0.5  # standard errors, added to a step, which looks smaller beside another
+_BAND = 3.0  # standard errors, about, in a simultaneous band
+_ROUNDING = 1e-9
+
+
+class _Steps(NamedTuple):
+    """The steps in the middle half of one window."""
+
+    places: np.ndarray  # the bin before each
+    sizes: np.ndarray
+    statistics: np.ndarray  # |t|
+    gains: np.ndarray  # t² against the residuals of the window's best step, which has no ceiling
+    deficits: np.ndarray  # how much worse it fits than the window's best, as a likelihood ratio
+
+    def record(self, found: np.ndarray, largest: np.ndarray) -> None:
+        """Raise in place the largest rise and fall after each bin."""
+        falls = 1 * (self.sizes[found] < 0)
+        np.maximum.at(largest, (falls, self.places[found]), np.abs(self.sizes[found]))
+
+
+@dataclass(frozen=True)
+class _Bins:
+    """The weighted scores, summed over short runs of the axis, so that more rows cost no more."""
+
+    values: np.ndarray
+    top: np.ndarray
+    below: np.ndarray
+    products: list[np.ndarray]  # of those two, for each way to cluster, over (2, 2, bins, bins)
+    merged: bool  # a bin may hold several values
+
+    @classmethod
+    def of(cls, axis: Axis, score: Score, sampling: Sampling) -> _Bins:
+        n, edges = len(axis.rows), axis.distinct
+        merged = len(edges) > _BINS
+        if merged:
+            edges = edges[edges.searchsorted(axis.values[:: n // _BINS + 1], "right") - 1]
+        starts = np.unique(axis.values.searchsorted(edges))
+        count = len(starts)
+        top = sampling.weighted(averaged(score.numerator))[axis.rows]
+        below = sampling.weighted(score.masses)[axis.rows]
+        if below.sum() < 0:  # as for an instrument that lowers the treatment
+            top, below = -top, -below
+        rounding = n * (_ROUNDING * np.abs(top).mean()) ** 2
+        top = top - below * (top @ below) / (below @ below or 1.0)  # a high level costs digits
+
+        def summed(values: np.ndarray) -> np.ndarray:
+            return np.add.reduceat(values, starts)
+
+        lines, products = (top, below), []
+        for cluster in sampling.clusters:
+            place = cluster[axis.rows], np.repeat(np.arange(count), np.diff(starts, append=n))
+            totals = sparse.hstack([sparse.csr_array((line, place)) for line in lines], "csr")
+            if 10 * totals.nnz > np.prod(totals.shape):
+                totals = totals.toarray()
+            products.append(dense(totals.T @ totals).reshape(2, count, 2, count).swapaxes(1, 2))
+        if not products:
+            products = [np.array([[np.diag(summed(a * b)) for b in lines] for a in lines])]
+        for each in products:
+            each[0, 0] += rounding * np.eye(count)
+        mass = np.abs(below) + (_ROUNDING * np.abs(below).max() or 1.0)
+        values = summed(mass * axis.values) / summed(mass)
+        return cls(values, summed(top), summed(below), products, merged)
+
+    def around(self, places: np.ndarray, reach: np.ndarray) -> np.ndarray:
+        """Mark the bins that have one of these within their reach."""
+        return (np.abs(self.values - self.values[places, None]) <= reach).any(axis=0)
+
+    def _window(self, point: float, width: float) -> tuple[slice, np.ndarray]:
+        span = slice(*self.values.searchsorted([point - width, point + width]))
+        offsets = self.values[span] - point
+        return span, np.vander(offsets / (np.abs(offsets).max(initial=0) or 1.0), 3, True).T
+
+    def _variances(self, span: slice, lines: np.ndarray, fit: np.ndarray) -> np.ndarray:
+        """Give the variance of lines @ top around a fit. Of two ways to cluster, the worse."""
+        found = []
+        for each in self.products:
+            (tt, tb), (bt, bb) = each[:, :, span, span]
+            covariance = tt - tb * fit - fit[:, None] * (bt - bb * fit)
+            found.append((lines @ covariance * lines).sum(axis=-1))
+        return np.maximum(np.max(found, axis=0), 0)
+
+    def steps(self, centre: float, width: float) -> _Steps:
+        span, powers = self._window(centre, width)
+        top, below, values = self.top[span], self.below[span], self.values[span]
+        solved = np.linalg.pinv((powers * below) @ powers.T) @ powers
+        # Each line is a step, less the quadratic that is nearest to it.
+        nearest = (solved * below).cumsum(axis=1)[:, :-1].T @ powers
+        lines = np.tri(len(top) - 1, len(top)) - nearest
+        rises, spreads, fit = lines @ top, lines**2 @ below, solved @ top @ powers
+        # Residuals from the fit without a step keep one wild row or cluster from making one.
+        variances = self._variances(span, lines, fit)
+        seen = (spreads > _ROUNDING * np.abs(below).sum()) & (variances > 0)
+        spreads, variances = np.where(seen, [spreads, variances], np.inf)
+        sizes, statistics = rises / spreads, np.abs(rises) / np.sqrt(variances)
+        best = np.argmax(rises * sizes)
+        noise = self._variances(span, lines[best], fit + sizes[best] * lines[best]) / spreads[best]
+        gains = rises * sizes / max(noise, 1e-200)
+        sizes += np.sign(sizes) * _SHORTFALL * np.sqrt(noise / spreads)
+        kept = np.flatnonzero(seen & (np.abs(values[:-1] + values[1:] - 2 * centre) <= width))
+        return _Steps(
+            span.start + kept, *np.array([sizes, statistics, gains, gains[best] - gains])[:, kept]
+        )
+
+    def scan(self, rule: Bandwidths, share: float = 1.0) -> _Steps:
+        """Give the steps in windows of this share of the rule's, a quarter of a width apart."""
+        centres = (self.values[:-1] + self.values[1:]) / 2
+        least = np.sort(np.abs(centres[:, None] - self.values), axis=1)[:, _FEWEST_BINS - 1]
+        widths = np.maximum(share * rule.at(centres), 1.0001 * least)
+        travelled = np.cumsum(np.diff(centres, prepend=centres[0]) / widths)
+        spaced = np.unique(np.floor(4 * travelled), return_index=True)[1]
+        windows = [self.steps(centres[i], widths[i]) for i in spaced]
+        return _Steps(*map(np.concatenate, zip(*windows, strict=True)))
+
+    def bar(self, steps: _Steps, widths: np.ndarray) -> float:
+        """Give the |t| that a step needs. It falls as the mean t² rises above chance, since a curve
+        that has several faint steps may have more."""
+        # A step far above the bar spoils the windows around it, and hints at no hidden ones.
+        towering = steps.places[(steps.deficits == 0) & (steps.gains > (2 * _BAR) ** 2)]
+        kept = ~self.around(towering, 1.5 * widths)
+        rest = steps.statistics[kept[steps.places]]
+        if not len(rest):
+            return _BAR
+        length = np.sum((np.gradient(self.values) / widths).clip(0, 1)[kept])  # in half-widths
+        excess = np.mean(np.minimum(rest, _BAR) ** 2) - 1 - _CHANCE / np.sqrt(length)
+        return float(np.clip(_BAR - _FALL * excess, _LOWEST_BAR, _BAR))
+
+    def errors(self, point: float, width: float, sizes: np.ndarray) -> tuple[float, float]:
+        """Give the largest bias of a local quadratic under one rise and one fall, and its noise."""
+        span, powers = self._window(point, width)
+        top, below, offsets = self.top[span], self.below[span], self.values[span] - point
+        if not len(top):
+            return 0.0, np.inf
+        kernel = 1 - (offsets / width) ** 2
+        powers = powers[: len(top)]
+        solved = np.linalg.pinv((powers * kernel * below) @ powers.T) @ powers * kernel
+        before = (solved[0] * below).cumsum()[:-1]
+        # A step biases the estimate by the weight on its far side, which is either if the point
+        # lies between the two bins.
+        left = -before * (offsets[:-1] < -_ROUNDING * width)
+        right = (1 - before) * (offsets[1:] > _ROUNDING * width)
+        rises, falls = sizes[:, span][:, :-1]
+        moves = np.array([rises, -falls])[:, None] * [left, right]
+        # Both count at a spike. Each is the worst of its kind, so they add as errors do.
+        bias = max(np.hypot(*(sign * moves).max(axis=(1, 2), initial=0)) for sign in (1, -1))
+        return float(bias), float(np.sqrt(self._variances(span, solved[0], solved @ top @ powers)))
+
+
+@dataclass(frozen=True)
+class Roughness:
+    """The largest rise and fall that the data support after each bin of a curve's axis."""
+
+    axis: Axis
+    bins: _Bins
+    sizes: np.ndarray  # over (2, bins)
+    plain: np.ndarray  # the values of v at which the rule's own windows plainly step
+
+    @classmethod
+    def of(cls, rule: Bandwidths, score: Score, sampling: Sampling) -> Roughness:
+        """Look in the rule's windows, and then in narrower ones around any steps that show."""
+        bins = _Bins.of(rule.axis, score, sampling)
+        values = bins.values
+        sizes, near = np.zeros((2, len(values))), np.ones(len(values), bool)
+        if len(values) < _FEWEST_BINS:
+            return cls(rule.axis, bins, sizes, np.empty(0))
+        # A steep slope narrows the rule's windows until it hides in them, so begin with wider ones.
+        wide = bins.scan(replace(rule, width=_NARROWER * rule.width))
+        wide.record((wide.statistics > _PLAIN) & (wide.deficits < _WORSE_FIT), sizes)
+        for share in _SHARES:
+            steps, reach = bins.scan(rule, share), share * rule.at(values)
+            found = near[steps.places] & (steps.deficits < _WORSE_FIT)
+            found &= steps.statistics > bins.bar(steps, reach)
+            if share == 1:
+                plain = np.unique(steps.places[(steps.deficits == 0) & (steps.statistics > _PLAIN)])
+            if not found.any():
+                break
+            steps.record(found, sizes)
+            near = bins.around(np.flatnonzero(sizes.any(axis=0)), reach)
+        if bins.merged:  # a step may lie inside the bin on either side
+            padded = np.pad(sizes, ((0, 0), (1, 1)))
+            sizes = np.max([padded[:, :-2], sizes, padded[:, 2:]], axis=0)
+        return cls(rule.axis, bins, sizes, (values[plain] + values[plain + 1]) / 2)
+
+    def bias(self, point: float, width: float) -> float:
+        return self.bins.errors(point, width, self.sizes)[0] if self.sizes.any() else 0.0
+
+    def best_width(self, point: float, width: float) -> float:
+        """Narrow a window as far as that shortens its interval.
+
+        Around a step found by chance, a narrow window would follow the noise, so one must be plain.
+        """
+        if not len(self.plain) or not self.bias(point, width):
+            return width
+        least = self.axis.widened(np.array([point]), np.zeros(1))[0]
+        if self.bins.merged:
+            least = max(least, np.sort(np.abs(self.bins.values - point))[: 2 * _FEWEST_BINS][-1])
+        widths = np.maximum(width * _SHARES, min(least, width))
+        own = [] if self.bins.merged else self.axis.own_window(point)
+        lengths = {}
+        for each in dict.fromkeys([*widths, *own]):
+            bias, se = self.bins.errors(point, each, self.sizes)
+            lengths[each] = bias + _BAND * se
+            if not bias:
+                break
+        return float(min(lengths, key=lengths.__getitem__))
