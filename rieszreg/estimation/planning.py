@@ -25,9 +25,11 @@ from rieszreg.formula.terms import Terms
 from rieszreg.formula.text import readable
 from rieszreg.functionals.estimand import Estimand
 from rieszreg.functionals.inputs import Arms
+from rieszreg.functionals.localization import MAX_GROUPS
 from rieszreg.inference.influence import Sampling
 from rieszreg.learners.nuisances import Functional, Regression
 from rieszreg.limits import MAX_NUMERIC_ARMS, MIN_DEFAULT_CLUSTERS, MIN_ROWS
+from rieszreg.overlap.arms import MATERIAL_SHARE
 from rieszreg.solvers.effects import FixedEffects, in_fixed_order
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.specification import WEIGHT, Specification
@@ -55,6 +57,9 @@ def plan_study(
     functionals = [functional for estimand in members for functional in estimand.functionals]
     treatments = list(dict.fromkeys(name for estimand in members for name in estimand.moves))
     groups, smooth = _joining_the_controls(members, everyone, treatments)
+    groups, smooth = (
+        [n for n in each if not _follows(first, sample, n)] for each in (groups, smooth)
+    )
     terms = _terms_without(first, formula)
     weight = None if specification.weights is None else WEIGHT
 
@@ -177,6 +182,19 @@ def _joining_the_controls(
     apart = {*treatments, *members[0].excluded}
     smooth = [name for name in smooth if name not in apart]
     return list(dict.fromkeys(groups)), list(dict.fromkeys(smooth))
+
+
+def _follows(estimand: Estimand, sample: Sample, name: str) -> bool:
+    """Tell whether a column has values of its own in the rows whose outcome is imputed, as the time
+    since adoption does. It can sort those rows, but cannot be a control."""
+    effects = estimand.arm_effects
+    if effects is None or len(effects.imputed) != 1:
+        return False
+    codes, learned = pd.factorize(sample.column(name))[0], np.isin(effects.arm, [*effects.imputed])
+    unseen = np.bincount(codes, learned)[codes[~learned]] == 0
+    return bool(
+        codes.max() < MAX_GROUPS and 5 * codes.max() < sample.n and unseen.mean() > MATERIAL_SHARE
+    )
 
 
 def _terms_without(estimand: Estimand, formula: BoundFormula) -> Terms:

@@ -11,8 +11,8 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows, internal
 from rieszreg.exceptions import OverlapError, listing
 from rieszreg.functionals.estimand import Estimand
-from rieszreg.functionals.strata import ArmEffects, moves_between_arms
-from rieszreg.learners.nuisances import Functional, Representer
+from rieszreg.functionals.strata import ArmEffects, moves_between_arms, staggered_over
+from rieszreg.learners.nuisances import Functional, Piece, Representer
 from rieszreg.solvers.effects import FixedEffects
 from rieszreg.specification.specification import Specification
 
@@ -31,6 +31,8 @@ class _Stratifier:
 
     def __init__(self, specification: Specification, pooled: FixedEffects) -> None:
         self._sample, self._pooled = specification.sample, pooled
+        panel = specification.panel if specification.candidates or specification.clusters else None
+        self._units = None if panel is None else specification.codes(panel)
         self._effects: dict[tuple[str, frozenset[int]], ArmEffects] = {}
         self._done: dict[Functional, tuple[Functional, Rows, str]] = {}
 
@@ -42,7 +44,11 @@ class _Stratifier:
             return estimands  # the check of variation names the factor that fixes the treatment
         functionals = [functional for e in estimands for functional in e.functionals]
         moves = (m for f in functionals for m in moves_between_arms(f, self._rows(f)))
-        key = name, frozenset(arm for _, asking, arm in moves if asking.any())
+        imputed = frozenset(code for _, asking, code in moves if asking.any())
+        # Where a treatment stays on, its effect before adoption would be a trend read backward.
+        if 1 in imputed and staggered_over(self._pooled, self._sample, arm):
+            imputed -= {1}
+        key = name, imputed
         if key not in self._effects:
             self._effects[key] = ArmEffects(self._pooled, arm, key[1])
         return [self._estimand(estimand, self._effects[key]) for estimand in estimands]
@@ -72,19 +78,31 @@ class _Stratifier:
         (functional,), where = estimand.functionals, ""
         rows = self._rows(functional)
         known, direct = (internal(f"{name} {len(self._done)}") for name in ("identified", "strata"))
-        derived = {known: effects.identified(functional, rows).astype(float)}
+        asked, arms = functional, "both arms"
+        if estimand.headings[0].level:  # the arms' means are compared, so all are for the same rows
+            (name,) = functional.moves
+            every = (Piece(1.0, {name: level}) for level in columns.levels(rows[name]))
+            asked, arms = Functional.of(*every), "every arm"
+        derived = {known: effects.identified(asked, rows, self._units).astype(float)}
         counted = np.any([c != 0 for c, *_ in moves_between_arms(functional, rows)], axis=0)
         if not derived[known][counted].all():
             names, (treatment,) = self._pooled.names, functional.moves
+            moves = moves_between_arms(functional, rows)
+            stays_on = any(asking.any() and arm not in effects.imputed for _, asking, arm in moves)
             if not derived[known][counted].any() and not estimand.headings[0].group:
+                if stays_on:
+                    raise OverlapError(
+                        f"{estimand.call} is not identified: {treatment!r} stays on once adopted, "
+                        f"so nothing shows what it would do earlier. Use att({treatment}) or did()."
+                    )
                 raise OverlapError(
                     f"{estimand.call} is not identified: no row that it averages over has both "
                     f"arms of {treatment!r} in its levels of {listing(names)}. Absorb a coarser "
                     f"factor, use att({treatment}) if the treated have untreated counterparts, or "
                     f"use plr({treatment}) if the effect is the same in every level."
                 )
-            arms = "both arms" if len(functional.form(rows)) > 1 else "that arm"
             where = f"where {' and '.join(sorted(names))} {'have' if names[1:] else 'has'} {arms}"
+            where = "treated rows with untreated counterparts" if stays_on else where
             functional = functional.weighted(itemgetter(known), known)
         derived[direct] = effects.weights(functional, rows | derived)
         reads = (*functional.reads, direct)

@@ -416,9 +416,9 @@ class Pool:
         return replace(section, estimates=estimates)
 
     def _with_hidden_noise(self, score: Score, estimates: Estimates) -> Estimates:
-        """Count the noise in each arm's fixed effects, unless clusters hold their levels whole."""
+        """Count the noise in each arm's fixed effects, where clusters do not show it."""
         fitted, effects, sampling = self.members[0], self.estimand.arm_effects, self.sampling
-        if effects is None or any(map(effects.lie_within, sampling.clusters)):
+        if effects is None or any(map(effects.nest_with, sampling.clusters)):
             return estimates
         representer, influence = fitted["representer"], estimates.line(0)
         alpha = (

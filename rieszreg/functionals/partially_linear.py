@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from rieszreg.functionals.estimand import Estimand, Fitted
 from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.labels import Heading
 from rieszreg.functionals.registry import builtin
+from rieszreg.functionals.strata import staggered_over
 from rieszreg.inference.notes import Advice, Note, VariableName
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.nuisances import Functional, PerRow, Piece, Regression
@@ -42,22 +42,6 @@ def per_unit_of_treatment(fitted: Fitted) -> Score:
 def partialling_out(amount: PerRow, column: str) -> Functional:
     """Give amount × (Y − f), whose representer is minus the amount's mean at given controls."""
     return Functional(lambda rows: [Piece(-amount(rows), {})], reads=(column,), direct=amount)
-
-
-def _staggered_over(study: Study, treatment: np.ndarray) -> tuple[str, str] | None:
-    """Name two fixed effects as a unit and a time, if units switch on for good at several dates."""
-    effects, treated = study.effects, treatment == treatment.max()
-    if effects is None or not (treated | (treatment == treatment.min())).all():
-        return None
-    for unit, time in permutations(effects.names, 2):
-        codes, values = effects.codes[effects.names.index(unit)], study.sample.column(time)
-        date = columns.codes(values, columns.levels(values))
-        first = np.full(codes.max() + 1, len(date))
-        np.minimum.at(first, codes[treated], date[treated])
-        switches = np.isin(np.arange(len(first)), codes[~treated]) & (first < len(date))
-        if (treated == (date >= first[codes])).all() and len(np.unique(first[switches])) > 1:
-            return unit, time
-    return None
 
 
 class PartiallyLinear(Estimand):
@@ -114,7 +98,7 @@ class PartiallyLinear(Estimand):
     def notes(self, fitted: Fitted) -> Iterator[str]:
         yield from super().notes(fitted)
         name, study = self.excluded[0], fitted.study
-        found = _staggered_over(study, fitted["treatment"].outcome)
+        found = staggered_over(study.effects, study.sample, fitted["treatment"].outcome)
         if found is not None and not self.stands_alone:  # an instrument makes other comparisons
             yield Note.of(
                 "Units adopt ",

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,24 @@ from rieszreg.solvers.effects import FixedEffects
 
 _ESTIMABLE = 1e-5  # the error with which standard normal effects must come back
 _FEWEST_SPARE = 0.25  # of the degrees of freedom, that the arms' own effects must leave the slopes
+
+
+def staggered_over(
+    effects: FixedEffects | None, sample: Sample, treatment: np.ndarray
+) -> tuple[str, str] | None:
+    """Name two fixed effects as a unit and a time, if units switch on for good at several dates."""
+    treated = treatment == treatment.max()
+    if effects is None or not (treated | (treatment == treatment.min())).all():
+        return None
+    for unit, time in permutations(effects.names, 2):
+        codes, values = effects.codes[effects.names.index(unit)], sample.column(time)
+        date = columns.codes(values, columns.levels(values))
+        first = np.full(codes.max() + 1, len(date))
+        np.minimum.at(first, codes[treated], date[treated])
+        switches = (np.bincount(codes, ~treated) > 0) & (first < len(date))
+        if (treated == (date >= first[codes])).all() and len(np.unique(first[switches])) > 1:
+            return unit, time
+    return None
 
 
 def sets_arms(functional: Functional, sample: Sample) -> bool:
@@ -58,6 +77,13 @@ def moves_between_arms(
             continue
         (arm,) = np.ravel(columns.level_codes(changes[name], levels))
         yield coefficient * np.ones(len(own)), (coefficient != 0) & (own != arm), int(arm)
+
+
+def _holds_several(codes: np.ndarray, units: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Mark the levels in which these rows come from more than one unit."""
+    example = np.zeros(codes.max() + 1, units.dtype)
+    example[codes[rows]] = units[rows]
+    return np.bincount(codes, rows & (units != example[codes])) > 0
 
 
 @dataclass(eq=False)
@@ -100,10 +126,13 @@ class ArmEffects:
         count = self.crossed.count
         return np.sum([np.bincount(own[used], values[used], count) for own in levels.T], axis=0)
 
-    def identified(self, functional: Functional, rows: Rows) -> np.ndarray:
+    def identified(
+        self, functional: Functional, rows: Rows, units: np.ndarray | None
+    ) -> np.ndarray:
         """Mark the rows whose outcome is known in each arm that the functional asks of them.
 
         With several factors the levels must be linked too, which random effects will show.
+        A period needs two of any `units` in the arm, since one would be fitted exactly.
         """
         truth = self.pooled.on_rows(np.random.default_rng(0).standard_normal(self.pooled.count))
         fitted, known = self._fit(truth), np.ones(len(truth), bool)
@@ -111,6 +140,9 @@ class ArmEffects:
             levels = self._levels_in(arm)
             comes_back = np.abs(fitted[levels].sum(axis=1) - truth) < _ESTIMABLE
             known &= ~asking | ((levels >= 0).all(axis=1) & comes_back)
+            for codes in self.pooled.codes if units is not None and asking.any() else ():
+                if not (is_nested(codes, units) or is_nested(units, codes)):
+                    known &= ~asking | _holds_several(codes, units, self.arm == arm)[codes]
         return known
 
     def weights(self, functional: Functional, rows: Rows) -> np.ndarray:
@@ -162,8 +194,9 @@ class ArmEffects:
         n = len(self.arm)
         return n - self.crossed.count >= _FEWEST_SPARE * (n - self.pooled.count)
 
-    def lie_within(self, cluster: np.ndarray) -> bool:
-        return is_nested(self.pooled.factors[0], cluster)
+    def nest_with(self, cluster: np.ndarray) -> bool:
+        finest = self.pooled.factors[0]
+        return is_nested(finest, cluster) or is_nested(cluster, finest)
 
     @cached_property
     def _leverage(self) -> np.ndarray:

@@ -102,10 +102,15 @@ class Balancer:
         """Give the whole weight on each outcome, as coefficients, if the regression adds to it.
 
         The regression corrects the imbalance that is left in its columns, and brings their noise.
+        A surface ends where more columns would add as much noise as they remove bias. So the noise
+        of its weak columns counts twice, once for the bias of those beyond.
         """
         if representer not in self._fits:
             return None
         t, gaps = self._fits[representer]
-        added = regression.solve(gaps)
-        size = t @ self._training.grams[0].times(t)
-        return (t + added)[None] if added @ gaps > _ROUNDING * size else None
+        training, added = self._training, regression.solve(gaps)
+        is_weak = training.diagonal[0] * training.count[0] < training.surface_precision
+        weak = training.dictionary.on_surface & is_weak
+        if not weak.any() and added @ gaps <= _ROUNDING * t @ training.grams[0].times(t):
+            return None
+        return (np.where(weak, np.sqrt(2), 1.0) * t + added)[None]

@@ -23,6 +23,7 @@ from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.options import Options
 
 WEIGHT = columns.internal("weight")
+_FEW_IN_A_LEVEL = 8  # clusters
 
 
 @dataclass(frozen=True)
@@ -135,12 +136,17 @@ class Specification:
 
     def _degrees_absorbed(self, clusters: Sequence[np.ndarray]) -> int:
         """Count as fixest does: a constant, and the other levels of factors that span clusters."""
-        spanning = [
-            int(codes.max())
-            for codes in self.fixed_effects.values()
-            if not any(is_nested(codes, cluster) for cluster in clusters)
-        ]
-        return 1 + sum(spanning) if self.absorbed else 0
+        total = 1
+        for codes in self.fixed_effects.values():
+            if not any(is_nested(codes, cluster) for cluster in clusters):
+                levels, held = (
+                    int(codes.max()),
+                    [c.max() + 1 for c in clusters if is_nested(c, codes)],
+                )
+                # A level of a few whole clusters, such as a pair of schools, uses up one of them.
+                few = [count for count in held if count <= _FEW_IN_A_LEVEL * (levels + 1)]
+                total += levels * self.sample.n // min(few, default=self.sample.n)
+        return int(total) if self.absorbed else 0
 
     def _cluster_codes(self, name: str) -> np.ndarray:
         codes = self.codes(name)

@@ -18,7 +18,7 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Values
 from rieszreg.formula.expression import Expression
 from rieszreg.learners.folds import combine, is_nested
-from rieszreg.limits import MIN_DEFAULT_CLUSTERS, SMALL_LEVEL
+from rieszreg.limits import MIN_DEFAULT_CLUSTERS
 from rieszreg.solvers.effects import FixedEffects, in_fixed_order
 from rieszreg.specification.specification import Specification
 
@@ -28,6 +28,7 @@ _ROWS = 50_000
 _MOST_DATES = 20  # controls to try as the time
 _STRAY = 0.02  # the share of rows, or of the treatment's variance, that may break a pattern
 _CHANCE, _UNEVEN_NOISE = 1e-3, 1.25  # the level of an F test, and a margin on its limit
+_BETWEEN, _BETWEEN_IF_WRITTEN = 0.25, 0.1  # shares of the treatment's variance
 _CLEARLY = 0.1  # a serial correlation, beyond three standard errors
 
 
@@ -141,25 +142,20 @@ class _Layout:
         )
 
     def _holds_series(self, name: str) -> bool:
-        """Tell whether a factor with no dates beside it holds units, and not ages or blocks."""
-        rows, sizes = self._some_levels(name), np.bincount(self.codes[name])
-        unit = pd.factorize(self.codes[name][rows])[0]
-        lasting = [d for d in self.treatments if _persistence(d[rows], unit) > _CLEARLY]
-        if name in self.written:
-            return bool(lasting or sizes.mean() < _SHORT or repeats_evenly(sizes))
-        if sizes.mean() < SMALL_LEVEL and repeats_evenly(sizes):
-            # Such levels may be blocks too, but one slope loses little by clustering on those.
-            calls = self.specification.estimands()
-            if not any(estimand.varies_by_level for call in calls for estimand in call):
-                return True
-        # A block's rows may be listed by arm, but within an arm its outcomes do not wander.
-        for treatment in lasting:
-            arms = [pd.factorize(treatment)[0]] if columns.is_binary(treatment) else []
-            cell = combine([self.codes[name], *arms], len(treatment))
-            level = pd.factorize(cell[rows])[0]
-            if any(_persistence(line, level) > _CLEARLY for line in self._noise(rows, [cell])):
-                return True
-        return False
+        """Tell whether a factor with no dates beside it holds units, and not ages or blocks.
+
+        Clusters matter where a treatment lasts in its unit, and much of it then lies between units.
+        """
+        codes, is_written = self.codes[name], name in self.written
+        sizes, least = np.bincount(codes), _BETWEEN_IF_WRITTEN if is_written else _BETWEEN
+        spare = (len(codes) - len(sizes)) / (len(codes) - 1)
+        if any(_net(d, codes).var() < (1 - least) * spare * d.var() for d in self.treatments):
+            return True
+        if is_written:
+            return bool(sizes.mean() < _SHORT or repeats_evenly(sizes))
+        # Even levels may be blocks too, but one slope loses little by clustering on those.
+        calls = self.specification.estimands() if repeats_evenly(sizes) else []
+        return bool(calls) and not any(e.varies_by_level for call in calls for e in call)
 
     def _has_cells(self, a: str, b: str) -> bool:
         """Tell whether two factors' pairs were sampled or treated as such, as states in each year
@@ -179,8 +175,6 @@ class _Layout:
 
     def is_panel(self, names: Sequence[str]) -> bool:
         """`names` holds the columns that have enough levels to cluster by."""
-        if any(self._crossed(a, b) for a, b in combinations(self.written, 2)):
-            return True
         if any(self._is_dated(name) or self._holds_series(name) for name in names):
             return True
         return any(self._crossed(a, b) and self._has_cells(a, b) for a, b in combinations(names, 2))

@@ -115,6 +115,39 @@ def test_groups_of_the_treated_share_the_imputation():
     assert_allclose(result.params, expected, atol=1e-6)
 
 
+def test_an_event_study_by_imputation():
+    data = laws(4)
+    data["event"] = data.groupby("state").d.cumsum() * data.d
+    result = dml("y ~ att(d, by=event) | x | state + year", data, dictionary="linear")
+    assert_allclose(result.params, imputed(data)[data.d == 1].groupby(data.event).mean(), atol=1e-6)
+
+
+def test_a_treatment_that_stays_on_has_no_effect_before_adoption():
+    data = laws()
+    average, treated = (dml(f"y ~ {call}(d) | x | state + year", data) for call in ("ate", "att"))
+    assert list(average.params.index) == ["ate(d)[treated rows with untreated counterparts]"]
+    assert average.params.item() == pytest.approx(treated.params.item())
+    with pytest.raises(OverlapError, match="stays on once adopted"):
+        dml("y ~ atu(d) | x | state + year", data)
+
+
+def test_a_period_with_one_untreated_unit_is_left_out():
+    data = laws().query("state < 29")
+    result = dml("y ~ att(d) | x | state + year", data, dictionary="linear")
+    compared = (data.d == 1) & ((1 - data.d).groupby(data.year).transform("sum") > 1)
+    assert "both arms" in result.params.index[0]
+    assert result.params.item() == pytest.approx(imputed(data)[compared].mean(), abs=1e-6)
+
+
+@pytest.mark.parametrize("call", ["ate", "plr"])
+def test_pairs_of_clusters_have_the_paired_error(call):
+    data = blocks(30, 40, (20, 20), spread=0).assign(school=lambda f: 2 * f.block + f.d)
+    data["y"] += np.random.default_rng(1).standard_normal(60)[data.school]
+    means = data.groupby(["d", "block"]).y.mean()
+    result = dml(f"y ~ {call}(d) | 1 | block", data, cluster="school")
+    assert result.bse.item() == pytest.approx((means[1] - means[0]).sem(), rel=0.03)
+
+
 def test_matched_pairs_have_the_paired_error_and_adjust_for_a_control():
     data = blocks(150, 2, (1, 1))
     gaps = data.y[data.d == 1].to_numpy() - data.y[data.d == 0].to_numpy()

@@ -212,7 +212,6 @@ def test_two_treated_units_are_refused_in_either_order():
     "rest",
     [
         "plr(law) | x + C(unit):year | unit + year",
-        "ate(law) | x + C(unit):year | unit + year",
         "plr(law) | x + C(unit) * year + C(year)",
     ],
 )
