@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.special import ndtri, stdtr
 
 from rieszreg.dictionary.matrices import dense
 from rieszreg.inference.influence import Sampling
@@ -21,11 +22,12 @@ from rieszreg.inference.windows import Axis, Bandwidths
 
 _BINS = 512
 _FEWEST_BINS = 5  # in a window that can tell a step from a quadratic
+_FEW_CLUSTERS = 50
 _NARROWER = 1.5
 _SHARES = _NARROWER ** -np.arange(6.0)  # of the usual bandwidth
 _BAR, _LOWEST_BAR = 3.7, 1.5  # in |t|: about one flat curve in ten passes the first
-_CHANCE = 0.55  # on a flat curve, the upper quartile of (mean t² − 1) × √(half-widths spanned)
-_FALL = 2.5  # of the bar, for each unit of the mean t² beyond that
+_CHANCE = 1.5  # about twice the spread of (mean t² − 1) × √(half-widths spanned) on a flat curve
+_FALL = 6.5  # of the bar, for each unit of the mean t² beyond that
 _PLAIN = 4.2  # a |t| that about one flat curve in fifty passes
 _WORSE_FIT = 10.6  # the 99% point of the likelihood ratio for a threshold (Hansen, 2000)
 _SHORTFALL = 0.5  # standard errors, added to a step, which looks smaller beside another
@@ -57,6 +59,7 @@ class _Bins:
     below: np.ndarray
     products: list[np.ndarray]  # of those two, for each way to cluster, over (2, 2, bins, bins)
     merged: bool  # a bin may hold several values
+    clustered: bool
 
     @classmethod
     def of(cls, axis: Axis, score: Score, sampling: Sampling) -> _Bins:
@@ -89,7 +92,7 @@ class _Bins:
             each[0, 0] += rounding * np.eye(count)
         mass = np.abs(below) + (_ROUNDING * np.abs(below).max() or 1.0)
         values = summed(mass * axis.values) / summed(mass)
-        return cls(values, summed(top), summed(below), products, merged)
+        return cls(values, summed(top), summed(below), products, merged, bool(sampling.clusters))
 
     def around(self, places: np.ndarray, reach: np.ndarray) -> np.ndarray:
         """Mark the bins that have one of these within their reach."""
@@ -125,11 +128,25 @@ class _Bins:
         best = np.argmax(rises * sizes)
         noise = self._variances(span, lines[best], fit + sizes[best] * lines[best]) / spreads[best]
         gains = rises * sizes / max(noise, 1e-200)
+        statistics = np.maximum(statistics, self._between_clusters(span, gains))
         sizes += np.sign(sizes) * _SHORTFALL * np.sqrt(noise / spreads)
         kept = np.flatnonzero(seen & (np.abs(values[:-1] + values[1:] - 2 * centre) <= width))
         return _Steps(
             span.start + kept, *np.array([sizes, statistics, gains, gains[best] - gains])[:, kept]
         )
+
+    def _between_clusters(self, span: slice, gains: np.ndarray) -> np.ndarray | float:
+        """With G clusters, |t| around the fit without a step cannot pass √G. Where a few clusters
+        each run along the axis, give the normal score of Student's t instead."""
+        if not self.clustered:
+            return 0.0
+        inside, overall = (
+            min(self.below[s].sum() ** 2 / (p[1, 1, s, s].sum() or 1.0) for p in self.products)
+            for s in (span, slice(None))
+        )
+        if not max(overall / 2, 2) < inside < _FEW_CLUSTERS:
+            return 0.0
+        return -ndtri(stdtr(inside - 1, -np.sqrt(gains * (1 - 1 / inside))).clip(1e-300))
 
     def scan(self, rule: Bandwidths, share: float = 1.0) -> _Steps:
         """Give the steps in windows of this share of the rule's, a quarter of a width apart."""

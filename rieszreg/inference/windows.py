@@ -149,7 +149,8 @@ class Axis:
         """Give the points, with any that only rounding keeps from a heap put on it."""
         seen, points = [*self.heaps, *self.values[:1], *self.values[-1:]], points.astype(float)
         for heap in self.heaps:
-            points[np.abs(points - heap) <= _TIED * np.ptp(seen)] = heap
+            stored = points.astype(np.float32).astype(float) == heap  # in single precision
+            points[stored | (np.abs(points - heap) <= _TIED * np.ptp(seen))] = heap
         for point in points:
             if point in self.heaps:
                 continue

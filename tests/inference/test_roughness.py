@@ -108,6 +108,22 @@ def test_the_band_covers_a_jump(call, options):
     assert np.mean(widths) < 0.55
 
 
+def test_a_few_clusters_can_show_a_jump():
+    def covered(seed):
+        data = sample(seed=seed).assign(state=np.arange(3000) % 8)
+        band = dml("y ~ ate(d, along=v) | x", data, cluster="state", repeats=1).band()
+        return covers(band, step(band["point"]))
+
+    assert sum(map(covered, range(6))) >= 5
+
+
+def test_at_finds_a_value_in_single_precision():
+    data = sample().assign(grade=lambda f: (2.5 + f.v / 2).round(1))
+    frames = data, data.astype({"grade": "float32"})
+    fits = [dml("y ~ ate(d, along=grade, at=[2.3]) | 1", each, repeats=1) for each in frames]
+    assert fits[1].params.iloc[0] == pytest.approx(fits[0].params.iloc[0], abs=1e-4)
+
+
 def test_a_point_whose_side_is_unknown_spans_both():
     data = sample().query("abs(v - 0.3) > 0.02")
     band = dml("y ~ ate(d, along=v, at=[0.2, 0.3, 0.4]) | x", data, repeats=1).band()
