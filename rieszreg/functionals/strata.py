@@ -140,8 +140,8 @@ class ArmEffects:
             levels = self._levels_in(arm)
             comes_back = np.abs(fitted[levels].sum(axis=1) - truth) < _ESTIMABLE
             known &= ~asking | ((levels >= 0).all(axis=1) & comes_back)
-            for codes in self.pooled.codes if units is not None and asking.any() else ():
-                if not (is_nested(codes, units) or is_nested(units, codes)):
+            for codes in self.pooled.codes if asking.any() else ():
+                if units is not None and not (is_nested(codes, units) or is_nested(units, codes)):
                     known &= ~asking | _holds_several(codes, units, self.arm == arm)[codes]
         return known
 

@@ -103,7 +103,8 @@ class Balancer:
 
         The regression corrects the imbalance that is left in its columns, and brings their noise.
         A surface ends where more columns would add as much noise as they remove bias. So the noise
-        of its weak columns counts twice, once for the bias of those beyond.
+        of its weak columns counts twice, once for the bias of those beyond. α̂ is orthogonal to
+        them, so adding their part again adds just its variance.
         """
         if representer not in self._fits:
             return None
@@ -113,4 +114,4 @@ class Balancer:
         weak = training.dictionary.on_surface & is_weak
         if not weak.any() and added @ gaps <= _ROUNDING * t @ training.grams[0].times(t):
             return None
-        return (np.where(weak, np.sqrt(2), 1.0) * t + added)[None]
+        return (t + weak * t + added)[None]

@@ -207,8 +207,8 @@ def test_errors_name_the_group_or_point():
     with pytest.raises(RieszError, match="point 7 is outside the data"):
         dml("y ~ cate(d, v, at=[0, 7]) | x", data)
     data.loc[data.index[data.d == 0][:20], "g"] = "rare"
-    with pytest.raises(RieszError, match="g=rare"):
-        dml("y ~ gate(d, g) | x", data)
+    result = dml("y ~ gate(d, g) | x", data)
+    assert not result.params.index.str.contains("rare").any() and "g=rare" in str(result.summary())
 
 
 @pytest.mark.parametrize("functional", ["gate(e401k, qcut(inc, 5))", "cate(e401k, inc)"])
@@ -330,8 +330,9 @@ def test_boolean_groups_and_one_that_a_tilt_empties():
     result = dml("y ~ ate(d, by=high) + ate(d) | x", data, repeats=1)
     assert list(result.params.index) == ["ate(d)[high=False]", "ate(d)[high=True]", "ate(d)"]
     assert list(result.project("x").params.index) == ["Intercept", "x"]
-    with pytest.raises(RieszError, match="No rows carry weight along v in high=False"):
-        dml("y ~ ate(d, along=v, by=high, tilt=high) | x", data, repeats=1)
+    tilted = dml("y ~ ate(d, along=v, by=high, tilt=high) | x", data, repeats=1)
+    assert tilted.params.index.str.contains("high=True").all()
+    assert "high=False" in str(tilted.summary())
 
 
 def test_a_projection_with_factors_weights_and_clusters_is_least_squares_on_the_scores():
