@@ -209,14 +209,8 @@ class CrossFitter:
             # A group's own dummy cancels, and the solver would take what rounding leaves for a gap.
             total[np.abs(total) <= 1e-10 * np.abs(added)] = 0.0
         grams = sums.grams(study.dictionary)
-        functions: Functions = {}
-        for key, coefficients in self._solve(split, grams, sums, moments, self._loadings).items():
-            functions[key] = LinearFunction(coefficients)
-            if isinstance(key.nuisance, Regression):
-                y, asked = study.sample.column(key.nuisance.outcome), self.wanted[key.nuisance]
-                outcome_range = float(y.min()), float(y.max())
-                functions[key] = LinearFunction(coefficients, outcome_range, tuple(asked))
-        return functions
+        fits = self._solve(split, grams, sums, moments, self._loadings)
+        return {key: LinearFunction(coefficients) for key, coefficients in fits.items()}
 
     def _solve(
         self,

@@ -203,10 +203,6 @@ class Dictionary:
         grid[..., self.pairs[:, 0], self.pairs[:, 1]] = coefficients
         return grid
 
-    def slopes_at_centre(self, coefficients: np.ndarray) -> np.ndarray:
-        """Give the slopes over (..., moving) where every static column but the constant is zero."""
-        return self.slopes(coefficients, np.eye(self.static.width, 1))[..., 0]
-
 
 def _times_static(grid: np.ndarray, static: Matrix, rest: Matrix) -> np.ndarray:
     flat, (width, n) = grid.reshape(-1, grid.shape[-1]), static.shape
