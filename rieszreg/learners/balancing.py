@@ -38,7 +38,7 @@ class Balancer:
         self._fits: dict[Nuisance, tuple[np.ndarray, np.ndarray]] = {}  # each t, and M − Gt
 
     @cached_property
-    def _ridge(self) -> RidgeProgram:
+    def _penalties(self) -> np.ndarray:
         training, variance, usable = self._training, self._variance, self._usable
         dictionary, n = training.dictionary, training.count[0]
         listed, surface = dictionary.listed & usable, dictionary.on_surface & usable
@@ -51,8 +51,26 @@ class Balancer:
         ]:
             if np.count_nonzero(kind | (penalties < np.inf)) <= MAX_DENSE_COLUMNS:
                 penalties[kind] = precision[kind] / n
+        return penalties
+
+    def _program(self, penalties: np.ndarray) -> RidgeProgram:
         columns = np.flatnonzero(penalties < np.inf)
-        return RidgeProgram(training.all_grams.block(columns)[0], columns, penalties)
+        return RidgeProgram(self._training.all_grams.block(columns)[0], columns, penalties)
+
+    @cached_property
+    def _ridge(self) -> RidgeProgram:
+        return self._program(self._penalties)
+
+    @cached_property
+    def _weak(self) -> np.ndarray:
+        """It marks a surface's columns whose prior outweighs the data."""
+        training = self._training
+        is_weak = training.diagonal[0] * training.count[0] < training.surface_precision
+        return training.dictionary.on_surface & is_weak
+
+    @cached_property
+    def _without_weak(self) -> RidgeProgram:
+        return self._program(np.where(self._weak, np.inf, self._penalties))
 
     @cached_property
     def _with_listed(self) -> Training:
@@ -103,15 +121,15 @@ class Balancer:
 
         The regression corrects the imbalance that is left in its columns, and brings their noise.
         A surface ends where more columns would add as much noise as they remove bias. So the noise
-        of its weak columns counts twice, once for the bias of those beyond. α̂ is orthogonal to
-        them, so adding their part again adds just its variance.
+        of its weak columns counts twice, once for the bias of those beyond.
         """
         if representer not in self._fits:
             return None
         t, gaps = self._fits[representer]
         training, added = self._training, regression.solve(gaps)
-        is_weak = training.diagonal[0] * training.count[0] < training.surface_precision
-        weak = training.dictionary.on_surface & is_weak
-        if not weak.any() and added @ gaps <= _ROUNDING * t @ training.grams[0].times(t):
-            return None
-        return (t + weak * t + added)[None]
+        gram = training.grams[0]
+        if self._weak.any():
+            # Other columns cancel much of their part, and the rest is orthogonal to those.
+            own = self._weak * t - self._without_weak.solve(gram.times(self._weak * t))
+            return (t + (np.sqrt(2) - 1) * own + added)[None]
+        return None if added @ gaps <= _ROUNDING * t @ gram.times(t) else (t + added)[None]

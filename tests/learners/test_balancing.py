@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize
+from scipy.special import expit
 from statsmodels.formula.api import ols
 
 from rieszreg import Lasso, dml
@@ -128,12 +129,34 @@ def test_the_error_counts_the_noise_of_the_regressions_correction():
     assert result.bse.item() == pytest.approx(error, rel=0.08)
 
 
-@pytest.mark.parametrize(("call", "varies"), [("ate", 0), ("plr", 0), ("att", 1)])
-def test_a_map_with_many_hills_is_balanced(call, varies):
-    data, effect = hills(varies=varies)
-    result = dml(f"y ~ {call}(d) | a + b", data)
-    assert abs(result.params.item() - effect[data.d == 1].mean()) < 2.5 * result.bse.item() < 0.25
+@pytest.mark.parametrize("call", ["ate", "plr"])
+def test_a_map_with_many_hills_is_balanced(call):
+    result = dml(f"y ~ {call}(d) | a + b", hills()[0])
+    assert abs(result.params.item() - 1) < 2.5 * result.bse.item() < 0.25
     assert "surface(" in str(result.summary())
+
+
+def test_an_effect_that_follows_the_hills_has_an_error_of_the_right_size():
+    data, effect = hills(varies=1)
+    result = dml("y ~ att(d) | a + b", data)
+    assert abs(result.params.item() - effect[data.d == 1].mean()) < 2.5 * result.bse.item()
+    assert result.bse.item() == pytest.approx(0.109, rel=0.15)  # the RMSE over seeds 0 to 39
+    assert "surface(" in str(result.summary())
+
+
+def test_surface_columns_that_cancel_each_other_do_not_inflate_the_error():
+    # Kang and Schafer's (2007) design, whose estimates spread by 0.2. Here weak columns of the
+    # surface are nearly spanned by the others, and counting them alone gives an error of 15.
+    rng = np.random.default_rng((2041, 1535532445, 11))
+    u = rng.standard_normal((1000, 4))
+    d = 1 * (rng.random(1000) < expit(u @ [-1, 0.5, -0.25, -0.1]))
+    y = 210 + u @ [27.4, 13.7, 13.7, 13.7] + 10 * d + rng.standard_normal(1000)
+    a, b, c, e = u.T
+    seen = [np.exp(a / 2), b / (1 + np.exp(a)) + 10, (a * c / 25 + 0.6) ** 3, (b + e + 20) ** 2]
+    data = pd.DataFrame(np.column_stack(seen)).add_prefix("x").assign(d=d, y=y)
+    result = dml("y ~ ate(d) | x0 + x1 + x2 + x3", data)
+    assert "surface(" in str(result.summary())
+    assert abs(result.params.item() - 10) < 2 * result.bse.item() < 1.5
 
 
 def test_a_surface_ignores_names_units_and_directions():
