@@ -272,6 +272,7 @@ SETS: dict[str, dict[str, Design]] = {
         "product_plr": partial(product_slope, call="plr(d)"),
         "product_deriv": partial(product_slope, call="deriv(d)"),
         "product_curve": product_curve,
+        "kang_schafer": kang_schafer,
     },
     "awkward": {
         "twins": twins,
@@ -300,5 +301,4 @@ SETS: dict[str, dict[str, Design]] = {
         "stepped": partial(cut_off, step=0.04),
     },
     "distributions": {"quantiles": quantiles, "outcomes": outcomes},
-    "unsolved": {"kang_schafer": kang_schafer},
 }
