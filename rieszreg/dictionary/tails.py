@@ -146,7 +146,7 @@ def excess_terms(terms: Sequence[Term], tails: Mapping[Factor, Tails]) -> list[T
     excesses = []
     for term in terms:
         peaks = [tails[factor].peak for factor in term.factors if factor in tails]
-        if peaks and not any(factor.is_bend for factor in term.factors):
+        if peaks:
             evaluate = partial(_excess, unclipped(term, tails), term, prod(peaks))
             excesses.append(Term((_factor(f"tail of {term.label}", term, evaluate, term.width),)))
     return excesses

@@ -69,8 +69,11 @@ class Estimand(Definition):
 
         `residuals` cross-fits some regressions once, and gives an array over (regressions, rows).
         """
-        by, thin = self.localization.by, self.too_few(study)
-        if by is None or not (thin and self.moves and by.name in study.reads) or self.other_frames:
+        by = self.localization.by
+        if by is None or not (self.moves and by.name in study.reads) or self.other_frames:
+            return self
+        thin = self.too_few(study)
+        if not thin:
             return self
         # A thin group may lack an arm, and then no weights could balance its rows.
         kept = by.levels[[group not in thin for group in by.labels]]

@@ -59,9 +59,9 @@ class PartiallyLinear(Estimand):
 
     def needed_rows(self, study: Study) -> dict[str, np.ndarray]:
         """A group's slope rests on the rows in which its treatment can be told from the rest."""
-        name, values, needed = self.excluded[0], study.sample.column(TREATMENT), {}
         if self.localization.by is None:
             return {}
+        name, values, needed = self.excluded[0], study.sample.column(TREATMENT), {}
         if columns.is_binary(values):
             needed = {f"{name} = {show(x)}": values == x for x in np.unique(values)}
         if study.effects is not None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from rieszreg.data.columns import Rows, internal
 from rieszreg.dictionary.matrices import pseudo_inverse
 from rieszreg.exceptions import SizeError
 from rieszreg.functionals.estimand import Estimand, Fitted, Pool
+from rieszreg.functionals.inputs import indicator
 from rieszreg.functionals.instruments import MAX_CELLS, Instrument, width_of
 from rieszreg.functionals.partially_linear import partialling_out
 from rieszreg.functionals.pliv import PartiallyLinearIV
@@ -154,12 +155,8 @@ class Textbook:
         return {internal(f"first stage {g}"): line for g, line in enumerate(slopes @ raw)}
 
 
-def _is_in(group: int, rows: Rows) -> np.ndarray:
-    return (rows[GROUP] == group).astype(float)
-
-
 def _within(functional: Functional, group: int) -> Functional:
-    inside, direct = partial(_is_in, group), functional.direct
+    inside, direct = indicator(GROUP, group), functional.direct
     confined = functional.weighted(inside, GROUP)
     if direct is None:
         return confined
