@@ -22,11 +22,12 @@ from rieszreg.estimation.stratifying import stratified
 from rieszreg.estimation.trimming import trimmed
 from rieszreg.estimation.variation import check_variation
 from rieszreg.exceptions import DataError
+from rieszreg.functionals.definition import wanted_by
 from rieszreg.functionals.estimand import Estimand, Fitted, Pool
 from rieszreg.functionals.labels import Heading
 from rieszreg.inference.influence import Sampling
 from rieszreg.learners.folds import Split
-from rieszreg.learners.nuisances import Functional, Nuisance, Regression
+from rieszreg.learners.nuisances import Nuisance, Regression
 from rieszreg.overlap.arms import MATERIAL_SHARE
 from rieszreg.overlap.gaps import NEARLY_ALL
 from rieszreg.specification.absorbing import without_singletons
@@ -104,7 +105,7 @@ def _cross_fit(
     fitted = {e: Fitted(e, study, {}) for e in estimands if e.is_left_out(study)}
     estimands = [estimand for estimand in estimands if estimand not in fitted]
     ready = [estimand.prepared(study, sampling, residuals) for estimand in estimands]
-    wanted, effects = _wanted(ready), estimands[0].arm_effects
+    wanted, effects = wanted_by(ready), estimands[0].arm_effects
 
     def fit(own: Study, wanted: Wanted, progress: Progress) -> dict[Nuisance, CrossFit]:
         fits = fitter_for(own, wanted, learning.riesz, learning.regression, progress).fit(
@@ -125,17 +126,6 @@ def _cross_fit(
         named = {name: fits[nuisance] for name, nuisance in estimand.nuisances.items()}
         fitted[given] = Fitted(estimand, study, named)
     return fitted
-
-
-def _wanted(estimands: Sequence[Estimand]) -> dict[Nuisance, list[Functional]]:
-    """List each nuisance once. An estimand's functionals are applied to its regressions."""
-    wanted: dict[Nuisance, list[Functional]] = {}
-    for estimand in estimands:
-        for nuisance in estimand.nuisances.values():
-            applied = wanted.setdefault(nuisance, [])
-            if isinstance(nuisance, Regression):
-                applied += [f for f in estimand.functionals if f not in applied]
-    return wanted
 
 
 def _residuals(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -216,3 +216,14 @@ class Definition:
         for name in self.moves:
             if name not in study.arm_codes:
                 yield Varies(name, name, "write")
+
+
+def wanted_by(estimands: Iterable[Definition]) -> dict[Nuisance, list[Functional]]:
+    """List each nuisance once. An estimand's functionals are applied to its regressions."""
+    wanted: dict[Nuisance, list[Functional]] = {}
+    for estimand in estimands:
+        for nuisance in estimand.nuisances.values():
+            applied = wanted.setdefault(nuisance, [])
+            if isinstance(nuisance, Regression):
+                applied += [f for f in estimand.functionals if f not in applied]
+    return wanted

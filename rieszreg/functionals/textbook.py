@@ -23,6 +23,7 @@ from rieszreg.crossfit.within import fitter_for
 from rieszreg.data.columns import Rows, internal
 from rieszreg.dictionary.matrices import pseudo_inverse
 from rieszreg.exceptions import SizeError
+from rieszreg.functionals.definition import wanted_by
 from rieszreg.functionals.estimand import Estimand, Fitted, Pool
 from rieszreg.functionals.inputs import indicator
 from rieszreg.functionals.instruments import MAX_CELLS, Instrument, width_of
@@ -94,13 +95,7 @@ class Textbook:
     def estimates(self) -> Iterator[TextbookEstimates]:
         """Yield each member's. Raise a `RieszError` where least squares has no answer."""
         study, estimands = self._by_group()
-        wanted: dict[Nuisance, list[Functional]] = {}
-        for estimand in (each for own in estimands for each in own):
-            for nuisance in estimand.nuisances.values():
-                applied = wanted.setdefault(nuisance, [])
-                if isinstance(nuisance, Regression):
-                    applied += [f for f in estimand.functionals if f not in applied]
-        fits = _unpenalized(study, wanted)
+        fits = _unpenalized(study, wanted_by(each for own in estimands for each in own))
         for member, own in zip(self.members, estimands, strict=True):
             groups = [Fitted(e, study, {k: fits[n] for k, n in e.nuisances.items()}) for e in own]
             yield _solved(member, groups)
