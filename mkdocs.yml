@@ -25,6 +25,7 @@ nav:
       - Several outcomes and quantiles: outcomes.md
       - Whom to treat: targeting.md
       - Regression discontinuity: rd.md
+      - Mediation: mediation.md
       - Your own functional: custom.md
       - Large data: large-data.md
   - Checking and reporting:

@@ -32,6 +32,9 @@ class CrossFit:
     effective: dict[Functional, CrossFit] = field(default_factory=dict)
     by_arm: CrossFit | None = None  # the same regression, with each arm's own fixed effects
     held_out: CrossFit | None = None  # see `second_stage.cross_fitted`
+    is_nested: bool = False  # whether it rests on other fits; `nuisance` has their column instead
+    targets: np.ndarray | None = None  # a nested regression's, from the parents that held a row out
+    index: CrossFit | None = None  # the fit on the scale of its link, if it has one
     _elsewhere: dict[Functional, list[np.ndarray]] = field(default_factory=dict)
 
     @property
@@ -42,11 +45,11 @@ class CrossFit:
     @property
     def outcome(self) -> np.ndarray:
         assert isinstance(self.nuisance, Regression)
-        return numbers(self.study.sample.column(self.nuisance.outcome))
+        return numbers(self.study.sample.column(self.nuisance.column))
 
     @property
     def residuals(self) -> np.ndarray:
-        return self.outcome - self.values
+        return (self.outcome if self.targets is None else self.targets) - self.values
 
     @property
     def direct(self) -> np.ndarray | float:
@@ -70,13 +73,22 @@ class CrossFit:
             else replace(self, values=self.values - self.offsets, offsets=None)
         )
 
+    def in_sample(self) -> np.ndarray:
+        """Give the mean of the first split's fits on each row, whether or not they saw it."""
+        values = self.predict(self.study.sample)[0].mean(axis=0)
+        if self.study.effects is None:
+            return values
+        return self.outcome - self.study.effects.within(self.outcome - values)
+
     def predict(self, sample: Sample, changes: Changes | None = None) -> np.ndarray:
         """Score new rows with every fitted function, over (repeats, folds, rows).
 
         The scores leave out any fixed effects, which cancel in a contrast.
         """
         scoring = partial(_by_fold, self.functions, changes or {})
-        parts = self.study.map_other(sample, scoring, np.zeros(sample.n, bool))
+        study, passed = self.study, np.zeros(sample.n, bool)
+        own = sample is study.sample
+        parts = study.map(scoring, passed) if own else study.map_other(sample, scoring, passed)
         return np.concatenate(list(parts), axis=-1)
 
     def on_other_samples(self, functional: Functional) -> list[np.ndarray]:
@@ -90,6 +102,9 @@ class CrossFit:
         """Give the held-out function at each piece, over (repeats, pieces, rows)."""
         if functional in self.traces:
             return self.traces[functional]
+        if self.index is not None:
+            assert isinstance(self.nuisance, Regression) and self.nuisance.link
+            return self.nuisance.link.mean(self.index.at_pieces(functional))
         folds = np.column_stack([split.fold for split in self.splits])
         parts = self.study.map(partial(_at_pieces, self.functions, functional), folds)
         values = np.concatenate(list(parts), axis=-1)
@@ -114,7 +129,9 @@ def _at_pieces(
 
 
 def plug_in(regression: CrossFit, representer: CrossFit) -> np.ndarray:
-    """Give m(W, γ̂), which uses the regression alone."""
+    """Give m(W, γ̂), which uses the regression alone. Only the outermost stage has one."""
+    if representer.is_nested:
+        return np.zeros(regression.values.shape)
     functional, study = representer.functional, regression.study
     values = regression.applied[functional]
     if functional.direct:
@@ -129,7 +146,9 @@ def plug_in(regression: CrossFit, representer: CrossFit) -> np.ndarray:
 
 
 def weighting(regression: CrossFit, representer: CrossFit) -> np.ndarray:
-    """Give α̂·Y, which uses the representer alone."""
+    """Give α̂·Y, which uses the representer alone. Only the innermost stage has one."""
+    if regression.is_nested:
+        return np.zeros(regression.values.shape)
     return (representer.values + representer.direct) * regression.outcome
 
 

@@ -11,11 +11,9 @@ import pandas as pd
 from rieszreg.crossfit.study import Blocks, Study
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import dense, pseudo_inverse, times
+from rieszreg.limits import ROUNDING, ROWS_PER_COLUMN
 from rieszreg.solvers.effects import FixedEffects, dummies
 from rieszreg.solvers.screening import post_lasso
-
-_ROWS_PER_COLUMN = 10  # with fewer, a lasso chooses among the controls
-_SPANNED = 1e-11
 
 
 def _sums(blocks: Blocks) -> np.ndarray:
@@ -57,7 +55,7 @@ def _chosen(
     static, listed = dictionary.static, usable.copy()
     listed[static.learned_positions()] = False
     used = listed.copy()
-    if _ROWS_PER_COLUMN * used.sum() > n:
+    if ROWS_PER_COLUMN * used.sum() > n:
         used = np.arange(len(gram)) == 0
         used[dictionary.pairs[dictionary.free, 1]] = True
     for k in np.flatnonzero(squares):
@@ -93,10 +91,10 @@ def net_of_controls(
         gram = gram - (removed + removed.T) / 2
         np.fill_diagonal(gram, gram.diagonal().clip(0))  # rounding, where they span a column
     squares = np.einsum("kn,kn,n->k", values, values, weights) / weights.sum()
-    usable = gram.diagonal() > _SPANNED * sizes
+    usable = gram.diagonal() > ROUNDING * sizes
     used = _chosen(study.dictionary, gram, moments, squares, usable, n, instruments)
     gram = gram[np.ix_(used, used)]
-    inverse, slopes = pseudo_inverse(gram, _SPANNED), np.zeros(moments.T.shape)
+    inverse, slopes = pseudo_inverse(gram, ROUNDING), np.zeros(moments.T.shape)
     slopes[:, used] = moments[used].T @ inverse
     residuals = np.hstack(
         list(study.map_other(sample, partial(_fitted, slopes), np.zeros(n, bool)))

@@ -1,4 +1,4 @@
-"""Cross-fitting. Each split takes one pass over the rows to sum them, and one to score them."""
+"""One study's fits. Each split takes a pass over the rows to sum them, and one to score them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from rieszreg.learners.dense import DensePart, choose_dense_part
 from rieszreg.learners.estimators import EstimatorFunction
 from rieszreg.learners.folds import Split
 from rieszreg.learners.grams import FoldGrams
+from rieszreg.learners.graph import Wanted
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.loadings import Loadings
 from rieszreg.learners.nuisances import Functional, Nuisance, Regression, Representer
@@ -28,11 +29,22 @@ from rieszreg.learners.selectors import Balancing, Lasso, Selector
 from rieszreg.learners.sums import Sums
 from rieszreg.learners.training import Training
 from rieszreg.learners.tuning import fit_folds
+from rieszreg.limits import ROUNDING
 
 _PASS, _SOLVING = 0.35, 0.3  # rough shares of a split's time: two passes, and the learners
 
-# Each nuisance, with the functionals to apply to it.
-Wanted = Mapping[Nuisance, Sequence[Functional]]
+# For each repeat and fold, a nuisance whose columns come from fits that held that fold out.
+Versions = Sequence[Sequence[Nuisance]]
+
+
+class Learners(NamedTuple):
+    riesz: Selector
+    regression: Any  # a selector, or a scikit-learn estimator
+    seed: int = 0
+
+    def seeds(self, repeats: int) -> list[int]:
+        """Give each repeat a seed for its estimators, below 2³¹ so that any library takes it."""
+        return (np.random.SeedSequence(self.seed).generate_state(repeats) // 2).tolist()
 
 
 class Key(NamedTuple):
@@ -44,7 +56,7 @@ class Key(NamedTuple):
 
 
 Functions = dict[Key, FittedFunction]
-Learned = tuple[Key, FittedFunction, Sequence[Functional]]
+Learned = tuple[Key, FittedFunction, list[Functional]]
 # Arrays with rows last. A key holds positions, since other processes get copies of the nuisances.
 Scored = dict[tuple[Any, ...], np.ndarray]
 
@@ -102,6 +114,23 @@ def _sum(
     return sums
 
 
+def _moments(nuisances: list[Nuisance], folds: int, blocks: Blocks) -> np.ndarray:
+    """Give each nuisance's sum for M, over (nuisances, folds, moving, static)."""
+    total = np.zeros(())
+    for block, fold in blocks:
+        members = (fold == np.arange(folds)[:, None]) * (
+            1.0 if block.weights is None else block.weights
+        )
+        total = total + [
+            [
+                np.hstack([block.drive(each) * own @ part.T for part in block.parts])
+                for own in members
+            ]
+            for each in nuisances
+        ]
+    return total
+
+
 def column_totals(blocks: Blocks) -> np.ndarray:
     """Give Σ passed × moving × static, over (moving, static)."""
     totals = [np.hstack([b.moving * passed @ part.T for part in b.parts]) for b, passed in blocks]
@@ -109,26 +138,26 @@ def column_totals(blocks: Blocks) -> np.ndarray:
 
 
 @dataclass
-class CrossFitter:
+class StudyFitter:
     """It learns a study's nuisances. All that the selectors fit share each fold's G."""
 
     study: Study
     wanted: Wanted
-    riesz: Selector
-    regression: Any  # a selector, or a scikit-learn estimator
+    learners: Learners
     progress: Progress
+    versions: Mapping[Nuisance, Versions] = field(default_factory=dict)
     _dense_parts: dict[Nuisance, DensePart] = field(default_factory=dict)
 
-    def fit(self, splits: Iterable[Split], seeds: Iterable[int]) -> dict[Nuisance, CrossFit]:
+    def fit(self, splits: list[Split]) -> dict[Nuisance, CrossFit]:
         """Cross-fit every nuisance on each split.
 
         A balancing representer is fitted once, on all rows, from the first split's sums. Each
         linear regression then gets such a fit too.
         """
-        drawn, fitter = list(splits), self
+        fitter, seeds = self, self.learners.seeds(len(splits))
         runs: dict[Key, list[tuple[FittedFunction, Scored]]] = {}
-        for split, seed in zip(drawn, seeds, strict=True):
-            functions, scored = fitter._learn(split, seed)
+        for repeat, split in enumerate(splits):
+            functions, scored = fitter._learn(split, repeat, seeds[repeat])
             for i, (key, function) in enumerate(functions.items()):
                 own = {(at[0], *at[2:]): scored.pop(at) for at in list(scored) if at[1] == i}
                 runs.setdefault(key, []).append((function, own))
@@ -136,7 +165,7 @@ class CrossFitter:
                 left: Wanted = {n: f for n, f in self.wanted.items() if isinstance(n, Regression)}
                 fitter = replace(self, wanted=left)
         whole = [Split.none(self.study.sample.n)]
-        fits = {key: self._joined(key, whole if key.whole else drawn, runs[key]) for key in runs}
+        fits = {key: self._joined(key, whole if key.whole else splits, runs[key]) for key in runs}
         for key, fit in fits.items():
             if key.beside is not None:
                 fits[Key(key.beside)].effective[fit.functional] = fit
@@ -154,6 +183,8 @@ class CrossFitter:
             return arrays[0][None] if len(arrays) == 1 else np.array(arrays)
 
         fit = CrossFit(self.study, key.nuisance, splits, list(functions), by_repeat("values"))
+        if isinstance(key.nuisance, Representer) and self.study.given.rows:
+            fit.values *= self.study.learned_from
         for j, functional in enumerate(self.wanted[key.nuisance]):
             fit.applied[functional] = by_repeat("applied", j)
             if ("traces", j) in scored[0]:
@@ -165,15 +196,17 @@ class CrossFitter:
     @property
     def _balances(self) -> bool:
         has_representer = any(isinstance(each, Representer) for each in self.wanted)
-        return has_representer and isinstance(self.riesz, Balancing)
+        return has_representer and isinstance(self.learners.riesz, Balancing)
 
-    def _learn(self, split: Split, seed: int) -> tuple[Functions, Scored]:
-        functions = self._select(split) | self._estimate(split, seed)
+    def _learn(self, split: Split, repeat: int, seed: int) -> tuple[Functions, Scored]:
+        functions = self._select(split, repeat) | self._estimate(split, repeat, seed)
         return functions, self._clipped(split, functions, self._held_out(split, functions))
 
     def _selector(self, nuisance: Nuisance) -> Selector | None:
         """Give the selector that learns a nuisance, or None where an estimator does."""
-        learner = self.riesz if isinstance(nuisance, Representer) else self.regression
+        learner = (
+            self.learners.riesz if isinstance(nuisance, Representer) else self.learners.regression
+        )
         return learner if isinstance(learner, Selector) else None
 
     @property
@@ -188,17 +221,25 @@ class CrossFitter:
             self.progress.advance(_PASS / self.study.sample.partitions)
             yield part
 
-    def sums(self, split: Split) -> Sums:
-        """Sum G, and the M of each nuisance that a selector learns, within each fold."""
+    def _sums(self, split: Split, nuisances: list[Nuisance]) -> Sums:
+        """Sum G, and each nuisance's M, within each fold."""
         study, split = self.study.for_training(split)
-        summing = partial(_sum, study.dictionary, self._selected, split.count, study.sample.n)
+        summing = partial(_sum, study.dictionary, nuisances, split.count, study.sample.n)
         return reduce(iadd, replace(self, study=study)._pass(summing, split.fold))
 
-    def _select(self, split: Split) -> Functions:
+    def _select(self, split: Split, repeat: int) -> Functions:
         if not self._selected:
             return {}
-        study, sums = self.study, self.sums(split)
-        moments = dict(zip(self._selected, sums.fold_moments(study.dictionary), strict=True))
+        versions = (
+            v for n in self._selected if n in self.versions for v in self.versions[n][repeat]
+        )
+        study, summed = self.study, list(dict.fromkeys([*self._selected, *versions]))
+        sums = self._sums(split, summed)
+        moments = dict(zip(summed, sums.fold_moments(study.dictionary), strict=True))
+        asked: list[Nuisance] = [each for each in summed if isinstance(each, Representer)]
+        if study.given.rows and asked:  # a functional averages over the other rows too
+            totals = reduce(iadd, self._pass(partial(_moments, asked, split.count), split.fold))
+            moments.update(zip(asked, study.dictionary.select(totals), strict=True))
         for functional, mean in self._other_means.items():
             if Representer(functional) not in moments:
                 continue
@@ -207,9 +248,15 @@ class CrossFitter:
             total, added = moments[Representer(functional)], mass[:, None] * mean
             total += added
             # A group's own dummy cancels, and the solver would take what rounding leaves for a gap.
-            total[np.abs(total) <= 1e-10 * np.abs(added)] = 0.0
+            total[np.abs(total) <= ROUNDING * np.abs(added)] = 0.0
         grams = sums.grams(study.dictionary)
-        fits = self._solve(split, grams, sums, moments, self._loadings)
+        by_fit = {
+            n: np.array([moments[v] for v in own[repeat]])
+            for n, own in self.versions.items()
+            if n in moments
+        }
+        moments = {each: moments[each] for each in self._selected}
+        fits = self._solve(split, grams, sums, moments, by_fit, self._loadings)
         return {key: LinearFunction(coefficients) for key, coefficients in fits.items()}
 
     def _solve(
@@ -218,9 +265,13 @@ class CrossFitter:
         grams: FoldGrams,
         sums: Sums,
         moments: Mapping[Nuisance, np.ndarray],
+        by_fit: Mapping[Nuisance, np.ndarray],
         loadings_for: Callable[[Split], Loadings],
     ) -> dict[Key, np.ndarray]:
-        """Give each fit's coefficients over (folds, dictionary), from each fold's sums."""
+        """Give each fit's coefficients over (folds, dictionary), from each fold's sums.
+
+        `by_fit` has those of the nested nuisances, which differ with the fold that is held out.
+        """
         dictionary, fits = self.study.dictionary, {}
         training = Training(dictionary, grams, sums, split)
         loadings = cache(partial(loadings_for, split))
@@ -232,7 +283,7 @@ class CrossFitter:
                 fits[Key(representer, True)] = balancer.fit(representer, moments[representer])
                 self._solved()
         for each in [n for n in moments if Key(n, True) not in fits]:
-            selector, by_fold = self._selector(each) or Lasso(), moments[each]
+            selector, by_fold = self._selector(each) or Lasso(), by_fit.get(each, moments[each])
             fit = fit_folds(selector, each, training, by_fold, loadings)
             if selector.is_dense and each not in self._dense_parts:
                 self._dense_parts[each], fit = choose_dense_part(training, by_fold, fit)
@@ -242,24 +293,24 @@ class CrossFitter:
             if balancer is not None and self._selector(each):
                 part = self._dense_parts.get(each, DensePart())
                 fits[Key(each, True)], program = balancer.regress(
-                    selector, part, each, by_fold, fit
+                    selector, part, each, moments[each], fit
                 )
-                for representer in map(Representer, self.wanted[each]):
+                for representer in (Representer(f, each.given) for f in self.wanted[each]):
                     effective = balancer.effective(representer, program)
                     if effective is not None:
                         fits[Key(representer, True, each)] = effective
             self._solved()
         return fits
 
-    def _estimate(self, split: Split, seed: int) -> Functions:
-        (study, split), estimator = self.study.for_training(split), self.regression
+    def _estimate(self, split: Split, repeat: int, seed: int) -> Functions:
+        (study, split), estimator = self.study.for_training(split), self.learners.regression
         functions: Functions = {}
         for each in self.wanted:
             if isinstance(each, Regression) and not self._selector(each):
-                block = Block(study.dictionary, study.sample.gather(study.reads), study.weight)
-                functions[Key(each)] = EstimatorFunction(
-                    estimator, block, each.outcome, split, seed
-                )
+                block = study.whole_block()
+                own = self.versions[each][repeat] if each in self.versions else [each] * split.count
+                targets = [version.column for version in own if isinstance(version, Regression)]
+                functions[Key(each)] = EstimatorFunction(estimator, block, targets, split, seed)
                 self._solved()
         return functions
 
@@ -274,7 +325,7 @@ class CrossFitter:
     def _is_clipped(self, key: Key) -> bool:
         """Heavy-tailed columns would let one held-out row of a representer decide the estimate."""
         is_held_out = isinstance(key.nuisance, Representer) and not key.whole
-        return is_held_out and self.riesz.penalty != "paper"
+        return is_held_out and self.learners.riesz.penalty != "paper"
 
     def _clipped(self, split: Split, functions: Functions, scored: Scored) -> Scored:
         for i, key in enumerate(functions):
@@ -287,7 +338,7 @@ class CrossFitter:
     def _loadings(self, split: Split) -> Loadings:
         study, rows = self.study, self.study.pilot_positions
         clusters = [pd.factorize(cluster[rows])[0] for cluster in study.clusters]
-        training = split.train[:, split.fold[rows]]
+        training = split.train[:, split.fold[rows]] & study.learned_from[rows]
         return Loadings(study.pilot, training, clusters, len(rows) / study.sample.n)
 
     @cached_property

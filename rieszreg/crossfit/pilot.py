@@ -16,12 +16,9 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
 from rieszreg.learners.folds import combine
-from rieszreg.limits import MAX_NUMERIC_ARMS, MIN_ARM
+from rieszreg.limits import HELD_VALUES, MAX_NUMERIC_ARMS, MIN_ARM, PILOT_ROWS, PILOT_UNITS
 
-PILOT_ROWS = 20_000
-_PILOT_CELLS = 20_000_000
 _MOST_SEARCHES = 4
-_FEWEST_UNITS = 200
 
 
 class _Line(NamedTuple):
@@ -52,11 +49,11 @@ def draw_pilot(
             sample.subset(among), names, treatments, [g[among] for g in groups]
         )
         return among[drawn], pilot
-    size = min(max(_PILOT_CELLS // len(names), PILOT_ROWS // 4), PILOT_ROWS)
+    size = min(max(HELD_VALUES // len(names), PILOT_ROWS // 4), PILOT_ROWS)
     if sample.n <= size:
         return np.arange(sample.n), sample.gather(names)
     positions = np.sort(np.random.default_rng(0).choice(sample.n, size, replace=False))
-    if units is not None and units.max() * size >= _FEWEST_UNITS * sample.n:
+    if units is not None and units.max() * size >= PILOT_UNITS * sample.n:
         chosen = np.random.default_rng(0).random(units.max() + 1) < size / sample.n
         if size / 2 <= np.count_nonzero(chosen[units]) <= 2 * size:
             positions = np.flatnonzero(chosen[units])

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rieszreg.crossfit.fits import CrossFit
-from rieszreg.crossfit.progress import Progress
-from rieszreg.crossfit.within import fitter_for
+from rieszreg.crossfit.graph import cross_fit
+from rieszreg.crossfit.passes import Learners
 from rieszreg.data.columns import level_codes
 from rieszreg.learners.folds import Split
 from rieszreg.learners.nuisances import Changes
 from rieszreg.learners.selectors import Lasso
+from rieszreg.limits import ROUNDING
 
 _REACH = 6.0  # standard deviations of α̂, past which the second stage stops bending
 
@@ -47,8 +48,8 @@ def cross_fitted(representer: CrossFit, splits: list[Split]) -> CrossFit:
         return representer
     if representer.held_out is None:
         nuisance = representer.nuisance
-        fitter = fitter_for(representer.study, {nuisance: []}, Lasso(), Lasso(), Progress())
-        representer.held_out = fitter.fit(splits, [0] * len(splits))[nuisance]
+        fits = cross_fit([representer.study], {nuisance: []}, Learners(Lasso(), Lasso()), splits)
+        representer.held_out = fits[nuisance]
     return representer.held_out
 
 
@@ -105,7 +106,7 @@ class SecondStage:
             design = basis(self.observed.values, self.observed.arm)
             gram = (design * self.weights) @ design.T
             moments = self.functional(basis) @ self.weights
-            stages.append((np.linalg.lstsq(gram, moments, rcond=1e-10)[0], basis))
+            stages.append((np.linalg.lstsq(gram, moments, rcond=ROUNDING)[0], basis))
         return lambda values, arm: np.sum([t @ basis(values, arm) for t, basis in stages], axis=0)
 
     def _basis(self, code: int, odds: np.ndarray | None) -> Transform:

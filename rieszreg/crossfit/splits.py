@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from rieszreg.crossfit.passes import Learners
 from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
@@ -15,12 +16,11 @@ from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import Factor
 from rieszreg.exceptions import DataError
 from rieszreg.learners.folds import Split, combine, draw_split
-from rieszreg.learners.selectors import Selector
-from rieszreg.limits import MAX_FOLDS
+from rieszreg.limits import MAX_FOLDS, PILOT_ROWS
+from rieszreg.plan import Choice
 
 REPEATS = 5
-LARGE_SAMPLE = 20_000
-ROWS_PER_COLUMN = 50
+_AMPLE_ROWS_PER_COLUMN = 50
 
 
 class Learning(NamedTuple):
@@ -28,18 +28,25 @@ class Learning(NamedTuple):
 
     folds: int | str
     repeats: int
-    seed: int
-    riesz: Selector
-    regression: Any
+    learners: Learners
+
+    def splits(self, study: Study) -> list[Split]:
+        return list(draw_splits(study, self.folds, self.learners.seed, self.repeats))
 
 
-def automatic_repeats(study: Study, from_all_rows: bool) -> int:
+def automatic_repeats(study: Study, from_all_rows: bool) -> Choice:
     """One split is enough where the estimates come `from_all_rows`, so that it only measures their
     noise, or where its own noise is small beside the sample's."""
     n = study.sample.n
-    large = n >= max(LARGE_SAMPLE, ROWS_PER_COLUMN * study.dictionary.size)
-    is_dear = n >= 10 * LARGE_SAMPLE or study.dictionary.surface is not None
-    return 1 if from_all_rows or large or is_dear else REPEATS
+    large = n >= max(PILOT_ROWS, _AMPLE_ROWS_PER_COLUMN * study.dictionary.size)
+    is_dear = n >= 10 * PILOT_ROWS or study.dictionary.surface is not None
+    if from_all_rows:
+        count, reason = 1, "The estimates come from all rows, and the split only measures noise."
+    elif large or is_dear:
+        count, reason = 1, "More splits would take long, and gain little."
+    else:
+        count, reason = REPEATS, "The split would move the estimates."
+    return Choice("Repeats", str(count), reason, "repeats=")
 
 
 def _within_one_cluster(term: Term, pilot: Rows, cluster: np.ndarray) -> np.ndarray:
@@ -98,11 +105,6 @@ def _given_split(study: Study, name: str) -> Split:
                 "is scored on. Give each cluster one fold, or pass a number of folds."
             )
     return Split.leave_one_out(fold, len(labels))
-
-
-def learner_seeds(seed: int, repeats: int) -> list[int]:
-    """Give each repeat a seed for its estimators, below 2³¹ so that any library takes it."""
-    return (np.random.SeedSequence(seed).generate_state(repeats) // 2).tolist()
 
 
 def draw_splits(study: Study, folds: int | str, seed: int, repeats: int) -> Iterator[Split]:

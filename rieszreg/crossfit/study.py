@@ -8,13 +8,16 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from rieszreg.crossfit.pilot import draw_pilot
 from rieszreg.data.columns import Rows, internal, level_codes, show, take
 from rieszreg.data.sample import Sample
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.learners.blocks import Block, cut_into_blocks
 from rieszreg.learners.folds import Split
-from rieszreg.learners.nuisances import Functional
+from rieszreg.learners.nuisances import Functional, Given
+from rieszreg.plan import Choice
 from rieszreg.solvers.effects import FixedEffects
 
 _PASSED = internal("passed")
@@ -46,8 +49,9 @@ class Study:
     clusters: list[np.ndarray]  # the kinds that folds keep whole
     strata: list[np.ndarray]  # codes whose levels every fold should hold in equal shares
     other_samples: dict[Functional, list[OtherSample]] = field(default_factory=dict)
-    training: np.ndarray | None = None  # the positions of the rows that train the fits, if not all
+    given: Given = field(default_factory=Given)
     effects: FixedEffects | None = None  # taken out of every nuisance
+    choices: tuple[Choice, ...] = ()  # those made for it alone
 
     @cached_property
     def pilot(self) -> Block:
@@ -63,12 +67,46 @@ class Study:
         if self.effects is not None:
             self.effects.release()
 
+    @property
+    def learned_from(self) -> np.ndarray:
+        """It marks the rows that train the fits. All are scored."""
+        rows = self.given.rows
+        return self.sample.column(rows) != 0 if rows else np.ones(self.sample.n, bool)
+
     def for_training(self, split: Split) -> tuple[Study, Split]:
-        """Narrow the study and a split to the rows that are learned from. All are scored."""
-        if self.training is None:
+        """Narrow the study and a split to the rows that are learned from."""
+        if not self.given.rows:
             return self, split
-        sample, fold = self.sample.subset(self.training), split.fold[self.training]
+        rows = np.flatnonzero(self.learned_from)
+        sample, fold = self.sample.subset(rows), split.fold[rows]
         return replace(self, sample=sample, pilot_positions=np.arange(0)), replace(split, fold=fold)
+
+    def with_columns(self, new: Rows) -> Study:
+        """Copy the study, with more derived columns for its blocks to read."""
+        pilot_rows = self.pilot_rows | take(new, self.pilot_positions)
+        reads = list(dict.fromkeys([*self.reads, *new]))
+        copy = replace(self, sample=self.sample.assign(new), reads=reads, pilot_rows=pilot_rows)
+        if "pilot" in self.__dict__:
+            copy.pilot = self.pilot.with_rows(pilot_rows)
+        return copy
+
+    def on(self, rows: np.ndarray, new: Rows) -> Study:
+        """Copy the study for some of its rows, with new columns on those and a pilot of its own."""
+        sample, reads = (
+            self.sample.subset(rows).assign(new),
+            list(dict.fromkeys([*self.reads, *new])),
+        )
+        positions, pilot = draw_pilot(
+            sample, reads, [arm.label for arm in self.dictionary.arms], []
+        )
+        clusters = [pd.factorize(cluster[rows])[0] for cluster in self.clusters]
+        return Study(
+            self.dictionary, sample, rows, reads, self.weight, pilot, positions, clusters, []
+        )
+
+    def whole_block(self) -> Block:
+        """Give all rows at once, as an estimator needs them."""
+        return Block(self.dictionary, self.sample.gather(self.reads), self.weight)
 
     def overwrite(self, new: Rows) -> None:
         """Give new values to derived columns that the dictionary does not read."""

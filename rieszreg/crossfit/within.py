@@ -11,13 +11,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from rieszreg.crossfit.passes import CrossFitter, Functions, Scored, Wanted
-from rieszreg.crossfit.progress import Progress
+from rieszreg.crossfit.passes import Functions, Scored, StudyFitter
 from rieszreg.crossfit.study import Blocks, Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
@@ -31,12 +29,9 @@ from rieszreg.learners.grams import FoldGrams, SummedCells
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.loadings import Loadings
 from rieszreg.learners.nuisances import Functional, Nuisance, Regression
-from rieszreg.learners.selectors import Selector
 from rieszreg.learners.sums import Sums
+from rieszreg.limits import MAX_VALUES, ROUNDING
 from rieszreg.solvers.effects import FixedEffects, dummies, numbered_on
-
-MAX_TOTALS = 200_000_000  # levels × columns
-_ROUNDING = 1e-11  # as a share of a column's sum of squares
 
 
 def _on_a_constant(functional: Functional, rows: Rows) -> np.ndarray:
@@ -56,7 +51,7 @@ def _on_fixed_effects(study: Study, functional: Functional) -> np.ndarray:
 
 def _target(study: Study, nuisance: Nuisance) -> np.ndarray:
     if isinstance(nuisance, Regression):
-        return columns.numbers(study.sample.column(nuisance.outcome))
+        return columns.numbers(study.sample.column(nuisance.column))
     return _on_fixed_effects(study, nuisance.functional)
 
 
@@ -75,10 +70,10 @@ class Cells:
         codes = [(np.cumsum(np.bincount(each) > 0) - 1)[each] for each in pairs]
         cells = numbered_on(codes)
         count = int(cells.max()) + 1
-        if count * width > MAX_TOTALS:
+        if count * width > MAX_VALUES:
             raise SizeError(
                 f"{effects.count:,} fixed effects and {width:,} columns need {count * width:,} "
-                f"totals, past the limit of {MAX_TOTALS:,}. Move factors from the controls to the "
+                f"totals, past the limit of {MAX_VALUES:,}. Move factors from the controls to the "
                 "formula's third part, use fewer controls, or pass dictionary='linear'."
             )
         level, fold = np.empty(count, np.intp), np.empty(count, np.intp)
@@ -134,7 +129,7 @@ class Within:
         own_left = own[first:] - crossed @ self.of_targets[first:]
         sizes = np.einsum("kjj->j", grams)
         # A target that is net of some columns already has moments of rounding alone in them.
-        rounding = _ROUNDING * np.sqrt(np.outer(np.einsum("kn,kn->k", lines, targets), sizes))
+        rounding = ROUNDING * np.sqrt(np.outer(np.einsum("kn,kn->k", lines, targets), sizes))
         dictionary = self.study.dictionary
         cancels = np.array(
             [[isinstance(n, Regression) or n.functional.stratifies] for n in self.nuisances]
@@ -154,7 +149,7 @@ class Within:
             moments[:, k][np.abs(moments[:, k]) <= rounding] = 0.0
             # Of a column that the fixed effects span, only rounding is left. A functional that
             # moves it keeps its moment, so that the solver finds that it has no representer.
-            spanned = gram.diagonal() <= _ROUNDING * sizes
+            spanned = gram.diagonal() <= ROUNDING * sizes
             gram[spanned], gram[:, spanned] = 0.0, 0.0
             moments[:, k][spanned & (cancels | (dictionary.pairs[:, 0] == 0))] = 0.0
 
@@ -176,17 +171,19 @@ class Within:
         return by_level[self.effects.levels[self.study.pilot_positions]].sum(axis=1).T
 
 
-class WithinFitter(CrossFitter):
+class WithinFitter(StudyFitter):
     """It learns the nuisances of a study that has fixed effects."""
 
-    def _learn(self, split: Split, seed: int) -> tuple[Functions, Scored]:
+    def _learn(self, split: Split, repeat: int, seed: int) -> tuple[Functions, Scored]:
         within = Within(self.study, list(self.wanted), split)
         grams, sums, moments = self._problems(split, within)
         by_nuisance = dict(zip(self.wanted, moments, strict=True))
         loadings_for = partial(self._loadings_within, within)
         functions: Functions = {}
         of_fits = []
-        for key, coefficients in self._solve(split, grams, sums, by_nuisance, loadings_for).items():
+        for key, coefficients in self._solve(
+            split, grams, sums, by_nuisance, {}, loadings_for
+        ).items():
             functions[key], of_fit = LinearFunction(coefficients), within.of_fit(coefficients)
             if isinstance(key.nuisance, Regression) and not self._selector(key.nuisance):
                 offsets = within.of_target(key.nuisance) - of_fit
@@ -232,25 +229,20 @@ class WithinFitter(CrossFitter):
         """Fit an estimator to the outcome less the lasso's fixed effects, and give its own."""
         from sklearn.base import is_classifier
 
-        if is_classifier(self.regression):
+        if is_classifier(self.learners.regression):
             raise RieszError(
-                f"{type(self.regression).__name__} is a classifier, but an outcome less its fixed "
-                "effects has no classes. Use a regressor."
+                f"{type(self.learners.regression).__name__} is a classifier, but an outcome less "
+                "its fixed effects has no classes. Use a regressor."
             )
         study, rows = self.study, self.study.sample.gather(self.study.reads)
         assert study.effects is not None
-        net = {regression.outcome: _target(study, regression) - offsets}
+        net = {regression.column: _target(study, regression) - offsets}
         block = Block(study.dictionary, rows | net, study.weight)
-        function = EstimatorFunction(self.regression, block, regression.outcome, split, seed)
+        function = EstimatorFunction(
+            self.learners.regression, block, [regression.column], split, seed
+        )
         every = function.by_fold(block, {})
         return function, (every - study.effects.within(every))[split.fold, np.arange(block.n)]
-
-
-def fitter_for(
-    study: Study, wanted: Wanted, riesz: Selector, regression: Any, progress: Progress
-) -> CrossFitter:
-    kind = CrossFitter if study.effects is None or not wanted else WithinFitter
-    return kind(study, wanted, riesz, regression, progress)
 
 
 def _within_training_range(values: np.ndarray, split: Split) -> np.ndarray:

@@ -15,6 +15,7 @@ import pyarrow as pa
 from pandas.api import types
 
 from rieszreg.exceptions import DataError, listing, suggest
+from rieszreg.limits import FEW_VALUES
 
 # A NumPy array of numbers, booleans or dates, or a pandas Categorical.
 Values: TypeAlias = Any
@@ -31,7 +32,6 @@ _MISSING_MARK = re.compile(
 _BAND = re.compile(r"\W*(\d[\d,]*(?:\.\d+)?)\s*[kK%]?\s*(?:-|–|to)\W*(\d[\d,]*(?:\.\d+)?)\D*")
 # As R's and pandas' cut write it. With two round brackets, it would be an accountant's -1,234.
 _INTERVAL = re.compile(r"\[[^,]+,[^,]+[)\]]|\([^,]+,[^,]+\]")
-_FEW_LABELS = 20
 _EXACT_IN_FLOATS = 2**53
 # Marks a gap among long integers, as NaT does among dates. A round number could be a real one.
 _NO_INTEGER = -0x7A3C_91E5_D2B8_4F67
@@ -322,7 +322,7 @@ def check_distinct_labels(labels: pd.Index, name: str) -> None:
     first: dict[str, object] = {}
     merged = {label: first.setdefault(folded(label), label) for label in labels}
     twins = {label: twin for label, twin in merged.items() if label != twin}
-    if twins and len(first) <= _FEW_LABELS:
+    if twins and len(first) <= FEW_VALUES:
         label, twin = next(iter(twins.items()))
         raise DataError(
             f"{name} has the levels {twin!r} and {label!r}, which differ only by case, spaces or "
@@ -357,7 +357,7 @@ def check_not_numbers_as_text(labels: pd.Index, name: str) -> None:
     if labels.dtype.kind != "O":
         return
     text = [str(label).strip() for label in labels]
-    number = _WRITTEN_NUMBER.match if len(text) > _FEW_LABELS else _WRITTEN_NUMBER.fullmatch
+    number = _WRITTEN_NUMBER.match if len(text) > FEW_VALUES else _WRITTEN_NUMBER.fullmatch
     others = [item for item in text if not number(item)]  # of many labels, "70 kg" is a number too
     numeric = len(text) - len(others)
     if numeric < len(others) or (numeric == len(others) and len(text) > 2):
@@ -366,7 +366,7 @@ def check_not_numbers_as_text(labels: pd.Index, name: str) -> None:
         return
     separated = [item for item in text if _SEPARATED_DIGITS.fullmatch(item)]
     marks = [item for item in others if _MISSING_MARK.fullmatch(item)]
-    if separated or marks or len(text) > _FEW_LABELS:
+    if separated or marks or len(text) > FEW_VALUES:
         unreadable = list(np.array(text, object)[pd.isna(pd.to_numeric(text, errors="coerce"))])
         raise DataError(
             f"{name} looks like numbers or dates stored as text: it has {len(text)} distinct "

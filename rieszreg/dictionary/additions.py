@@ -6,6 +6,7 @@ import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
 from rieszreg.dictionary.matrices import centred, directions, in_batches, lengths
+from rieszreg.limits import ROUNDING, TINY
 from rieszreg.search.find import FEWEST_SEARCHED
 from rieszreg.solvers.gram import Symmetric
 from rieszreg.solvers.screening import RowsOnDemand, critical_value, post_lasso, rough_coefficients
@@ -14,7 +15,6 @@ BEND_ALL = 12
 MOST_BENDS = 20
 STRONGEST_CONFOUNDERS = 3
 _LITTLE_LEFT = 0.2  # as a share of a column's variance
-_ROUNDING = 1e-11
 _CORRELATED = 0.65
 _ROUNDS = 4
 _UNDERSMOOTHING = 10
@@ -72,7 +72,7 @@ def leftover_precision(controls: np.ndarray, treatments: np.ndarray, outcomes: n
     for y in outcomes[outcomes.any(axis=1)] if usable.any() else ():
         # As if on a quarter of the rows, which doubles the threshold: noise must not be selected.
         residuals = y - post_lasso(gram, controls @ y / n, 1.0, n // 4, usable) @ controls
-        squares = np.sum((controls @ residuals) ** 2) / max(residuals @ residuals, 1e-300)
+        squares = np.sum((controls @ residuals) ** 2) / max(residuals @ residuals, TINY)
         share = max(share, (squares - usable.sum()) / n)
     count = max(usable.sum(), 1)
     # The penalty that predicts best takes imbalances to cancel, and under confounding they add up.
@@ -102,7 +102,7 @@ def near_dependences(values: np.ndarray, candidates: np.ndarray) -> dict[int, np
     found, suspects = {}, candidates[suspect[candidates]]
     for column, moments in zip(suspects, gram[suspects], strict=True):
         slopes = post_lasso(gram, moments, 1.0, n, np.arange(width) != column, _ROUNDS)
-        if _ROUNDING < 1 - slopes @ moments < _LITTLE_LEFT:
+        if ROUNDING < 1 - slopes @ moments < _LITTLE_LEFT:
             found[column] = np.flatnonzero(slopes)
     return found
 
@@ -110,7 +110,7 @@ def near_dependences(values: np.ndarray, candidates: np.ndarray) -> dict[int, np
 def _shares_left(correlations: np.ndarray) -> np.ndarray:
     """Give the share of each column's variance that the others leave unexplained."""
     # The inverse of a Cholesky factor gives the inverse's diagonal at a quarter of the cost.
-    ridged = correlations.T + 1e-9 * np.eye(len(correlations), order="F")
+    ridged = correlations.T + ROUNDING * np.eye(len(correlations), order="F")
     factor = dpotrf(ridged, lower=1, overwrite_a=1)[0]
     return 1 / lengths(dtrtri(factor, lower=1, overwrite_c=1)[0].T) ** 2
 

@@ -16,9 +16,9 @@ from rieszreg.data.columns import Rows
 from rieszreg.dictionary.additions import near_dependences
 from rieszreg.dictionary.factors import Factor
 from rieszreg.dictionary.matrices import Matrix, lengths, observations, pseudo_inverse, stack, times
+from rieszreg.limits import ROUNDING
 
 SPARSE_WIDTH = 64
-_EXPLAINED = 1e-9  # what is left of a column below this share of its size is rounding error
 
 
 class Term:
@@ -227,7 +227,7 @@ class Basis:
         if term.width > 1 and not (term.has_levels or term.is_learned):
             placed.rotation = _gram_schmidt(block, size)
         if placed.against is not None or placed.rotation is not None:
-            self._useful[placed.span] &= flat | (lengths(block) > _EXPLAINED * size)
+            self._useful[placed.span] &= flat | (lengths(block) > ROUNDING * size)
 
     def _repeats(self) -> np.ndarray:
         """Columns that are a multiple of an earlier one, found by their random projections."""
@@ -356,7 +356,7 @@ class Basis:
 
 
 def _slopes(columns: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    return targets @ columns.T @ pseudo_inverse(columns @ columns.T, 1e-12)
+    return targets @ columns.T @ pseudo_inverse(columns @ columns.T, ROUNDING)
 
 
 def _gram_schmidt(block: np.ndarray, size: np.ndarray) -> np.ndarray:
@@ -364,7 +364,7 @@ def _gram_schmidt(block: np.ndarray, size: np.ndarray) -> np.ndarray:
     rotation = np.eye(len(block))
     for i, row in enumerate(block[:-1]):
         square = row @ row
-        if square > (_EXPLAINED * size[i]) ** 2:
+        if square > (ROUNDING * size[i]) ** 2:
             slopes = (block[i + 1 :] @ row / square)[:, None]
             block[i + 1 :] -= slopes * row
             rotation[i + 1 :] -= slopes * rotation[i]

@@ -19,6 +19,7 @@ from rieszreg.exceptions import DataError, FormulaError, RieszError, listing
 from rieszreg.formula.expression import Expression, shape_of
 from rieszreg.formula.splines import NaturalSpline, spread_knots
 from rieszreg.formula.transforms import Categories
+from rieszreg.limits import ROUNDING
 
 YES_OR_NO = pd.Index([0, 1])
 _PART_ROWS = 200
@@ -132,7 +133,7 @@ def treats_rows_alone(evaluate: Callable[[Rows], Any], rows: Rows, reads: Iterab
         if found.shape != expected.shape:
             return False
         if found.dtype.kind == expected.dtype.kind == "f":
-            tolerance = 1e-9 * whole.max() - 1e-9 * whole.min()
+            tolerance = ROUNDING * whole.max() - ROUNDING * whole.min()
             if not np.allclose(found, expected, rtol=1e-12, atol=tolerance):
                 return False
         elif not (found == expected).all():

@@ -17,7 +17,7 @@ from rieszreg.dictionary.basis import Basis, Term
 from rieszreg.dictionary.factors import Factor, FactorMaker
 from rieszreg.dictionary.matrices import dense
 from rieszreg.formula.expression import Expression
-from rieszreg.limits import MIN_DEFAULT_CLUSTERS
+from rieszreg.limits import MIN_DEFAULT_CLUSTERS, PILOT_UNITS
 from rieszreg.search.copies import hidden_clusters
 from rieszreg.search.find import find_terms, is_spread
 from rieszreg.search.labels import Name, product_label, surface_label
@@ -28,7 +28,6 @@ from rieszreg.solvers.effects import FixedEffects
 
 _ROWS_PER_ROOT = 120
 _MOST_CELLS = 6_000_000
-_FEWEST_UNITS = 200
 _MOST_ARMS = 8  # past this, a treatment's arms are not searched one by one
 _SHAPES = 3  # how many of a continuous treatment's columns, from the smoothest, may vary
 
@@ -143,7 +142,7 @@ def _draw(maker: FactorMaker, structure: RowStructure, width: int) -> np.ndarray
     if share <= 0:
         return maker.positions
     units = None if structure.effects is None else structure.effects.factors[0]
-    if units is not None and units.max() * share >= _FEWEST_UNITS:
+    if units is not None and units.max() * share >= PILOT_UNITS:
         chosen = (rng.random(units.max() + 1) < share)[units]  # a lone row has no within part
     else:
         chosen = rng.random(n, np.float32) < share

@@ -20,6 +20,7 @@ from rieszreg.data.sample import Sample
 from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.factors import YES_OR_NO, Factor
 from rieszreg.dictionary.matrices import in_batches
+from rieszreg.limits import ROUNDING
 
 _SHARES = np.array([0.1, 0.3, 0.7, 0.9])
 _REACH = 3.5  # which puts a fence 3.9 standard deviations out in a normal control
@@ -65,7 +66,7 @@ class _Range(NamedTuple):
         first, last = ordered.searchsorted(median), ordered.searchsorted(median, "right")
         ranks = np.round(_SHARES * (len(ordered) - 1 - (last - first))).astype(int)
         a, b, c, d = ordered.take(ranks + (last - first) * (ranks >= first), mode="clip")
-        slack = 1e-9 * (d - a)  # so that a value on a fence is inside it in any units
+        slack = ROUNDING * (d - a)  # so that a value on a fence is inside it in any units
         low = min(a - _REACH * (b - a) - slack, median)
         high = max(d + _REACH * (d - c) + slack, median)
         edges = ordered[[ordered.searchsorted(low), ordered.searchsorted(high, "right") - 1]]

@@ -8,12 +8,12 @@ import numpy as np
 
 from rieszreg.crossfit.study import Study
 from rieszreg.dictionary.matrices import dense, observations
+from rieszreg.estimand.contract import Estimand
+from rieszreg.estimand.localization import Localization
+from rieszreg.estimand.pooling import too_few
 from rieszreg.exceptions import DataError
-from rieszreg.functionals.estimand import Estimand
-from rieszreg.functionals.localization import Localization
+from rieszreg.limits import ROWS_FOR_A_RULE
 from rieszreg.overlap.requirements import Population
-
-_FEWEST_ROWS = 20  # of a group, for any rule to be told from chance
 
 
 def check_study(
@@ -21,8 +21,10 @@ def check_study(
 ) -> None:
     """`material` is the least share of rows without a needed arm that is refused."""
     # What holds for one outcome's estimands holds for their copies.
-    estimands = [estimand for estimand in estimands if estimand.outcome == estimands[0].outcome]
-    thin = {estimand: estimand.too_few(study) for estimand in estimands}
+    estimands = [
+        estimand for estimand in estimands if estimand.outcome.column == estimands[0].outcome.column
+    ]
+    thin = {estimand: too_few(estimand, study) for estimand in estimands}
     left = [e for e in estimands if len(thin[e]) < len(e.localization.group_labels)]
     for estimand in estimands:
         if not any(other.localization is estimand.localization for other in left):
@@ -48,7 +50,7 @@ def check_study(
         for requirement in requirements:
             requirement.check(everyone, tilt, estimand.call)
         for where, rows in _reported_parts(study, local, tilt > 0):
-            if len(rows) >= _FEWEST_ROWS:
+            if len(rows) >= ROWS_FOR_A_RULE:
                 population = Population(study, rows, material)
                 for requirement in requirements:
                     requirement.check(population, tilt, f"{estimand.call} {where}")

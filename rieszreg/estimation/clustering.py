@@ -8,46 +8,65 @@ from dataclasses import replace
 
 import numpy as np
 
+from rieszreg.estimand.contract import Pool
+from rieszreg.estimand.labels import Section
+from rieszreg.estimand.protocols import OwnPools, Prepares
 from rieszreg.estimation.pipeline import estimate
 from rieszreg.estimation.variation import check_variation
 from rieszreg.exceptions import DataError, MarkedClustersError
-from rieszreg.functionals.estimand import Estimand, Pool
-from rieszreg.functionals.labels import Section
-from rieszreg.inference.influence import Sampling, joint_spread
 from rieszreg.inference.scores import averaged
+from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import is_nested
+from rieszreg.limits import ROUNDING
+from rieszreg.plan import Choice
 from rieszreg.specification.specification import Specification
+from rieszreg.specification.units import CLUSTERED_BY
 
 Fit = tuple[Specification, list[Pool]]
 _FAR_MORE = 2.0  # times the variance
-_ROUNDING = 1e-9  # in the log of a variance
 
 
 def estimate_clustered(specification: Specification) -> Fit:
-    """Fit, and put first among the specification's candidates the one that is used."""
+    """Fit, and record in the plan which of the candidates is used."""
+    specification, pools = _with_largest_errors(specification)
+    used, tried = pools[0].variance.cluster_names, specification.candidates[1:]
+    if used and not specification.clusters:
+        reason = "Its levels are units, whose rows share their shocks."
+        choice = Choice(CLUSTERED_BY, used[0], reason, "cluster=, or cluster=False", False)
+        specification = specification.choosing(choice)
+    if tried:
+        reason = "They give no larger errors."
+        choice = Choice("Also tried as clusters", ", ".join(tried), reason, "cluster=")
+        specification = specification.choosing(choice)
+    return specification, pools
+
+
+def _with_largest_errors(specification: Specification) -> Fit:
+    """Put first among the specification's candidates the one that is used."""
     try:
         pools = estimate(specification)
     except MarkedClustersError:
         if not specification.candidates:
             raise
-        return estimate_clustered(replace(specification, candidates=specification.candidates[1:]))
+        return _with_largest_errors(replace(specification, candidates=specification.candidates[1:]))
     candidates = specification.candidates
     if len(candidates) < 2:
         return specification, pools
     sections = _sections(pools)
-    refits = any(_learns_from_clusters(m.estimand) for pool in pools for m in pool.members)
-    best, largest = (specification, pools), _log_variance(sections, pools[0].sampling)
+    # No other step before the scores is shown the clusters.
+    refits = any(isinstance(pool.estimand, Prepares | OwnPools) for pool in pools)
+    best, largest = (specification, pools), _log_variance(sections, pools[0].variance)
     for name in candidates[1:]:
         other = replace(specification, candidates=tuple(dict.fromkeys([name, *candidates])))
-        sampling = other.sampling([])
-        if _only_spreads_the_effect(pools, sampling):
+        variance = other.variance([])
+        if _only_spreads_the_effect(pools, variance):
             continue
-        if refits and _log_variance(_uncorrected(sections), sampling) <= largest:
+        if refits and _log_variance(_uncorrected(sections), variance) <= largest:
             continue
         with suppress(DataError):  # too few of those clusters carry the estimate
-            own = estimate(other) if refits else _with_sampling(pools, sampling)
-            size = _log_variance(_sections(own), sampling)
-            if size > largest + _ROUNDING:
+            own = estimate(other) if refits else _with_variance(pools, variance)
+            size = _log_variance(_sections(own), variance)
+            if size > largest + ROUNDING:
                 best, largest = (other, own), size
     return best
 
@@ -61,20 +80,20 @@ def _uncorrected(sections: Sequence[Section]) -> list[Section]:
     return [replace(each, estimates=replace(each.estimates, corrections=())) for each in sections]
 
 
-def _log_variance(sections: Sequence[Section], sampling: Sampling) -> float:
+def _log_variance(sections: Sequence[Section], variance: Variance) -> float:
     """Average over the reported estimates, which must share one covariance."""
-    spread = joint_spread([section.estimates for section in sections], sampling)
-    reported = [not label.panel for section in sections for label in section.labels]
+    spread = variance.spread([section.estimates for section in sections])
+    reported = [not label.subtable for section in sections for label in section.labels]
     return float(np.log(np.fmax(np.diag(spread.covariance)[reported], np.finfo(float).tiny)).mean())
 
 
-def _only_spreads_the_effect(pools: Sequence[Pool], other: Sampling) -> bool:
+def _only_spreads_the_effect(pools: Sequence[Pool], other: Variance) -> bool:
     """An effect that varies with the periods would count as noise in clusters of periods. So
     clusters that cut across the units must show far more noise in the residuals alone."""
-    (units,), (cluster,) = pools[0].sampling.clusters, other.clusters
+    (units,), (cluster,) = pools[0].variance.clusters, other.clusters
     ratios = []
     for member in (member for pool in pools for member in pool.members):
-        effects = member.estimand.arm_effects
+        effects = member.estimand.design.arm_effects
         if effects is None or is_nested(units, cluster):
             return False
         residuals = effects.crossed.within(averaged(member["regression"].residuals))
@@ -84,15 +103,9 @@ def _only_spreads_the_effect(pools: Sequence[Pool], other: Sampling) -> bool:
     return bool(np.mean(ratios) < np.log(_FAR_MORE))
 
 
-def _learns_from_clusters(estimand: Estimand) -> bool:
-    """These two steps are the only ones before the scores that are shown the clusters."""
-    kind = type(estimand)
-    return kind.prepared is not Estimand.prepared or kind.own_pools is not Estimand.own_pools
-
-
-def _with_sampling(pools: list[Pool], sampling: Sampling) -> list[Pool]:
+def _with_variance(pools: list[Pool], variance: Variance) -> list[Pool]:
     """Give the same fit with other clusters. The folds do not change, so no nuisance does."""
     members = [member for pool in pools for member in pool.members]
     for study in dict.fromkeys(member.study for member in members):
-        check_variation(study, [m.estimand for m in members if m.study is study], sampling)
-    return [replace(pool, sampling=sampling) for pool in pools]
+        check_variation(study, [m.estimand for m in members if m.study is study], variance)
+    return [replace(pool, variance=variance) for pool in pools]

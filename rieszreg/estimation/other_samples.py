@@ -8,14 +8,14 @@ import numpy as np
 
 from rieszreg.crossfit.study import OtherSample, Study
 from rieszreg.data import columns
-from rieszreg.data.gaps import FilledSource
+from rieszreg.data.missing import FilledSource
 from rieszreg.data.sample import Sample, complete_rows
 from rieszreg.data.sources import open_source
 from rieszreg.dictionary.factors import is_rowwise
+from rieszreg.estimand.checks import check_within_range
+from rieszreg.estimand.contract import Estimand
 from rieszreg.exceptions import DataError, FormulaError, suggest
 from rieszreg.formula.expression import Expression
-from rieszreg.functionals.checks import check_within_range
-from rieszreg.functionals.estimand import Estimand
 from rieszreg.learners.nuisances import Functional
 from rieszreg.specification.binding import read_weights, with_values
 from rieszreg.specification.specification import Specification
@@ -54,7 +54,7 @@ def read_other_samples(
     reads = [*dictionary.reads, *functional.reads, *(v for e in derived for v in e.variables)]
     needed = [name for name in dict.fromkeys(reads) if name not in made]
     bound = []
-    for sign, frame in estimand.other_frames:
+    for sign, frame in estimand.design.other_frames:
         sample = with_values(_open(frame, needed, specification, label), derived)
         share = np.ones(sample.n)
         if weights in sample.source.names:

@@ -2,69 +2,59 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
-
-from rieszreg.crossfit.fits import CrossFit
-from rieszreg.crossfit.passes import Wanted
+from rieszreg.crossfit.graph import Fits, cross_fit
 from rieszreg.crossfit.progress import Progress
-from rieszreg.crossfit.splits import Learning, automatic_repeats, draw_splits, learner_seeds
+from rieszreg.crossfit.splits import Learning, automatic_repeats
 from rieszreg.crossfit.study import Study
-from rieszreg.crossfit.within import fitter_for
+from rieszreg.data.sample import Sample
+from rieszreg.estimand.contract import Estimand, Fitted, Pool
+from rieszreg.estimand.pooling import is_left_out, pooled, without_thin_groups
+from rieszreg.estimand.protocols import Prepares
+from rieszreg.estimand.queries import is_average
 from rieszreg.estimation.checks import check_study
 from rieszreg.estimation.planning import plan_study, sharing_a_study
 from rieszreg.estimation.stratifying import stratified
 from rieszreg.estimation.trimming import trimmed
 from rieszreg.estimation.variation import check_variation
-from rieszreg.exceptions import DataError
-from rieszreg.functionals.definition import wanted_by
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool
-from rieszreg.functionals.labels import Heading
-from rieszreg.inference.influence import Sampling
-from rieszreg.learners.folds import Split
-from rieszreg.learners.nuisances import Nuisance, Regression
+from rieszreg.inference.variance import Variance
+from rieszreg.learners.graph import Wanted, wanted_by
+from rieszreg.learners.nuisances import Regression
 from rieszreg.overlap.arms import MATERIAL_SHARE
-from rieszreg.overlap.gaps import NEARLY_ALL
+from rieszreg.overlap.support import NEARLY_ALL
 from rieszreg.specification.absorbing import without_singletons
 from rieszreg.specification.specification import Specification
 
 
 def estimate(specification: Specification) -> list[Pool]:
     """Cross-fit every estimand of the formula, and pool them under their headings."""
-    options = specification.options
+    options, sample = specification.options, specification.sample
     calls = stratified(specification.estimands(), specification)
     estimands = [estimand for call in calls for estimand in call]
-    sampling = specification.sampling(estimands)
+    variance = specification.variance(estimands)
     fitted: dict[Estimand, Fitted] = {}
-    pooled: dict[Estimand, list[Pool]] = {}
     repeats = options.repeats
     from_all_rows = options.fits_all_rows and all(
-        e.is_average and not e.subsample for e in estimands
+        is_average(e) and not e.design.batch for e in estimands
     )
     with closing(Progress(options.progress)) as progress:
-        for study, members in checked_studies(specification, estimands, sampling):
-            repeats = (
-                automatic_repeats(study, from_all_rows) if isinstance(repeats, str) else repeats
-            )
-            learning = Learning(
-                options.folds, repeats, options.seed, options.riesz, options.regression
-            )
-            for estimand in members:
-                pooled[estimand] = estimand.own_pools(
-                    study, specification.sample, sampling, learning
-                )
-            if not pooled[members[0]]:
-                progress.scale = len(members) / len(estimands) / repeats
-                fitted |= _cross_fit(study, members, sampling, learning, progress)
-    pools = []
-    for call in calls:
-        pools += pooled.get(call[0]) or _pools([fitted[e] for e in call], specification, sampling)
-    return pools
+        for studies, members in checked_studies(specification, estimands, variance):
+            if isinstance(repeats, str):
+                choice = automatic_repeats(studies[0], from_all_rows)
+                studies[0].choices += (choice,)
+                repeats = int(choice.value)
+            learning = Learning(options.folds, repeats, options.learners)
+            progress.scale = len(members) / len(estimands) / repeats
+            ready = {e: _prepared(e, studies[0], sample, variance, learning) for e in members}
+            fits = _cross_fit(studies, [e for e in ready.values() if e], learning, progress)
+            for given, estimand in ready.items():
+                named = estimand.nuisances.items() if estimand and fits else ()
+                own = {name: fits[nuisance] for name, nuisance in named}
+                fitted[given] = Fitted(estimand or given, studies[0], own)
+    return [pool for call in calls for pool in pooled([fitted[e] for e in call], sample, variance)]
 
 
 def after_trimming(specification: Specification) -> Specification:
@@ -72,81 +62,60 @@ def after_trimming(specification: Specification) -> Specification:
     if not specification.options.trim:
         return specification
     estimands = [estimand for call in specification.estimands() for estimand in call]
-    sampling = specification.sampling(estimands)
-    studies = checked_studies(specification, estimands, sampling, NEARLY_ALL)
-    return without_singletons(trimmed(specification, studies))
+    variance = specification.variance(estimands)
+    checked = checked_studies(specification, estimands, variance, NEARLY_ALL)
+    return without_singletons(trimmed(specification, ((own[0], e) for own, e in checked)))
 
 
 def checked_studies(
     specification: Specification,
     estimands: Sequence[Estimand],
-    sampling: Sampling,
+    variance: Variance,
     material: float = MATERIAL_SHARE,
-) -> Iterator[tuple[Study, list[Estimand]]]:
-    """Yield each study with its estimands, one at a time, since a pilot's matrices are large."""
+) -> Iterator[tuple[list[Study], list[Estimand]]]:
+    """Yield estimands with a study for each of their stages. They come a group at a time, since a
+    pilot's matrices are large."""
     for members in sharing_a_study(estimands):
-        study = plan_study(members, estimands, specification, sampling)
-        check_variation(study, members, sampling)
-        check_study(study, members, specification.outcomes, material)
-        yield study, members
+        studies = []
+        for given in dict.fromkeys(given for e in members for given in e.nuisances.stages):
+            own = [estimand for estimand in members if given in estimand.nuisances.stages]
+            studies.append(plan_study(own, given, estimands, specification, variance))
+            check_variation(studies[-1], own, variance)
+            check_study(studies[-1], own, specification.outcomes, material)
+        yield studies, members
+
+
+def _prepared(
+    estimand: Estimand, study: Study, sample: Sample, variance: Variance, learning: Learning
+) -> Estimand | None:
+    """Give the estimand to fit, or None where no group has enough rows."""
+    if is_left_out(estimand, study):
+        return None
+    if isinstance(estimand, Prepares):
+        return estimand.prepared(study, sample, variance, learning)
+    return without_thin_groups(estimand, study)
 
 
 def _cross_fit(
-    study: Study,
-    estimands: Sequence[Estimand],
-    sampling: Sampling,
-    learning: Learning,
-    progress: Progress,
-) -> dict[Estimand, Fitted]:
-    """Split a study's rows, and learn every nuisance of its estimands on each split."""
-    splits = list(draw_splits(study, learning.folds, learning.seed, learning.repeats))
-    seeds = learner_seeds(learning.seed, learning.repeats)
-    residuals = partial(_residuals, study, learning, splits[0], seeds[0])
-    fitted = {e: Fitted(e, study, {}) for e in estimands if e.is_left_out(study)}
-    estimands = [estimand for estimand in estimands if estimand not in fitted]
-    ready = [estimand.prepared(study, sampling, residuals) for estimand in estimands]
-    wanted, effects = wanted_by(ready), estimands[0].arm_effects
+    studies: list[Study], estimands: Sequence[Estimand], learning: Learning, progress: Progress
+) -> Fits:
+    """Split the rows, and learn every nuisance on each split. A batch has its own learner."""
+    if estimands[0].design.batch:
+        return {}
+    splits, effects = learning.splits(studies[0]), estimands[0].design.arm_effects
+    wanted = wanted_by(estimand.nuisances for estimand in estimands)
 
-    def fit(own: Study, wanted: Wanted, progress: Progress) -> dict[Nuisance, CrossFit]:
-        fits = fitter_for(own, wanted, learning.riesz, learning.regression, progress).fit(
-            splits, seeds
-        )
-        own.release()
+    def fit(own: list[Study], wanted: Wanted, progress: Progress | None) -> Fits:
+        fits = cross_fit(own, wanted, learning.learners, splits, progress)
+        for study in own:
+            study.release()
         return fits
 
     if effects is None or not effects.leave_room:
-        fits = fit(study, wanted, progress)
-    else:
-        fits = fit(replace(study, effects=effects.crossed), wanted, progress)
-        # Those fit many rows exactly, so predictions and residuals come from shared effects.
-        regressions: Wanted = {each: [] for each in wanted if isinstance(each, Regression)}
-        for nuisance, shared in fit(study, regressions, Progress()).items():
-            fits[nuisance], shared.by_arm = shared, fits[nuisance]
-    for given, estimand in zip(estimands, ready, strict=True):
-        named = {name: fits[nuisance] for name, nuisance in estimand.nuisances.items()}
-        fitted[given] = Fitted(estimand, study, named)
-    return fitted
-
-
-def _residuals(
-    study: Study, learning: Learning, split: Split, seed: int, regressions: list[Nuisance]
-) -> np.ndarray:
-    wanted: Wanted = {regression: [] for regression in regressions}
-    fitter = fitter_for(study, wanted, learning.riesz, learning.regression, Progress())
-    fits = fitter.fit([split], [seed])
-    return np.array([fits[regression].residuals[0] for regression in regressions])
-
-
-def _pools(fitted: list[Fitted], specification: Specification, sampling: Sampling) -> list[Pool]:
-    """Pool one call's estimands, and keep the headings that have an estimate."""
-    members: dict[Heading, list[Fitted]] = defaultdict(list)
-    for member in fitted:
-        for heading in member.estimand.headings:
-            members[heading].append(member)
-    pools = [Pool(heading, own, specification.sample, sampling) for heading, own in members.items()]
-    kept = [pool for pool in pools if len(pool.groups)]
-    reasons = {pool.label(g).text: why for pool in pools for g, why in pool.thin.items()}
-    if not kept:
-        otherwise = f"{fitted[0].estimand.call} has too few rows at those points. Change at=."
-        raise DataError(next(iter(reasons.values()), otherwise))
-    return [replace(kept[0], left_out=reasons), *kept[1:]] if reasons else kept
+        return fit(studies, wanted, progress)
+    fits = fit([replace(studies[0], effects=effects.crossed)], wanted, progress)
+    # Those fit many rows exactly, so predictions and residuals come from shared effects.
+    regressions: Wanted = {each: [] for each in wanted if isinstance(each, Regression)}
+    for nuisance, shared in fit(studies, regressions, None).items():
+        fits[nuisance], shared.by_arm = shared, fits[nuisance]
+    return fits

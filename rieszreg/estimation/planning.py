@@ -18,16 +18,17 @@ from rieszreg.dictionary.build import Layout, build_dictionary
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import FactorMaker
 from rieszreg.dictionary.learned import RowStructure
+from rieszreg.estimand import queries
+from rieszreg.estimand.contract import Estimand
+from rieszreg.estimand.inputs import Arms
+from rieszreg.estimand.localization import MAX_GROUPS
 from rieszreg.estimation.other_samples import read_other_samples
 from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.terms import Terms
 from rieszreg.formula.text import readable
-from rieszreg.functionals.estimand import Estimand
-from rieszreg.functionals.inputs import Arms
-from rieszreg.functionals.localization import MAX_GROUPS
-from rieszreg.inference.influence import Sampling
-from rieszreg.learners.nuisances import Functional, Regression
+from rieszreg.inference.variance import Variance
+from rieszreg.learners.nuisances import Functional, Given
 from rieszreg.limits import MAX_NUMERIC_ARMS, MIN_DEFAULT_CLUSTERS, MIN_ROWS
 from rieszreg.overlap.arms import MATERIAL_SHARE
 from rieszreg.solvers.effects import FixedEffects, in_fixed_order
@@ -39,23 +40,25 @@ def sharing_a_study(estimands: Sequence[Estimand]) -> list[list[Estimand]]:
     """Estimands share one unless they have their own rows or fixed effects, or exclude a column."""
     groups: dict[object, list[Estimand]] = {}
     for estimand in estimands:
-        call = estimand.localization if estimand.excluded else None
-        groups.setdefault((estimand.subsample or call, estimand.arm_effects), []).append(estimand)
+        design = estimand.design
+        call = estimand.localization if design.excluded or design.stands_alone else None
+        groups.setdefault((design.batch or call, design.arm_effects), []).append(estimand)
     return list(groups.values())
 
 
 def plan_study(
     members: list[Estimand],
+    given: Given,
     everyone: Sequence[Estimand],
     specification: Specification,
-    sampling: Sampling,
+    variance: Variance,
 ) -> Study:
-    """Choose the rows, the pilot and the dictionary of estimands that share them."""
-    first, formula, options = members[0], specification.formula, specification.options
-    rows = None if first.subsample is None else first.subsample.positions
-    sample = _own_rows(members, specification.sample)
-    functionals = [functional for estimand in members for functional in estimand.functionals]
-    treatments = list(dict.fromkeys(name for estimand in members for name in estimand.moves))
+    """Choose the pilot and the dictionary for one stage of the estimands that share them."""
+    first, options = members[0], specification.options
+    formula, batch = specification.formula.with_controls(given.terms), first.design.batch
+    sample = _own_columns(members, specification.sample)
+    functionals = [f for estimand in members for f in estimand.nuisances.stages[given]]
+    treatments = list(dict.fromkeys(name for f in functionals for name in f.moves))
     groups, smooth = _joining_the_controls(members, everyone, treatments)
     groups, smooth = (
         [n for n in each if not _follows(first, sample, n)] for each in (groups, smooth)
@@ -63,17 +66,18 @@ def plan_study(
     terms = _terms_without(first, formula)
     weight = None if specification.weights is None else WEIGHT
 
-    nuisances = [nuisance for estimand in members for nuisance in estimand.nuisances.values()]
-    regressed = [n.outcome for n in nuisances if isinstance(n, Regression)]
-    outcomes = list(dict.fromkeys(estimand.outcome for estimand in members))
-    responses = dict.fromkeys(name for estimand in members for name in estimand.responses)
-    reads = [*outcomes, *regressed, *filter(None, [weight])]
+    regressed = [name for estimand in members for name in estimand.nuisances.targets(given)]
+    outcomes = list(dict.fromkeys(estimand.outcome.column for estimand in members))
+    responses = dict.fromkeys(
+        name for e in members for name in e.design.responses or e.nuisances.targets(given)
+    )
+    reads = [*outcomes, *regressed, *responses, *filter(None, [weight, given.rows])]
     reads += [name for functional in functionals for name in functional.columns]
     names = [*reads, *groups, *smooth, *formula.variables_of(terms)]
     grouped = [local.by for local in dict.fromkeys(e.localization for e in members)]
-    by_codes = [by.codes if rows is None else by.codes[rows] for by in grouped if by is not None]
-    among = None if first.subsample is None else first.subsample.pilot
-    effects = _fixed_effects(specification, rows)
+    by_codes = [by.codes for by in grouped if by is not None]
+    among = None if batch is None else batch.rows
+    effects = _fixed_effects(specification)
     finest = None if effects is None else effects.factors[0]
     positions, pilot = draw_pilot(
         sample, list(dict.fromkeys(names)), treatments, by_codes, finest, among
@@ -85,9 +89,9 @@ def plan_study(
     amounts = [name for name in treatments if name not in arms]
     # A unit's rows mirror each other once its mean is out, so none may train for another.
     panel = None if specification.clusters else specification.panel
-    kinds = sampling.clusters if panel is None else [specification.codes(panel)]
+    kinds = variance.blocks if panel is None else [specification.codes(panel)]
     clusters = [kinds[i] for i in in_fixed_order(kinds)]
-    clusters = [c if rows is None else pd.factorize(c[rows])[0] for c in clusters]
+    training = np.flatnonzero(sample.column(given.rows)) if given.rows else None
     layout = Layout(
         terms,
         formula.controls.intercept,
@@ -99,8 +103,8 @@ def plan_study(
         tuple(groups),
         tuple(smooth),
         tuple(responses),
-        RowStructure(weight, clusters, effects, first.training),
-        first.needs_controls,
+        RowStructure(weight, clusters, effects, training),
+        first.design.needs_controls,
     )
     maker = FactorMaker(sample, pilot, positions)
     dictionary = build_dictionary(layout, maker, np.array([pilot[name] for name in outcomes]))
@@ -115,7 +119,7 @@ def plan_study(
     for cluster in clusters:
         own, told_apart = cluster[positions], False
         # With no check of overlap, dummies that fix the treatment would take its effect for theirs.
-        if first.needs_controls or any(
+        if first.design.needs_controls or any(
             columns.varies_in_its_level(pilot[n], own).any() for n in treatments
         ):
             dictionary, told_apart = _freeing_dummies(dictionary, pilot, own, effects)
@@ -124,21 +128,21 @@ def plan_study(
         else:
             whole.append(cluster)
     reads = list(dict.fromkeys([*dictionary.reads, *reads]))
+    rows = None if batch is None else np.arange(sample.n)
     study = Study(dictionary, maker.sample, rows, reads, weight, pilot, positions, whole, strata)
-    study.training, study.effects = first.training, effects
+    study.given, study.effects = given, effects
     for estimand in members:
-        if estimand.other_frames and estimand.outcome == outcomes[0]:
-            for f in estimand.functionals:
+        if estimand.design.other_frames and estimand.outcome.column == outcomes[0]:
+            for f in estimand.nuisances.stages[given]:
                 study.other_samples[f] = read_other_samples(study, estimand, f, specification)
     return study
 
 
-def _fixed_effects(specification: Specification, rows: np.ndarray | None) -> FixedEffects | None:
+def _fixed_effects(specification: Specification) -> FixedEffects | None:
     if not specification.absorbed:
         return None
     codes = list(specification.fixed_effects.values())
-    effects = FixedEffects(codes, specification.weight_values, specification.absorbed)
-    return effects if rows is None else effects.on(rows)
+    return FixedEffects(codes, specification.weight_values, specification.absorbed)
 
 
 def _freeing_dummies(
@@ -152,15 +156,17 @@ def _freeing_dummies(
     return dictionary.freeing(terms), bool(terms)
 
 
-def _own_rows(members: list[Estimand], sample: Sample) -> Sample:
+def _own_columns(members: list[Estimand], sample: Sample) -> Sample:
     first = members[0]
-    if first.subsample is not None:
-        whole = sample.gather(estimand.outcome for estimand in members)
-        outcomes = {name: first.subsample.outcome(y) for name, y in whole.items()}
-        sample = sample.subset(first.subsample.positions).assign(outcomes)
+    if first.design.batch is not None:
+        whole = sample.gather(estimand.outcome.column for estimand in members)
+        outcomes = {name: first.design.batch.outcome(y) for name, y in whole.items()}
+        sample = sample.assign(outcomes)
     if sample.n < MIN_ROWS:
         raise DataError(f"Only {sample.n} rows are left; a fit needs {MIN_ROWS}.")
-    return sample.assign({name: v for estimand in members for name, v in estimand.columns.items()})
+    return sample.assign(
+        {name: v for estimand in members for name, v in estimand.design.columns.items()}
+    )
 
 
 def _joining_the_controls(
@@ -177,9 +183,9 @@ def _joining_the_controls(
                 groups.append(value.label)
             else:
                 smooth.append(value.label)
-    if not members[0].stands_alone:
-        smooth += [name for estimand in everyone for name in estimand.treatments]
-    apart = {*treatments, *members[0].excluded}
+    if not members[0].design.stands_alone:
+        smooth += [name for estimand in everyone for name in queries.treatments(estimand)]
+    apart = {*treatments, *members[0].design.excluded}
     smooth = [name for name in smooth if name not in apart]
     return list(dict.fromkeys(groups)), list(dict.fromkeys(smooth))
 
@@ -187,7 +193,7 @@ def _joining_the_controls(
 def _follows(estimand: Estimand, sample: Sample, name: str) -> bool:
     """Tell whether a column has values of its own in the rows whose outcome is imputed, as the time
     since adoption does. It can sort those rows, but cannot be a control."""
-    effects = estimand.arm_effects
+    effects = estimand.design.arm_effects
     if effects is None or len(effects.imputed) != 1:
         return False
     codes, learned = pd.factorize(sample.column(name))[0], np.isin(effects.arm, [*effects.imputed])
@@ -200,12 +206,14 @@ def _follows(estimand: Estimand, sample: Sample, name: str) -> bool:
 def _terms_without(estimand: Estimand, formula: BoundFormula) -> Terms:
     """Leave out the excluded columns, so that listing one among the controls changes nothing."""
     terms = {}
-    listed = set(estimand.excluded).intersection(formula.variables_of(formula.controls.terms))
+    listed = set(estimand.design.excluded).intersection(
+        formula.variables_of(formula.controls.terms)
+    )
     for term, kept in formula.controls.terms.items():
         clash = listed and listed.intersection(formula.variables_of([term]))
         if not clash:
             terms[term] = kept
-        elif not estimand.needs_controls:
+        elif not estimand.design.needs_controls:
             continue
         elif len(term) > 1 or not re.fullmatch(r"\w+|(C|factor)\(\w+(,.*)?\)", term[0]):
             raise FormulaError(

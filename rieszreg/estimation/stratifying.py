@@ -9,10 +9,12 @@ import numpy as np
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, internal
+from rieszreg.estimand.arm_effects import ArmEffects, moves_between_arms, staggered_over
+from rieszreg.estimand.contract import Estimand
+from rieszreg.estimand.queries import with_design
 from rieszreg.exceptions import OverlapError, listing
-from rieszreg.functionals.estimand import Estimand
-from rieszreg.functionals.strata import ArmEffects, moves_between_arms, staggered_over
 from rieszreg.learners.nuisances import Functional, Piece, Representer
+from rieszreg.limits import ROUNDING
 from rieszreg.solvers.effects import FixedEffects
 from rieszreg.specification.specification import Specification
 
@@ -23,7 +25,7 @@ def stratified(calls: list[list[Estimand]], specification: Specification) -> lis
         return calls
     codes, weights = list(specification.fixed_effects.values()), specification.weight_values
     stratifier = _Stratifier(specification, FixedEffects(codes, weights, specification.absorbed))
-    return [stratifier.call(call) if call[0].varies_by_level else call for call in calls]
+    return [stratifier.call(call) if call[0].localization.by_level else call for call in calls]
 
 
 class _Stratifier:
@@ -37,12 +39,12 @@ class _Stratifier:
         self._done: dict[Functional, tuple[Functional, Rows, str]] = {}
 
     def call(self, estimands: list[Estimand]) -> list[Estimand]:
-        (name,) = estimands[0].moves
+        (name,) = estimands[0].nuisances.moves
         values = self._sample.column(name)
         arm = columns.codes(values, columns.levels(values))
-        if self._pooled.within(1.0 * arm).var() <= 1e-10 * arm.var():
+        if self._pooled.within(1.0 * arm).var() <= ROUNDING * arm.var():
             return estimands  # the check of variation names the factor that fixes the treatment
-        functionals = [functional for e in estimands for functional in e.functionals]
+        functionals = [functional for e in estimands for functional in e.nuisances.functionals]
         moves = (m for f in functionals for m in moves_between_arms(f, self._rows(f)))
         imputed = frozenset(code for _, asking, code in moves if asking.any())
         # Where a treatment stays on, its effect before adoption would be a trend read backward.
@@ -57,25 +59,24 @@ class _Stratifier:
         return self._sample.gather(functional.columns)
 
     def _estimand(self, estimand: Estimand, effects: ArmEffects) -> Estimand:
-        (given,) = estimand.functionals
+        (given,) = estimand.nuisances.functionals
         if given not in self._done:
             self._done[given] = self._functional(estimand, effects)
         functional, derived, where = self._done[given]
         headings = [
             h._replace(group=", ".join(filter(None, [h.group, where]))) for h in estimand.headings
         ]
-        return replace(
-            estimand,
-            nuisances={**estimand.nuisances, "representer": Representer(functional)},
-            columns=estimand.columns | derived,
-            headings=tuple(headings),
+        nuisances = estimand.nuisances | {"representer": Representer(functional)}
+        return with_design(
+            replace(estimand, nuisances=nuisances, headings=tuple(headings)),
+            columns=estimand.design.columns | derived,
             arm_effects=effects,
             unstratified=given,
         )
 
     def _functional(self, estimand: Estimand, effects: ArmEffects) -> tuple[Functional, Rows, str]:
         """Give the stratified functional, the columns that it reads, and whom it is for."""
-        (functional,), where = estimand.functionals, ""
+        (functional,), where = estimand.nuisances.functionals, ""
         rows = self._rows(functional)
         known, direct = (internal(f"{name} {len(self._done)}") for name in ("identified", "strata"))
         asked, arms = functional, "both arms"

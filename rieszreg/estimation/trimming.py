@@ -12,11 +12,13 @@ from scipy.special import expit
 from rieszreg.crossfit.splits import draw_splits
 from rieszreg.crossfit.study import Blocks, Study
 from rieszreg.dictionary.matrices import observations
+from rieszreg.estimand.contract import Estimand
+from rieszreg.estimand.pooling import is_left_out
 from rieszreg.exceptions import OverlapError, RieszError
-from rieszreg.functionals.estimand import Estimand
 from rieszreg.learners.folds import Split
-from rieszreg.limits import MIN_ROWS
+from rieszreg.limits import MIN_ROWS, ROUNDING
 from rieszreg.overlap.propensity import Index, relatedness
+from rieszreg.plan import Choice
 from rieszreg.specification.specification import Specification
 
 
@@ -45,7 +47,7 @@ def least_variance_cutoff(chances: np.ndarray) -> float:
     Σ Σ 1/chance over k² (Crump, Hotz, Imbens and Mitnik)."""
     lowest = chances.min(axis=0)
     order = np.argsort(-lowest)
-    costs = np.cumsum((1 / np.maximum(chances, 1e-12)).sum(axis=0)[order])
+    costs = np.cumsum((1 / np.maximum(chances, ROUNDING)).sum(axis=0)[order])
     best = np.argmin(costs / np.arange(1, len(order) + 1) ** 2)
     return float(np.floor(1000 * lowest[order[best]]) / 1000)
 
@@ -64,8 +66,8 @@ def trimmed(
                 "propensity score of their own. Drop the units without counterparts beforehand."
             )
         (split,) = draw_splits(study, options.folds, options.seed, 1)
-        kept = [e for e in estimands if e.needs_controls and not e.is_left_out(study)]
-        for functional in (f for e in kept for f in e.functionals):
+        kept = [e for e in estimands if e.design.needs_controls and not is_left_out(e, study)]
+        for functional in (f for e in kept for f in e.nuisances.stages[study.given]):
             for label, arm in study.compared_arms(functional).items():
                 if label not in arms:
                     complement = bool(arms) and (arm ^ list(arms.values())[-1]).all()
@@ -88,4 +90,7 @@ def trimmed(
                 f"{label}. Use a lower cut-off, or trim=True to have one chosen."
             )
     remaining = specification.keeping(np.flatnonzero(kept), "trimmed")
+    if options.trim is True and cutoff:
+        reason = "It gives the least variance, where the noise is constant."
+        remaining = remaining.choosing(Choice("Trimmed at", f"{cutoff:g}", reason, "trim=0.05"))
     return replace(remaining, options=replace(options, trim=cutoff or None))

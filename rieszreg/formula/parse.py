@@ -126,11 +126,9 @@ def _with_groups_listed(text: str) -> str:
     for position, argument in enumerate(arguments):
         keyword = re.match(r"(\w+)\s*=(?!=)\s*", argument)
         if keyword[1] == "by" if keyword else (head, position) == ("gate", 1):
-            opening = keyword[0] if keyword else ""
-            names = list(dict.fromkeys(_grouping_variables(argument.removeprefix(opening))))
-            arguments[position] = opening + (
-                names[0] if len(names) == 1 else f"[{', '.join(names)}]"
-            )
+            start = keyword[0] if keyword else ""
+            names = list(dict.fromkeys(_grouping_variables(argument.removeprefix(start))))
+            arguments[position] = start + (names[0] if len(names) == 1 else f"[{', '.join(names)}]")
     return f"{head}({', '.join(arguments)})"
 
 

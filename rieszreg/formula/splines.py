@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
+from rieszreg.limits import ROUNDING
+
 
 def spread_knots(x: np.ndarray, count: int) -> np.ndarray:
-    """Place up to `count` knots at quantiles, which ties and heaps cannot merge."""
+    """Place up to `count` knots at quantiles, which ties and mass points cannot merge."""
     probabilities = np.linspace(0.05, 0.95, count)
     ordered = np.sort(x)
     knots = _quantiles(ordered, probabilities)
     if np.diff(knots).min() > 1e-6 * (knots[-1] - knots[0]):
         return knots
-    distinct = ordered[np.append(True, np.diff(ordered) > 1e-9 * (ordered[-1] - ordered[0]))]
+    distinct = ordered[np.append(True, np.diff(ordered) > ROUNDING * (ordered[-1] - ordered[0]))]
     return distinct if len(distinct) <= count else _quantiles(distinct, probabilities)
 
 

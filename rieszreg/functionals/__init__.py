@@ -1,17 +1,11 @@
-"""The estimands. Each states its nuisances, its score, its checks and its notes."""
+"""The estimands. Each file registers its own when it is imported."""
 
-from rieszreg.functionals import (  # noqa: F401  (they register)
-    derivative,
-    did,
-    discrete,
-    dose,
-    late,
-    partially_linear,
-    pliv,
-    quantiles,
-    rd,
-    shifts,
-)
+import importlib
+import pkgutil
+
 from rieszreg.functionals.custom import register
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 __all__ = ["register"]

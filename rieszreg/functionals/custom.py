@@ -14,17 +14,18 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
+from rieszreg.estimand.average import LinearFunctional
+from rieszreg.estimand.contract import Estimand
+from rieszreg.estimand.design import nuisances_of
+from rieszreg.estimand.inputs import Inputs
+from rieszreg.estimand.registry import OPTIONS, REGISTRY, SHORT_FORMS, Entry
 from rieszreg.exceptions import DataError, FormulaError, RieszError, suggest
 from rieszreg.formula.expression import Expression, as_series
-from rieszreg.functionals.definition import nuisances_of
-from rieszreg.functionals.estimand import Estimand
-from rieszreg.functionals.inputs import Inputs
-from rieszreg.functionals.registry import OPTIONS, REGISTRY, SHORT_FORMS, Entry
 from rieszreg.learners.nuisances import Functional, Piece
+from rieszreg.limits import PROBE_ROWS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 MAX_CALLS = 100
-_PROBE_ROWS = 5_000
 
 
 def register(function: Function) -> Function:
@@ -53,7 +54,7 @@ def register(function: Function) -> Function:
 
     def build(data: Inputs, /, *arguments: Any, **keywords: Any) -> list[Estimand]:
         functional = _Tracer(function, arguments, keywords, data.call).functional(data)
-        return [Estimand(nuisances=nuisances_of(functional))]
+        return [LinearFunctional(nuisances=nuisances_of(functional))]
 
     REGISTRY[name] = Entry(build, written=function)
     return function
@@ -145,7 +146,7 @@ class _Tracer:
         named = [name for item in expressions for name in item.variables]
         reads = tuple(dict.fromkeys([*data.sample.source.names, *named]))
         rng = np.random.default_rng(0)
-        n = min(data.sample.n, _PROBE_ROWS)
+        n = min(data.sample.n, PROBE_ROWS)
         probe = np.sort(rng.choice(data.sample.n, n, replace=False))
         rows = data.sample.subset(probe).gather(reads)
         pieces = self.form(rows)

@@ -12,29 +12,29 @@ import numpy as np
 from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, show
+from rieszreg.estimand.average import LinearFunctional
+from rieszreg.estimand.contract import Estimand, Fitted
+from rieszreg.estimand.design import Design, nuisances_of
+from rieszreg.estimand.inputs import Inputs
+from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.text import readable
-from rieszreg.functionals.definition import nuisances_of
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool
-from rieszreg.functionals.inputs import Inputs
-from rieszreg.functionals.registry import builtin
 from rieszreg.inference.notes import Advice, Note, VariableName
-from rieszreg.inference.windows import FEW_VALUES, Axis
 from rieszreg.learners.nuisances import Functional, Piece
+from rieszreg.limits import FEW_VALUES, MIN_ROWS
 
-_HEAP_SHARE = 0.1
-_HEAP_ROWS = 10
+_MASS_POINT_SHARE = 0.1
+_SHORT_MOVES = Design(stays_in_range=True)
 
 
-class Derivative(Estimand):
-    """Its moves are so short that they never leave the data."""
-
-    stays_in_range = True
+class Derivative(LinearFunctional):
+    """It is the mean of a central difference."""
 
     def check(self, study: Study) -> None:
         for factor in study.dictionary.factors:
-            both = factor.variables & set(self.moves)
+            both = factor.variables & set(self.nuisances.moves)
             if factor.levels is not None and both:
                 raise FormulaError(
                     f"The term {factor.label} is a step in {min(both)}, so {self.call} does not "
@@ -42,14 +42,9 @@ class Derivative(Estimand):
                 )
         super().check(study)
 
-    def axis(self, pool: Pool, group: str) -> Axis:
-        # A heap's rows say nothing of the slope there, and may jump from their neighbours.
-        axis = super().axis(pool, group)
-        return replace(axis, heaps={}) if self.changes(pool.along) else axis
-
     def notes(self, fitted: Fitted) -> Iterator[str]:
         """Point out a coarse treatment, which has no slope in the usual sense."""
-        for name in self.moves:
+        for name in self.nuisances.moves:
             values = columns.numbers(fitted.study.sample.column(name))
             levels, counts = np.unique(values[:: len(values) // 20_000 + 1], return_counts=True)
             share, causes, few = counts.max() / counts.sum(), [], _few_values(values)
@@ -57,10 +52,10 @@ class Derivative(Estimand):
             if few is not None:
                 causes.append(f"takes only {len(few)} values")
                 outcome = "each row's slope is taken between the values next to its own"
-            if share >= _HEAP_SHARE and counts.max() >= _HEAP_ROWS:
+            if share >= _MASS_POINT_SHARE and counts.max() >= MIN_ROWS:
                 causes.append(f"is {show(levels[counts.argmax()])} in {share:.0%} of rows")
             if causes:
-                scale = readable(self.functionals[0].scales.get(name, name))
+                scale = readable(self.nuisances.functionals[0].scales.get(name, name))
                 yield Note.of(
                     VariableName(name),
                     f" {' and '.join(causes)}, so {outcome}.",
@@ -129,6 +124,7 @@ def _partial(data: Inputs, scale: Expression, speed: float) -> Functional:
     return Functional(form, (name,), scales={name: scale.text})
 
 
+@worded("Average slope", "Average slope in {variable}")
 @builtin
 def deriv(data: Inputs, variable: Any = None, /, **direction: Any) -> list[Estimand]:
     """The average derivative is E[∂γ/∂x], for a column x or a function of one."""
@@ -140,7 +136,9 @@ def deriv(data: Inputs, variable: Any = None, /, **direction: Any) -> list[Estim
     if variable is not None:
         if not isinstance(variable, Expression) or len(variable.variables) != 1:
             raise data.not_a_column(variable)
-        return [Derivative(nuisances=nuisances_of(_partial(data, variable, 1.0)))]
+        return [
+            Derivative(nuisances=nuisances_of(_partial(data, variable, 1.0)), design=_SHORT_MOVES)
+        ]
     if not all(isinstance(x, Real) and np.isfinite(float(x)) for x in direction.values()):
         raise FormulaError(f"The direction in {data.call} must be numbers, as in deriv(x1=1).")
     parts = [
@@ -150,4 +148,4 @@ def deriv(data: Inputs, variable: Any = None, /, **direction: Any) -> list[Estim
     moves = tuple(part.moves[0] for part in parts)
     total = Functional(lambda rows: [p for part in parts for p in part.form(rows)], moves)
     total = replace(total, scales={n: text for part in parts for n, text in part.scales.items()})
-    return [Derivative(nuisances=nuisances_of(total))]
+    return [Derivative(nuisances=nuisances_of(total), design=_SHORT_MOVES)]

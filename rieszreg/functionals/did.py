@@ -13,14 +13,15 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import show
+from rieszreg.estimand.contract import Estimand
+from rieszreg.estimand.design import Design, nuisances_of
+from rieszreg.estimand.inputs import Inputs, indicator
+from rieszreg.estimand.registry import filling
+from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, listing
 from rieszreg.formula.expression import Expression
-from rieszreg.functionals.definition import nuisances_of
-from rieszreg.functionals.estimand import Estimand
-from rieszreg.functionals.inputs import Inputs, indicator
-from rieszreg.functionals.registry import filling
-from rieszreg.functionals.staggered import gaps, sharing
-from rieszreg.functionals.staggered.estimand import Staggered, headings_of
+from rieszreg.functionals.staggered import fills, sharing
+from rieszreg.functionals.staggered.estimand import WORDING, Staggered, headings_of
 from rieszreg.functionals.staggered.periods import first_treated, read_periods
 from rieszreg.functionals.staggered.timing import (
     NEVER,
@@ -29,9 +30,7 @@ from rieszreg.functionals.staggered.timing import (
     cohorts_from_dates,
     cohorts_from_treatment,
 )
-from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, MIN_ROWS
-
-_PROBE_ROWS = 20_000
+from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, MIN_ROWS, PILOT_ROWS
 
 
 def _from_treatment(
@@ -84,7 +83,7 @@ def _units(data: Inputs, unit: str, time: str, periods: pd.Index, period: np.nda
 
 def _changing(data: Inputs, ids: np.ndarray, excluded: set[str]) -> list[str]:
     """Name the controls that vary within a unit. Some units tell, so wide data stay in place."""
-    rows = np.flatnonzero(ids % (len(ids) // _PROBE_ROWS + 1) == 0)
+    rows = np.flatnonzero(ids % (len(ids) // PILOT_ROWS + 1) == 0)
     names = [name for name in data.controls if name not in excluded]
     values = data.sample.subset(rows).gather(names)
     return [name for name in names if columns.varies_in_its_level(values[name], ids[rows]).any()]
@@ -148,7 +147,8 @@ def _check_options(data: Inputs, given: dict[str, Any]) -> None:
         raise FormulaError(f"base={given['base']!r} must be 'varying' or 'universal'.")
 
 
-@filling(gaps.fill)
+@worded("ATT", "ATT of {d}", "ATT")
+@filling(fills.fill)
 def did(
     data: Inputs,
     d: Any = None,
@@ -183,23 +183,29 @@ def did(
     clustered = group is not None and _are_clusters(sizes)
     enough = MIN_ARM if ids is not None else MIN_ARM_CLUSTERS if clustered else 1
     not_yet = int(sizes.get(NEVER, 0)) < enough if control is None else control == "not_yet"
-    no_base = data.sample.held.get(gaps.NO_BASE)
+    no_base = data.sample.held.get(fills.NO_BASE)
     timing = Timing(time, periods, period, cohort, ids, not_yet, base == "universal", no_base)
     usable = {cell: timing.has_rows(timing.parts(cell)) for cell in timing.cells()}
     cells = [cell for cell in usable if usable[cell]]
     if not any(cell.event_time >= 0 for cell in cells):
         raise _nothing_to_compare(data, timing, name, adoption is None)
     headings = {heading: None for cell in cells for heading in headings_of(cell, timing)}
-    subsample, arms = sharing.typical_comparison(timing, cells)
+    batch, arms = sharing.typical_comparison(timing, cells)
     estimand = Staggered(
         nuisances=nuisances_of(sharing.effect_on_the_treated(timing, f"arm({name})")),
         headings=tuple(sorted(headings, key=lambda h: -np.inf if h.point is None else h.point)),
-        subsample=subsample,
-        columns={f"arm({name})": arms},
-        excluded=tuple(filter(None, (*excluded, time, owner))),
-        cluster=None if unit is None else owner,
-        default_cluster=owner if clustered else None,
-        note=_note(timing, sizes, [timing.label(c) for c in usable if not usable[c]]),
+        design=Design(
+            batch=batch,
+            columns={f"arm({name})": arms},
+            excluded=tuple(filter(None, (*excluded, time, owner))),
+            stands_alone=True,
+            cluster=None if unit is None else owner,
+            default_cluster=owner if clustered else None,
+            untreated=period < cohort,
+        ),
+        wording=WORDING._replace(
+            note=_note(timing, sizes, [timing.label(c) for c in usable if not usable[c]])
+        ),
         treatment=name,
         timing=timing,
         cells=cells,

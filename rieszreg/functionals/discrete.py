@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from rieszreg.data.columns import is_binary, show
-from rieszreg.functionals.definition import nuisances_of
-from rieszreg.functionals.estimand import Estimand, Pool
-from rieszreg.functionals.inputs import Inputs, indicator
-from rieszreg.functionals.labels import Heading, Section
-from rieszreg.functionals.registry import builtin
+from rieszreg.estimand.average import LinearFunctional
+from rieszreg.estimand.contract import Estimand, Pool
+from rieszreg.estimand.design import nuisances_of
+from rieszreg.estimand.inputs import Inputs, indicator
+from rieszreg.estimand.labels import Heading, Section
+from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.wording import worded
 from rieszreg.learners.nuisances import Functional, Piece
 
 
@@ -26,10 +28,12 @@ def difference(name: str, level: Any, base: Any, among: Any = None) -> Functiona
 def mean_at(name: str, level: Any, heading: Heading) -> Estimand:
     """Give the mean outcome, had everyone the same level."""
     functional = Functional.of(Piece(1.0, {name: level}))
-    return Estimand(nuisances=nuisances_of(functional), headings=(heading._replace(level=True),))
+    return LinearFunctional(
+        nuisances=nuisances_of(functional), headings=(heading._replace(level=True),)
+    )
 
 
-class Contrast(Estimand):
+class Contrast(LinearFunctional):
     """A difference between two arms."""
 
     def sections(self, pool: Pool) -> Iterator[Section]:
@@ -51,24 +55,28 @@ def _contrasts(data: Inputs, d: Any, ref: Any, among: str) -> list[Estimand]:
     return estimands
 
 
+@worded("ATE", "ATE of {d}")
 @builtin
 def ate(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """The average effect is E[γ(1, Z) − γ(0, Z)]."""
     return _contrasts(data, d, ref, "all")
 
 
+@worded("ATT", "ATT of {d}")
 @builtin
 def att(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """The effect on the treated is E[γ(1, Z) − γ(0, Z) | D = 1]."""
     return _contrasts(data, d, ref, "treated")
 
 
+@worded("ATU", "ATU of {d}")
 @builtin
 def atu(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """The effect on the untreated is E[γ(1, Z) − γ(0, Z) | D = 0]."""
     return _contrasts(data, d, ref, "untreated")
 
 
+@worded("", "Mean outcome at {d} =")
 @builtin
 def apo(data: Inputs, d: Any) -> list[Estimand]:
     """The average potential outcome at each level k is E[γ(k, Z)]."""

@@ -11,10 +11,10 @@ from scipy.special import expit
 
 from rieszreg.inference.quantiles import Distribution
 from rieszreg.inference.scores import Score, averaged
+from rieszreg.limits import PILOT_ROWS, ROUNDING
 from rieszreg.overlap.propensity import Index, some_rows
 
 _KNOT_SHARES = np.r_[0.03, np.linspace(0.1, 0.9, 9), 0.97]
-_LOGIT_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class ArmDistribution:
 
     @cached_property
     def _logits(self) -> list[Index]:
-        rows = self.rows[some_rows(len(self.rows), _LOGIT_ROWS)]
+        rows = self.rows[some_rows(len(self.rows), PILOT_ROWS)]
         fits, weights, logits = self.fits[:, rows], self.sampling_weights[rows], []
         for knot in self._knots:
             apart = np.abs(self._share(np.array(self.thresholds)) - self._share(knot))
             used = np.array([0, *(1 + np.argsort(apart, kind="stable")[:1])])
-            used = used[fits[used].std(axis=1) > 1e-9]
+            used = used[fits[used].std(axis=1) > ROUNDING]
             while True:
                 logit = Index(used, np.empty(0)).logistic(fits, self.y[rows] <= knot, weights)
                 if (logit.slopes > 0).all():

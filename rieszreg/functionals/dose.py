@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rieszreg.data.columns import show
-from rieszreg.exceptions import FormulaError
-from rieszreg.formula.expression import Expression
-from rieszreg.functionals.definition import nuisances_of
+from rieszreg.estimand import curves
+from rieszreg.estimand.average import LinearFunctional
+from rieszreg.estimand.contract import Estimand, Pool
+from rieszreg.estimand.design import NO_ROW_EFFECTS, Design, Wording, nuisances_of
+from rieszreg.estimand.inputs import Inputs
+from rieszreg.estimand.labels import Heading, Section
+from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.wording import worded
 from rieszreg.functionals.discrete import mean_at
-from rieszreg.functionals.estimand import Estimand, Pool
-from rieszreg.functionals.inputs import Inputs
-from rieszreg.functionals.labels import Heading
-from rieszreg.functionals.registry import builtin
 from rieszreg.inference.curves import Localized, Traced
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.nuisances import Functional, Piece
@@ -25,30 +27,16 @@ _NODE_SHARES = np.r_[0, 0.005, 0.02, np.linspace(0.05, 0.95, 13), 0.98, 0.995, 1
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DoseResponse(Estimand):
+class DoseResponse(LinearFunctional):
     """The functional is the mean of f with the dose redrawn on its own. Its pieces are f at the
     nodes, whose means trace the curve."""
 
     nodes: np.ndarray
 
-    has_row_effects = False
-    is_density_ratio = True
-    stays_in_range = True
+    def sections(self, pool: Pool) -> Iterator[Section]:
+        return curves.sections(self, pool, self._traced)
 
-    def accept(self, given: dict[str, Expression]) -> dict[str, Expression]:
-        (name,) = self.moves
-        for key, value in given.items():
-            if key == "along" or name in value.variables:
-                raise FormulaError(
-                    f"{key}={value.label} has no meaning for {self.call}, which is a curve in "
-                    f"{name} already. Use by= or tilt= with another variable, or at=."
-                )
-        return given | {"along": Expression.column(name)}
-
-    def changes(self, variable: Expression) -> bool:
-        return False
-
-    def curve(self, pool: Pool, score: Score, group: str) -> Localized:
+    def _traced(self, pool: Pool, score: Score, group: str) -> Localized:
         """Trace t ↦ the mean of γ(t, Z).
 
         The representer is a ratio of densities. Weighting rows by it makes Z independent of v, so
@@ -59,7 +47,7 @@ class DoseResponse(Estimand):
         tilt, nodes = self.localization.tilt, self.nodes
         share = pool.rows_of(group) * (1.0 if tilt is None else tilt)
         at_nodes = regression.at_pieces(representer.functional)
-        weights = pool.sampling.weighted(share) / pool.sampling.weighted(share).sum()
+        weights = pool.variance.weighted(share) / pool.variance.weighted(share).sum()
         means, ratio = at_nodes @ weights, averaged(representer.values)
         ratio = np.maximum(ratio, 0.05 * np.mean(np.abs(ratio))) * share
         place, rows = np.interp(pool.v, nodes, np.arange(len(nodes))), np.arange(len(share))
@@ -72,6 +60,7 @@ class DoseResponse(Estimand):
         return Traced(traced, nodes, part)
 
 
+@worded("", "Mean outcome")
 @builtin
 def dose(data: Inputs, d: Any) -> list[Estimand]:
     """A dose with few values has an average potential outcome at each, and any other a curve."""
@@ -94,4 +83,13 @@ def dose(data: Inputs, d: Any) -> list[Estimand]:
     shares = [np.average(hat, weights=weights) for hat in hats]
     pieces = [Piece(share, {name: node}) for share, node in zip(shares, nodes, strict=True)]
     nuisances = nuisances_of(replace(Functional.of(*pieces), traced=True))
-    return [DoseResponse(nuisances=nuisances, headings=(Heading(level=True),), nodes=nodes)]
+    design, wording = (
+        Design(along=name, stays_in_range=True),
+        Wording(no_row_effects=NO_ROW_EFFECTS),
+    )
+    headings = (Heading(level=True),)
+    return [
+        DoseResponse(
+            nuisances=nuisances, headings=headings, design=design, wording=wording, nodes=nodes
+        )
+    ]

@@ -10,20 +10,21 @@ import numpy as np
 
 from rieszreg.crossfit.partialling import net_of_controls
 from rieszreg.crossfit.study import Study
+from rieszreg.estimand.contract import Estimand
+from rieszreg.estimand.instruments import Instrument, width_of
+from rieszreg.estimand.pooling import too_few
+from rieszreg.estimand.thin import for_each_group
 from rieszreg.exceptions import DataError, MarkedClustersError, OverlapError, listing
-from rieszreg.functionals.definition import Definition
-from rieszreg.functionals.instruments import Instrument, width_of
 from rieszreg.functionals.partially_linear import TREATMENT
-from rieszreg.functionals.thin import for_each_group
 from rieszreg.inference.combinations import FEW_INSTRUMENTS, Combination
-from rieszreg.inference.influence import Estimates, Sampling
+from rieszreg.inference.influence import Estimates
 from rieszreg.inference.means import projection
 from rieszreg.inference.scores import Score
-from rieszreg.limits import MIN_ROWS
+from rieszreg.inference.variance import Variance
+from rieszreg.limits import DOMINANT, MIN_ROWS
 from rieszreg.overlap.amounts import LEAST_VARIANCE
 
 _OWN_SHARE = 0.6  # of the first stage, that clusters may learn from themselves alone
-_DOMINANT = 0.9
 MUST_VARY = (
     "An instrument must vary among rows with the same controls, and cannot be one of them. "
     "If it marks a threshold in a control, use rd(score, cutoff=..., treatment=...). Otherwise, "
@@ -52,21 +53,21 @@ class FirstStage(NamedTuple):
 class Combining:
     """It takes the controls out of the instruments within each group, and combines what is left."""
 
-    estimand: Definition
+    estimand: Estimand
     instruments: tuple[Instrument, ...]
     study: Study
-    sampling: Sampling
+    variance: Variance
 
     def run(self, held_out: np.ndarray | None) -> tuple[np.ndarray, FirstStage]:
         """Give the one instrument that results, on each row, with what was found.
 
         Several instruments need `held_out`, the residuals of the outcome and of the treatment.
         """
-        study, sampling, call = self.study, self.sampling, self.estimand.call
+        study, variance, call = self.study, self.variance, self.estimand.call
         local, n = self.estimand.localization, study.sample.n
         weights = study.weights if local.tilt is None else study.weights * local.tilt
         # A lone instrument needs no first stage here, so it keeps what predicts only the treatment.
-        treatment = [] if held_out is None else [self.estimand.columns[TREATMENT]]
+        treatment = [] if held_out is None else [self.estimand.design.columns[TREATMENT]]
         values = np.vstack([*(z.matrix() for z in self.instruments), *treatment])
         values -= values.mean(axis=1, keepdims=True)
         index, varies = np.zeros(n), np.zeros(width_of(self.instruments), bool)
@@ -78,17 +79,17 @@ class Combining:
             net, controls, kept = self._net_of_controls(rows, weights[rows], raw, where)
             varies[kept] = True
             if held_out is None:
-                _check_is_spread(weights[rows] * net[0] ** 2, rows, sampling, where)
+                _check_is_spread(weights[rows] * net[0] ** 2, rows, variance, where)
                 index[rows] = net[0]
                 return None, None
             whole = len(rows) == n and local.tilt is None and kept.all()
             coefficients = self._each_coefficient(net) if whole else None
             net *= root
             usable = net[:-1] if kept.all() else net[:-1][kept]
-            clusters = [cluster[rows] for cluster in sampling.clusters]
-            absorbed = sampling.absorbed * len(rows) / n
+            clusters = [cluster[rows] for cluster in variance.clusters]
+            absorbed = variance.absorbed * len(rows) / n
             combination = Combination(usable, net[-1], held_out[:, rows] * root, clusters, absorbed)
-            _check_clusters(combination, sampling, where)
+            _check_clusters(combination, variance, where)
             slopes = np.zeros(len(raw))
             slopes[:-1][kept] = combination.coefficients
             spread = np.sqrt(np.cov(slopes @ raw, aweights=root**2))
@@ -97,7 +98,7 @@ class Combining:
             dependence = combination.dependence() / spread
             return GroupFindings(combination.rank, *tests, dependence), coefficients
 
-        few = self.estimand.too_few(study)
+        few = too_few(self.estimand, study)
         found, thin = for_each_group(fill, [g for g in local.group_labels if g not in few])
         self._check_each_varies(varies)
         groups = {group: each for group, (each, _) in found.items() if each}
@@ -135,29 +136,29 @@ class Combining:
         if len(net) - 1 > FEW_INSTRUMENTS or np.linalg.cond(np.corrcoef(net[:-1])) > 1e10:
             return None
         names = [name for instrument in self.instruments for name in instrument.names()]
-        return projection(Score(net[-1:], None), self.sampling, net[:-1], names)
+        return projection(Score(net[-1:], None), self.variance, net[:-1], names)
 
 
-def _check_clusters(combination: Combination, sampling: Sampling, where: str) -> None:
+def _check_clusters(combination: Combination, variance: Variance, where: str) -> None:
     shares = combination.own_shares() if combination.rank > 1 else []
-    for share, (name, _) in zip(shares, sampling.cluster_columns, strict=False):
+    for share, name in zip(shares, variance.cluster_names, strict=False):
         if share > _OWN_SHARE:
             raise MarkedClustersError(
-                f"{where} is not identified with clusters of {name.strip('()')}: each "
+                f"{where} is not identified with clusters of {name}: each "
                 "instrument varies in one cluster only, or marks it, so its effect cannot be "
                 "told from that cluster's own noise. Cluster at the level at which the "
                 "instrument is assigned, such as the case or the shift, and not by judge."
             )
 
 
-def _check_is_spread(squares: np.ndarray, rows: np.ndarray, sampling: Sampling, where: str) -> None:
+def _check_is_spread(squares: np.ndarray, rows: np.ndarray, variance: Variance, where: str) -> None:
     """Refuse an instrument whose variation lies in too few units to measure their noise."""
-    ways: list[int | None] = [*range(len(sampling.clusters))] or [None]
+    ways: list[int | None] = [*range(len(variance.clusters))] or [None]
     for way in ways:
-        unit = np.arange(len(rows)) if way is None else sampling.clusters[way][rows]
+        unit = np.arange(len(rows)) if way is None else variance.clusters[way][rows]
         shares = np.bincount(unit, squares) / squares.sum()
-        if np.partition(np.append(shares, 0.0), -2)[-2:].sum() > _DOMINANT:
-            name = sampling.name(rows[(unit == shares.argmax()).argmax()], way)
+        if np.partition(np.append(shares, 0.0), -2)[-2:].sum() > DOMINANT:
+            name = variance.label(rows[(unit == shares.argmax()).argmax()], way)
             raise DataError(
                 f"{where} rests on one or two rows or clusters, too few to measure its noise: "
                 f"{name} holds {shares.max():.0%} of the instrument's variation. Check the "

@@ -1,62 +1,23 @@
-"""The instruments of a call: reading its arguments, and the columns that they give."""
+"""Reading the instruments of a call from its arguments."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rieszreg.data.columns import Rows, show
-from rieszreg.dictionary.basis import Term
+from rieszreg.data.columns import show
 from rieszreg.dictionary.factors import Factor, FactorMaker
+from rieszreg.estimand.inputs import Inputs
+from rieszreg.estimand.instruments import Instrument, width_of
 from rieszreg.exceptions import DataError, FormulaError, SizeError
 from rieszreg.formula.expression import Expression, Scope
 from rieszreg.formula.text import parse_python
-from rieszreg.functionals.inputs import Inputs
-from rieszreg.inference.combinations import FEW_INSTRUMENTS
+from rieszreg.limits import MAX_VALUES
 
 MAX_INSTRUMENTS = 2_000
-MAX_CELLS = 200_000_000  # instruments × rows
-
-
-@dataclass(frozen=True)
-class Instrument:
-    """It is the product of some factors, of which those with levels give a dummy for each."""
-
-    factors: tuple[Factor, ...]
-    rows: Rows
-
-    @property
-    def label(self) -> str:
-        return " * ".join(factor.label for factor in self.factors)
-
-    @property
-    def variables(self) -> set[str]:
-        return {name for factor in self.factors for name in factor.variables}
-
-    @property
-    def _skipped(self) -> int:
-        """A few levels are compared with the first. Many are shrunk, and so are treated alike."""
-        first, *others = self.factors
-        return int(not others and first.levels is not None and first.width <= FEW_INSTRUMENTS)
-
-    @property
-    def width(self) -> int:
-        return Term(self.factors).width - self._skipped
-
-    def names(self) -> list[str]:
-        names = self.factors[0].names()
-        for factor in self.factors[1:]:
-            names = [f"{a} * {b}" for a in names for b in factor.names()]
-        is_dummy = self.width == 1 and names[-1] in (f"{self.label}[1]", f"{self.label}[True]")
-        return [self.label] if is_dummy else names[self._skipped :]
-
-    def matrix(self) -> np.ndarray:
-        """Give the columns, over (width, rows)."""
-        return Term(self.factors).matrix(self.rows)[self._skipped :]
 
 
 def one_at_a_time(treatments: str) -> str:
@@ -66,10 +27,6 @@ def one_at_a_time(treatments: str) -> str:
         "squares for it. If each instrument moves only its own treatment, give each treatment a "
         "formula of its own."
     )
-
-
-def width_of(instruments: Sequence[Instrument]) -> int:
-    return sum(instrument.width for instrument in instruments)
 
 
 def _operands(
@@ -134,11 +91,11 @@ def _check_dot(instruments: list[Instrument], data: Inputs) -> None:
 
 def _check_size(instruments: list[Instrument], data: Inputs) -> None:
     count, n = width_of(instruments), data.sample.n
-    if count > MAX_INSTRUMENTS or (count > 1 and count * n > MAX_CELLS):
+    if count > MAX_INSTRUMENTS or (count > 1 and count * n > MAX_VALUES):
         widest = max(instruments, key=lambda instrument: instrument.width)
         raise SizeError(
             f"{data.call} has {count:,} instruments on {n:,} rows, past the limit of "
-            f"{MAX_INSTRUMENTS:,} instruments or {MAX_CELLS:,} values: {widest.label} gives "
+            f"{MAX_INSTRUMENTS:,} instruments or {MAX_VALUES:,} values: {widest.label} gives "
             f"{widest.width:,}. Merge rare levels, or use one instrument, such as each judge's "
             "mean treatment in their other cases."
         )

@@ -10,41 +10,51 @@ import numpy as np
 
 from rieszreg.data import columns
 from rieszreg.data.columns import show
+from rieszreg.estimand.average import LinearFunctional
+from rieszreg.estimand.contract import Estimand, Fitted, Pool
+from rieszreg.estimand.design import Design, Wording, nuisances_of
+from rieszreg.estimand.inputs import Inputs
+from rieszreg.estimand.labels import Heading, Section
+from rieszreg.estimand.ratios import Ratio
+from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError
-from rieszreg.functionals.definition import Definition, nuisances_of
 from rieszreg.functionals.discrete import difference
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool
-from rieszreg.functionals.inputs import Inputs
 from rieszreg.functionals.instruments import one_at_a_time
-from rieszreg.functionals.labels import Heading, Section
 from rieszreg.functionals.partially_linear import TREATMENT, per_unit_of_treatment
-from rieszreg.functionals.ratios import Ratio
-from rieszreg.functionals.registry import builtin
-from rieszreg.inference.influence import joint_spread
 from rieszreg.inference.notes import Note, VariableName
 from rieszreg.inference.scores import Score
 from rieszreg.learners.nuisances import Regression
+from rieszreg.limits import TINY
 
 _HUGE_F = 1_000_000
 
 
-class Instrumented(Ratio):
-    """The effect of the instrument on the outcome, over its effect on the treatment."""
+NO_EFFECT_OF_A_RATIO = (
+    "{call} is a ratio, so it has no reliable effect for each row: the instrument may be too weak "
+    'at any one. Use by=, or project("x1 + x2"), whose result predicts.'
+)
 
-    stands_alone = True
-    weak = "instrument"
 
-    def check_beside(self, other: Definition) -> None:
-        if isinstance(other, Instrumented) and other.excluded != self.excluded:
-            first, second = other.excluded[0], self.excluded[0]
+def check_one_treatment(data: Inputs, name: str) -> None:
+    """Refuse to stand beside a call that instruments another treatment."""
+    for other in data.earlier:
+        if isinstance(other, Instrumented) and other.stage_outcome != name:
+            first = other.stage_outcome
             raise FormulaError(
-                f"{other.call} + {self.call} would fit each alone, so an instrument that moves "
-                f"both {first!r} and {second!r} would credit one with the other's effect. "
-                f"{one_at_a_time(f'{first}, {second}')}"
+                f"{other.call} + {data.call} would fit each alone, so an instrument that moves "
+                f"both {first!r} and {name!r} would credit one with the other's effect. "
+                f"{one_at_a_time(f'{first}, {name}')}"
             )
 
-    def score(self, fitted: Fitted) -> Score:
-        return replace(per_unit_of_treatment(fitted), instrumented=True)
+
+class Instrumented(Ratio, LinearFunctional):
+    """The effect of the instrument on the outcome, over its effect on the treatment."""
+
+    weak = "instrument"
+
+    def moments(self, fitted: Fitted) -> Sequence[Score]:
+        return [replace(per_unit_of_treatment(fitted), instrumented=True)]
 
     def sections(self, pool: Pool) -> Iterator[Section]:
         first, *others = super().sections(pool)
@@ -54,8 +64,8 @@ class Instrumented(Ratio):
     def effective_f(self, pool: Pool) -> Sequence[float]:
         """With one instrument, each group's is the square of its first stage's robust statistic."""
         stage = pool.means(pool.pooled(self.stage_score)).estimates
-        variance = joint_spread([stage], pool.sampling).covariance.diagonal()
-        return list(stage.values**2 / np.maximum(variance, 1e-300))
+        variance = pool.variance.spread([stage]).covariance.diagonal()
+        return list(stage.values**2 / np.maximum(variance, TINY))
 
     def facts(self, pool: Pool) -> dict[str, str]:
         """Give what a summary's heading and a side-by-side table say of the first stage."""
@@ -64,10 +74,8 @@ class Instrumented(Ratio):
         shown = dict.fromkeys(f"{f:,.1f}" if f < _HUGE_F else f"over {_HUGE_F:,}" for f in ends)
         return {"First-stage F (effective)": " to ".join(shown)} if shown else {}
 
-    def why_unbounded(self) -> str:
-        return Estimand.why_unbounded(self)
 
-
+@worded("LATE", "LATE of {d}")
 @builtin
 def late(data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None) -> list[Estimand]:
     """For a binary treatment, the ratio is the effect on compliers."""
@@ -92,6 +100,15 @@ def late(data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None) -> list[Es
     if instrument == name:
         raise FormulaError(f"In {data.call} the treatment is its own instrument. Use ate({name}).")
     change = "being true" if values.dtype == bool else f"= {show(on)} vs {show(off)}"
+    check_one_treatment(data, name)
+    taken = amount(data.sample.gather([name]))
+    note = Note.of(
+        "The first stage is the effect on ",
+        VariableName(name),
+        " of ",
+        VariableName(instrument),
+        f" {change}.",
+    )
     nuisances = nuisances_of(difference(instrument, on, off))
     estimand = Instrumented(
         nuisances=nuisances | {"treatment": Regression(TREATMENT)},
@@ -99,14 +116,7 @@ def late(data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None) -> list[Es
         stage_name=f"effect of {instrument} on {name}",
         stage_outcome=name,
         headings=(Heading(label),),
-        columns={TREATMENT: amount(data.sample.gather([name]))},
-        excluded=(name,),
-        note=Note.of(
-            "The first stage is the effect on ",
-            VariableName(name),
-            " of ",
-            VariableName(instrument),
-            f" {change}.",
-        ),
+        design=Design(columns={TREATMENT: taken}, excluded=(name,), stands_alone=True),
+        wording=Wording(note, no_row_effects=NO_EFFECT_OF_A_RATIO),
     )
     return [estimand]

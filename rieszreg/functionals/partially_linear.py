@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +10,22 @@ import numpy as np
 from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, show
+from rieszreg.estimand.arm_effects import staggered_over
+from rieszreg.estimand.average import LinearFunctional
+from rieszreg.estimand.contract import Estimand, Fitted
+from rieszreg.estimand.design import Design, nuisances_of
+from rieszreg.estimand.inputs import Inputs
+from rieszreg.estimand.labels import Heading
+from rieszreg.estimand.pooling import lacking
+from rieszreg.estimand.queries import with_wording
+from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, RieszError
-from rieszreg.functionals.definition import nuisances_of
-from rieszreg.functionals.estimand import Estimand, Fitted
-from rieszreg.functionals.inputs import Inputs
-from rieszreg.functionals.labels import Heading
-from rieszreg.functionals.registry import builtin
-from rieszreg.functionals.strata import staggered_over
 from rieszreg.inference.notes import Advice, Note, VariableName
 from rieszreg.inference.scores import Score, averaged
-from rieszreg.learners.nuisances import Functional, PerRow, Piece, Regression
-from rieszreg.overlap.gaps import NEARLY_ALL, Need
+from rieszreg.learners.nuisances import Functional, Regression, partialling_out
 from rieszreg.overlap.requirements import ArmsMeet, Requirement, Varies
+from rieszreg.overlap.support import NEARLY_ALL, Need
 
 TREATMENT = columns.internal("treatment")
 
@@ -33,18 +36,13 @@ def per_unit_of_treatment(fitted: Fitted) -> Score:
     size = fitted["treatment"].outcome.std() * fitted["representer"].values.std()
     if np.abs(denominator).mean() <= 1e-7 * size:  # only rounding is left to divide by
         raise DataError(
-            f"The controls determine {fitted.estimand.excluded[0]!r} exactly, so no variation is "
-            "left to give its effect. Remove the controls that restate it."
+            f"The controls determine {fitted.estimand.design.excluded[0]!r} exactly, so no "
+            "variation is left to give its effect. Remove the controls that restate it."
         )
     return fitted.over(denominator)
 
 
-def partialling_out(amount: PerRow, column: str) -> Functional:
-    """Give amount × (Y − f), whose representer is minus the amount's mean at given controls."""
-    return Functional(lambda rows: [Piece(-amount(rows), {})], reads=(column,), direct=amount)
-
-
-class PartiallyLinear(Estimand):
+class PartiallyLinear(LinearFunctional):
     """E[D·(Y − γ(Z))] over the same for D. The representer is −E[D | Z], so the score is the
     product of the two residuals.
 
@@ -53,38 +51,34 @@ class PartiallyLinear(Estimand):
     one fit for both, a strong effect can move the estimate by more than a standard error.
     """
 
-    @property
-    def treatments(self) -> list[str]:
-        return list(self.excluded)
-
-    def needed_rows(self, study: Study) -> dict[str, np.ndarray]:
+    def too_few(self, study: Study) -> dict[str, str]:
         """A group's slope rests on the rows in which its treatment can be told from the rest."""
         if self.localization.by is None:
-            return {}
-        name, values, needed = self.excluded[0], study.sample.column(TREATMENT), {}
+            return lacking(self, study, {})
+        name, values, needed = self.design.partialled, study.sample.column(TREATMENT), {}
         if columns.is_binary(values):
             needed = {f"{name} = {show(x)}": values == x for x in np.unique(values)}
         if study.effects is not None:
             for factor, codes in zip(study.effects.names, study.effects.codes, strict=True):
                 varies = columns.varies_in_its_level(values, codes)
                 needed[f"variation in {name} within {factor}"] = varies
-        return needed
+        return lacking(self, study, needed)
 
     def requirements(self, study: Study) -> Iterator[Requirement]:
-        name, values = self.excluded[0], study.pilot_rows[TREATMENT]
+        name, values = self.design.partialled, study.pilot_rows[TREATMENT]
         levels = np.unique(values)
         if len(levels) == 2:
             # Partialling out weights rows by their overlap, so any overlap will do.
             asking = np.ones(len(values), bool)
             needs = [Need(f"{name} = {show(x)}", values == x, asking) for x in levels]
-            yield ArmsMeet(needs, study.pilot.weights, self.without_overlap, NEARLY_ALL)
+            yield ArmsMeet(needs, study.pilot.weights, self.wording.without_overlap, NEARLY_ALL)
         yield Varies(name, TREATMENT, f"use deriv({name}) and write", everywhere=False)
 
-    def score(self, fitted: Fitted) -> Score:
-        return per_unit_of_treatment(fitted)
+    def moments(self, fitted: Fitted) -> Sequence[Score]:
+        return [per_unit_of_treatment(fitted)]
 
     def row_effect(self) -> Functional:
-        name = self.excluded[0]
+        name = self.design.partialled
         raise RieszError(
             f"{self.call} fits one slope for all rows, so its regression has no effect for each "
             f"row. Fit ate({name}) or deriv({name}), or pass learner= to predict() or targeting()."
@@ -96,10 +90,11 @@ class PartiallyLinear(Estimand):
         return residuals + treatment.mean_offsets, residuals * fitted["representer"].outcome_weights
 
     def notes(self, fitted: Fitted) -> Iterator[str]:
-        yield from super().notes(fitted)
-        name, study = self.excluded[0], fitted.study
+        name, study = self.design.partialled, fitted.study
         found = staggered_over(study.effects, study.sample, fitted["treatment"].outcome)
-        if found is not None and not self.stands_alone:  # an instrument makes other comparisons
+        if (
+            found is not None and not self.design.stands_alone
+        ):  # an instrument makes other comparisons
             yield Note.of(
                 "Units adopt ",
                 VariableName(name),
@@ -110,7 +105,7 @@ class PartiallyLinear(Estimand):
 
     def second_moments(self, fitted: Fitted, refine: bool) -> np.ndarray:
         squares, treatment = fitted["representer"].outcome_weights ** 2, fitted["treatment"]
-        if treatment.whole is None or self.stands_alone:
+        if treatment.whole is None or self.design.stands_alone:
             return squares
         # Residuals in the sample are too small, and their variance divides.
         return squares * np.mean(squares) / np.mean(treatment.residuals**2)
@@ -134,17 +129,18 @@ def _partial_out(data: Inputs, d: Any, ref: Any, binary: bool) -> PartiallyLinea
     return PartiallyLinear(
         nuisances=nuisances_of(functional) | {"treatment": Regression(TREATMENT)},
         headings=(Heading(label),),
-        columns={TREATMENT: values},
-        excluded=(name,),
+        design=Design(columns={TREATMENT: values}, excluded=(name,), partialled=name),
     )
 
 
+@worded("Partially linear", "Effect of {d}")
 @builtin
 def plr(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """The partially linear coefficient is θ in Y = θ·D + g(Z) + noise."""
     return [_partial_out(data, d, ref, binary=False)]
 
 
+@worded("Overlap ATE", "Overlap ATE of {d}")
 @builtin
 def ato(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """For a binary treatment, the partially linear coefficient is the overlap-weighted effect."""
@@ -152,4 +148,4 @@ def ato(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
         "ato averages the effect with overlap weights e(1 − e), where e is the propensity score. "
         "It describes those who could be in either arm, not the whole population."
     )
-    return [replace(_partial_out(data, d, ref, binary=True), note=note)]
+    return [with_wording(_partial_out(data, d, ref, binary=True), note=note)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,31 +10,31 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.special import chdtrc
 
+from rieszreg.crossfit.graph import cross_fit
+from rieszreg.crossfit.splits import Learning
 from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import show
 from rieszreg.data.sample import Sample
+from rieszreg.estimand.contract import Estimand, Fitted, Pool
+from rieszreg.estimand.design import OUTCOME, Design, Wording, nuisances_of
+from rieszreg.estimand.inputs import Inputs
+from rieszreg.estimand.instruments import width_of
+from rieszreg.estimand.labels import FIRST_STAGE, OVERIDENTIFICATION, Heading, Label, Section
+from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, OverlapError, listing
-from rieszreg.formula.expression import Expression
-from rieszreg.functionals.definition import nuisances_of
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool
 from rieszreg.functionals.first_stage import MUST_VARY, Combining, FirstStage
-from rieszreg.functionals.inputs import Inputs
-from rieszreg.functionals.instruments import Instrument, read_instruments, width_of
-from rieszreg.functionals.labels import Heading, Label, Section
-from rieszreg.functionals.late import Instrumented
-from rieszreg.functionals.partially_linear import (
-    TREATMENT,
-    PartiallyLinear,
-    partialling_out,
-)
-from rieszreg.functionals.ratios import FIRST_STAGE
-from rieszreg.functionals.registry import builtin
+from rieszreg.functionals.instruments import read_instruments
+from rieszreg.functionals.late import NO_EFFECT_OF_A_RATIO, Instrumented, check_one_treatment
+from rieszreg.functionals.partially_linear import TREATMENT, PartiallyLinear
 from rieszreg.inference.combinations import FEW_INSTRUMENTS
 from rieszreg.inference.hypotheses import JointTest
-from rieszreg.inference.influence import Sampling
+from rieszreg.inference.intervals import Inference
 from rieszreg.inference.scores import Score
-from rieszreg.learners.nuisances import Nuisance, Regression
+from rieszreg.inference.variance import Variance
+from rieszreg.learners.graph import Wanted
+from rieszreg.learners.nuisances import Regression, partialling_out
 from rieszreg.overlap.amounts import determined_by
 from rieszreg.overlap.requirements import Population, Requirement, Varies
 
@@ -63,39 +63,17 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
     Z is the instrument, or a combination of several that each unit takes from the others.
     """
 
-    instruments: tuple[Instrument, ...]
     first_stage: FirstStage = field(default_factory=FirstStage)
 
     @property
-    def treatments(self) -> list[str]:
-        return []
-
-    @property
     def _combines(self) -> bool:
-        return width_of(self.instruments) > 1
-
-    @property
-    def responses(self) -> list[str]:
-        """A combination is not yet known, but shows in the treatment."""
-        return super().responses if self._combines else [*super().responses, INSTRUMENT]
-
-    def accept(self, given: dict[str, Expression]) -> dict[str, Expression]:
-        if self._combines and "along" in given:
-            raise FormulaError(
-                f"along= needs a single instrument, but {self.call} has several, whose best "
-                f"combination may change along the curve. Keep one, or use groups, as in "
-                f"by=qcut({given['along'].label}, 4)."
-            )
-        return super().accept(given)
-
-    def check_takes_fixed_effects(self, sample: Sample) -> None:
-        """They cancel, since they are taken out of the instruments too."""
+        return width_of(self.design.instruments) > 1
 
     def check(self, study: Study) -> None:
         """Unless the dictionary is as written, it stands for any function of the controls."""
         super().check(study)
         controls = {name for factor in study.dictionary.factors for name in factor.variables}
-        for instrument in self.instruments if study.dictionary.static.tidy else ():
+        for instrument in self.design.instruments if study.dictionary.static.tidy else ():
             if instrument.variables <= controls:
                 raise OverlapError(
                     f"In {self.call}, the instrument {instrument.label!r} reads only "
@@ -105,22 +83,25 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
                 )
 
     def requirements(self, study: Study) -> Iterator[Requirement]:
-        name, values = f"treatment {self.excluded[0]!r}", study.pilot_rows[TREATMENT]
+        name, values = f"treatment {self.design.partialled!r}", study.pilot_rows[TREATMENT]
         yield VariesGivenControls(name, TREATMENT, "Remove the controls that restate it.", values)
         # This search is slow, so many instruments are checked by least squares alone.
-        for instrument in self.instruments[:FEW_INSTRUMENTS]:
+        for instrument in self.design.instruments[:FEW_INSTRUMENTS]:
             if instrument.width == 1:
                 name = f"instrument {instrument.label!r}"
                 values = instrument.matrix()[0][study.pilot_positions]
                 yield VariesGivenControls(name, INSTRUMENT, MUST_VARY, values)
 
     def prepared(
-        self, study: Study, sampling: Sampling, residuals: Callable[[list[Nuisance]], np.ndarray]
+        self, study: Study, sample: Sample, variance: Variance, learning: Learning
     ) -> Self:
         """Put the instrument, or the combination of several, in the study's column."""
-        regressions = [self.nuisances["regression"], self.nuisances["treatment"]]
-        held_out = residuals(regressions) if self._combines else None
-        index, found = Combining(self, self.instruments, study, sampling).run(held_out)
+        regressions, held_out = [self.nuisances["regression"], self.nuisances["treatment"]], None
+        if self._combines:
+            wanted: Wanted = {regression: [] for regression in regressions}
+            fits = cross_fit([study], wanted, learning.learners, learning.splits(study)[:1])
+            held_out = np.array([fits[regression].residuals[0] for regression in regressions])
+        index, found = Combining(self, self.design.instruments, study, variance).run(held_out)
         study.overwrite({INSTRUMENT: index})
         return replace(self, first_stage=found)
 
@@ -138,8 +119,10 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         if coefficients is not None:
             by_repeat = coefficients.by_repeat.repeat(len(section.estimates.by_repeat), axis=0)
             treatment = self.stage_outcome
-            texts = [f"effect of {n} on {treatment}" for z in self.instruments for n in z.names()]
-            labels = [Label(text, text, panel=FIRST_STAGE, outcome=treatment) for text in texts]
+            texts = [
+                f"effect of {n} on {treatment}" for z in self.design.instruments for n in z.names()
+            ]
+            labels = [Label(text, text, subtable=FIRST_STAGE, outcome=treatment) for text in texts]
             yield Section(labels, replace(coefficients, by_repeat=by_repeat))
 
     def _with_dependence(self, section: Section, pool: Pool) -> Section:
@@ -150,7 +133,7 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         assert section.denominators is not None
         ratio, stage = section.estimates, section.denominators.estimates
         groups = [self.first_stage.groups[group] for group in pool.group_labels]
-        masses = pool.sampling.weighted(pool.pooled(self.stage_score).masses)
+        masses = pool.variance.weighted(pool.pooled(self.stage_score).masses)
         mass = np.bincount(pool.places + 1, masses)[1:]
         # Another sample's covariance is multiplied by size / (size − 1).
         roots = np.array([each.dependence for each in groups]) * np.sqrt(1 - 0.5 / len(groups))
@@ -161,8 +144,8 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         turns = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
         of_ratio, of_treatment = np.einsum("abg,kgb->kga", turns, [of_ratio, of_treatment])
         shared, own = block_diag(*of_ratio * [1, 0]), block_diag(*of_ratio * [0, 1])
-        ratio = replace(ratio, outside={id(self.instruments): shared, id(self): own})
-        stage = replace(stage, outside={id(self.instruments): block_diag(*of_treatment)})
+        ratio = replace(ratio, outside={id(self.design.instruments): shared, id(self): own})
+        stage = replace(stage, outside={id(self.design.instruments): block_diag(*of_treatment)})
         below = replace(section.denominators, estimates=stage)
         return replace(section, estimates=ratio, denominators=below)
 
@@ -171,7 +154,11 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
             return super().effective_f(pool)
         return [self.first_stage.groups[group].effective_f for group in pool.group_labels]
 
-    def overidentification(self) -> JointTest | None:
+    def tests(self, pool: Pool, labels: list[Label], inference: Inference) -> dict[str, JointTest]:
+        test = self._overidentification()
+        return {} if test is None else {OVERIDENTIFICATION: test}
+
+    def _overidentification(self) -> JointTest | None:
         """Add up the statistics of the groups, which have first stages of their own."""
         tested = [each for each in self.first_stage.groups.values() if each.rank > 1]
         statistic = sum(each.overidentification for each in tested)
@@ -183,7 +170,7 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
 
     def facts(self, pool: Pool) -> dict[str, str]:
         count = max((each.rank for each in self.first_stage.groups.values()), default=1)
-        facts, test = {"Instruments": f"{count:,}"}, self.overidentification()
+        facts, test = {"Instruments": f"{count:,}"}, self._overidentification()
         facts |= super().facts(pool)
         return facts if test is None else facts | {"Overid. p-value": f"{test.pvalue:.3f}"}
 
@@ -195,6 +182,7 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         return residuals - slopes[:, None] * instrument
 
 
+@worded("Partially linear IV", "IV effect of {d}")
 @builtin
 def pliv(data: Inputs, d: Any, *instruments: Any, ref: Any = None) -> list[Estimand]:
     """The coefficient is θ in Y = θ·D + g(X) + noise, where the noise is unrelated to the
@@ -209,13 +197,29 @@ def pliv(data: Inputs, d: Any, *instruments: Any, ref: Any = None) -> list[Estim
     first = read[0].matrix()[0] if read[0].width == 1 else np.arange(data.sample.n) % 2.0
     if not np.ptp(first):
         raise DataError(f"The instrument {read[0].label} is {show(first[0])} in every row used.")
-    stage, note = f"effect of {read[0].names()[0]} on {name}", ""
+    check_one_treatment(data, name)
+    stage, wording = f"effect of {read[0].names()[0]} on {name}", Wording()
+    responses: tuple[str, ...] = (OUTCOME, TREATMENT, INSTRUMENT)
     if width_of(read) > 1:
         stage = f"effect of the combined instruments on {name}"
-        note = (
+        responses = ()  # the combination is not yet known, but shows in the treatment
+        wording = Wording(
             "The combined first stage is the effect of one standard deviation of the instruments' "
-            "best combination, which each row or cluster takes from the others."
+            "best combination, which each row or cluster takes from the others.",
+            no_curve=(
+                "along= needs a single instrument, but {call} has several, whose best combination "
+                "may change along the curve. Keep one, or use groups, as in by=qcut({variable}, 4)."
+            ),
         )
+    design = Design(
+        columns={TREATMENT: amount(data.sample.gather([name])), INSTRUMENT: first - first.mean()},
+        excluded=(name,),
+        partialled=name,
+        responses=responses,
+        stands_alone=True,
+        instruments=tuple(read),
+        effects_cancel=True,  # they are taken out of the instruments too
+    )
     functional = partialling_out(lambda rows: rows[INSTRUMENT], INSTRUMENT)
     estimand = PartiallyLinearIV(
         nuisances=nuisances_of(functional) | {"treatment": Regression(TREATMENT)},
@@ -223,9 +227,7 @@ def pliv(data: Inputs, d: Any, *instruments: Any, ref: Any = None) -> list[Estim
         stage_name=stage,
         stage_outcome=name,
         headings=(Heading(label),),
-        columns={TREATMENT: amount(data.sample.gather([name])), INSTRUMENT: first - first.mean()},
-        excluded=(name,),
-        instruments=tuple(read),
-        note=note,
+        design=design,
+        wording=wording._replace(no_row_effects=NO_EFFECT_OF_A_RATIO),
     )
     return [estimand]

@@ -13,17 +13,19 @@ from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import show
 from rieszreg.data.sample import Sample
 from rieszreg.dictionary.matrices import stack
+from rieszreg.estimand.average import LinearFunctional
+from rieszreg.estimand.contract import Estimand, Pool
+from rieszreg.estimand.design import NO_ROW_EFFECTS, Design, Wording, nuisances_of
+from rieszreg.estimand.inputs import Inputs, indicator
+from rieszreg.estimand.labels import DISTRIBUTIONS, Heading, Label, Section, Subtable
+from rieszreg.estimand.options import MAX_POINTS
+from rieszreg.estimand.protocols import FurtherTable
+from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import FormulaError, SizeError
-from rieszreg.formula.expression import Expression
-from rieszreg.functionals.definition import nuisances_of
 from rieszreg.functionals.discrete import difference
 from rieszreg.functionals.distributions import ArmDistribution
-from rieszreg.functionals.estimand import Estimand, Pool
-from rieszreg.functionals.inputs import Inputs, indicator
-from rieszreg.functionals.labels import Heading, Label, Section
-from rieszreg.functionals.options import MAX_POINTS
-from rieszreg.functionals.registry import builtin
-from rieszreg.inference.influence import Estimates, joint_spread, reference_df
+from rieszreg.inference.influence import Estimates
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.notes import Advice, Note
 from rieszreg.inference.quantiles import Distribution, QuantileGap
@@ -36,7 +38,7 @@ _PLOTTED_SHARES = np.arange(1, 40) / 40
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class QuantileEffect(Estimand):
+class QuantileEffect(LinearFunctional):
     """The representer is that of the mean effect. Each arm's own is its part on that arm's rows,
     and it serves 1{Y ≤ t} for every t."""
 
@@ -44,39 +46,20 @@ class QuantileEffect(Estimand):
     on_treated: bool
     thresholds: tuple[float, ...] = ()
 
-    has_row_effects = False
-    own_axis = "quantile"
-    without_fixed_effects = (
-        "a quantile depends on the level of the outcome, which they take out. List the factor "
-        "among the controls, in C()."
-    )
-
-    @property
-    def responses(self) -> list[str]:
-        return [f"{self.outcome} rank"]
-
     def for_outcome(self, sample: Sample) -> Self:
-        y = sample.column(self.outcome)
+        y = sample.column(self.outcome.column)
         thresholds = np.unique(np.quantile(y, _THRESHOLD_SHARES, method="inverted_cdf"))
         thresholds = thresholds[thresholds < y.max()]
         made = {"rank": pd.Series(-y).rank(pct=True).to_numpy()}
         made |= {f"below {i}": y <= threshold for i, threshold in enumerate(thresholds)}
-        regressions = {name: Regression(f"{self.outcome} {name}") for name in made}
+        regressions = {name: Regression(f"{self.outcome.column} {name}") for name in made}
+        columns = {regressions[name].column: values for name, values in made.items()}
         return replace(
             self,
-            nuisances={**super().for_outcome(sample).nuisances, **regressions},
-            columns={regressions[name].outcome: values for name, values in made.items()},
+            nuisances=super().for_outcome(sample).nuisances | regressions,
+            design=replace(self.design, columns=columns, responses=(regressions["rank"].column,)),
             thresholds=tuple(thresholds),
         )
-
-    def accept(self, given: dict[str, Expression]) -> dict[str, Expression]:
-        for key, value in given.items():
-            if key == "along" or self.changes(value):
-                raise FormulaError(
-                    f"{key}={value.label} has no meaning for {self.call}, which is a curve in the "
-                    "quantile already. Use by= or tilt= with a control, or qtt() for the treated."
-                )
-        return given
 
     @property
     def quantiles(self) -> np.ndarray:
@@ -100,7 +83,7 @@ class QuantileEffect(Estimand):
 
     def _arms(self, pool: Pool) -> list[ArmDistribution]:
         (fitted,) = pool.members
-        study, representer, (name,) = fitted.study, fitted["representer"], self.moves
+        study, representer, (name,) = fitted.study, fitted["representer"], self.nuisances.moves
         y, functional = fitted["regression"].outcome, representer.functional
         names = ["rank", *(f"below {i}" for i in range(len(self.thresholds)))]
         at_arms = np.stack([averaged(fitted[each].at_pieces(functional)) for each in names], 1)
@@ -126,7 +109,7 @@ class QuantileEffect(Estimand):
         distributions = [self._by_group(pool, arm) for arm in arms]
         found = [self._at(pool, arms, distributions, level) for level in self.quantiles]
         labels = [
-            pool.point_label(group, float(level), show(level), self.own_axis)
+            pool.point_label(group, float(level), show(level), self.design.own_axis)
             for group in pool.group_labels
             for level in self.quantiles
         ]
@@ -152,8 +135,8 @@ class QuantileEffect(Estimand):
             scale = np.sqrt(level * (1 - level) / (chances * (1 - chances)))
             scores.append(replace(score, numerator=score.numerator * scale[group], outcome=None))
         means = [_means(pool, score) for score in scores]
-        spread = joint_spread(means, pool.sampling)
-        df = reference_df(means, pool.sampling, spread, np.full(2 * count, count > 1))
+        spread = pool.variance.spread(means)
+        df = pool.variance.reference_df(means, spread, np.full(2 * count, count > 1))
         gaps, slopes = [], np.zeros((2, count))
         for g, pair in enumerate(zip(*distributions, strict=True)):
             both = [g, count + g]
@@ -163,7 +146,7 @@ class QuantileEffect(Estimand):
             for a in np.flatnonzero(~varies).tolist():
                 covariance[a], covariance[:, a] = 0.0, 0.0
                 covariance[a, a] = level * (1 - level) / pair[a].rows
-            freedom = df[both][varies].min(initial=pool.sampling.df)
+            freedom = df[both][varies].min(initial=pool.variance.df)
             gaps.append(QuantileGap(pair[0], pair[1], level, covariance, freedom))
             for a, own in enumerate(pair):
                 slopes[a, g] = own.slope(level, np.sqrt(covariance[a, a]))
@@ -174,7 +157,10 @@ class QuantileEffect(Estimand):
         by_repeat = linear.by_repeat - linear.values + [gap.estimate for gap in gaps]
         return replace(linear, by_repeat=by_repeat), gaps
 
-    def distributions(self, pool: Pool) -> Iterator[Section]:
+    def table(self, pool: Pool, subtable: Subtable) -> FurtherTable:
+        return list(self._distributions(pool)) if subtable == DISTRIBUTIONS else [], {}
+
+    def _distributions(self, pool: Pool) -> Iterator[Section]:
         group, groups = pool.places, pool.group_labels
         for level, arm in zip(self.levels[::-1], self._arms(pool)[::-1], strict=True):
             # The greatest value has a chance of one, with no error to report.
@@ -185,8 +171,8 @@ class QuantileEffect(Estimand):
             points = np.array([own.values[at] for own, at in positions])
             is_new = np.diff(points, prepend=-np.inf) > 0
             found = [_means(pool, arm.score(each, group)) for each in points.T]
-            name = f"{self.prefix}{self.moves[0]} = {show(level)}"
-            name += f" among {self.moves[0]} = {show(self.levels[0])}" * self.on_treated
+            name = f"{self.outcome.prefix}{self.nuisances.moves[0]} = {show(level)}"
+            name += f" among {self.nuisances.moves[0]} = {show(self.levels[0])}" * self.on_treated
             labels = [
                 Label(f"{pool.label(groups[g]).text}, {name}, {i}", name, groups[g], points[g, i])
                 for g, i in np.argwhere(is_new)
@@ -195,10 +181,6 @@ class QuantileEffect(Estimand):
             chances = np.array([own.chances[at] for own, at in positions])[is_new]
             by_repeat = estimates.by_repeat - estimates.values + chances
             yield Section(labels, replace(estimates, by_repeat=by_repeat))
-
-    @property
-    def intervals(self) -> str:
-        return "test-inversion"
 
     def cautions(self, labels: list[Label], inference: Inference, alpha: float) -> Iterator[str]:
         name = "qtt" if self.on_treated else "qte"
@@ -215,12 +197,6 @@ class QuantileEffect(Estimand):
             )
         if np.isinf([lower, upper]).any():
             yield "A limit is infinite where an arm has too few rows beyond that quantile."
-
-    def why_unbounded(self) -> str:
-        return (
-            f"{self.call} is no mean, so the bounds do not apply. Bound the effect on the chance "
-            f"of lying below a value instead, as in I(y <= 100) ~ ate({self.moves[0]})."
-        )
 
 
 def _means(pool: Pool, score: Score) -> Estimates:
@@ -240,12 +216,30 @@ def _group_by_group(found: list[Estimates], kept: np.ndarray | slice = slice(Non
 
 def _effects(data: Inputs, d: Any, ref: Any, on_treated: bool) -> list[Estimand]:
     arms = data.arms(d)
+    wording = Wording(
+        no_curve=(
+            "{option}={variable} has no meaning for {call}, which is a curve in the quantile "
+            "already. Use by= or tilt= with a control, or qtt() for the treated."
+        ),
+        intervals="test-inversion",
+        without_fixed_effects=(
+            "a quantile depends on the level of the outcome, which they take out. List the factor "
+            "among the controls, in C()."
+        ),
+        no_row_effects=NO_ROW_EFFECTS,
+        no_bounds=(
+            "{call} is no mean, so the bounds do not apply. Bound the effect on the chance of "
+            f"lying below a value instead, as in I(y <= 100) ~ ate({arms.name})."
+        ),
+    )
     estimands: list[Estimand] = []
     for level, base, label in arms.contrasts(ref):
         functional = difference(arms.name, level, base, level if on_treated else None)
         estimand = QuantileEffect(
             nuisances=nuisances_of(replace(functional, traced=True)),
             headings=(Heading(label),),
+            design=Design(own_axis="quantile"),
+            wording=wording,
             levels=(level, base),
             on_treated=on_treated,
         )
@@ -253,12 +247,14 @@ def _effects(data: Inputs, d: Any, ref: Any, on_treated: bool) -> list[Estimand]
     return estimands
 
 
+@worded("QTE", "Quantile effect of {d}")
 @builtin
 def qte(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """The quantile effect is Q₁(τ) − Q₀(τ), for the quantiles of the two potential outcomes."""
     return _effects(data, d, ref, on_treated=False)
 
 
+@worded("QTT", "Quantile effect of {d} on the treated")
 @builtin
 def qtt(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """The quantile effect on the treated takes both quantiles among those with D = 1."""

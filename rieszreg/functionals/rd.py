@@ -2,50 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
-from rieszreg.data.columns import Rows, Values, show
+from rieszreg.data.columns import Rows, Values, internal, show
 from rieszreg.data.sample import Sample
+from rieszreg.estimand.contract import Estimand, Fitted, Pool
+from rieszreg.estimand.design import OUTCOME, Design, Wording
+from rieszreg.estimand.inputs import Inputs
+from rieszreg.estimand.labels import Binned, Diagnosis, Forest, Heading, Label, Section
+from rieszreg.estimand.protocols import Tabulate
+from rieszreg.estimand.ratios import Ratio
+from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.thin import for_each_group
+from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, listing
 from rieszreg.formula.expression import Expression
-from rieszreg.functionals.definition import OUTCOME
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool
-from rieszreg.functionals.inputs import Inputs
-from rieszreg.functionals.labels import Binned, Diagnosis, Forest, Heading, Label, Section
 from rieszreg.functionals.partially_linear import TREATMENT
-from rieszreg.functionals.ratios import Ratio
-from rieszreg.functionals.registry import builtin
-from rieszreg.functionals.thin import for_each_group
 from rieszreg.inference.bins import Histogram, binned_means, fitted_lines
-from rieszreg.inference.influence import Sampling
 from rieszreg.inference.intervals import Inference
-from rieszreg.inference.jumps import FEWEST_ON_A_SIDE, Cut, Widths
+from rieszreg.inference.jumps import Cut, Widths
 from rieszreg.inference.scores import Score
+from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import check_smoothness
-from rieszreg.learners.nuisances import Functional, Piece, Regression
-from rieszreg.limits import MIN_ROWS
+from rieszreg.learners.graph import Nuisances
+from rieszreg.learners.nuisances import Functional, Given, Piece, Regression
+from rieszreg.limits import FEW_VALUES, HELD_VALUES, MIN_ARM, MIN_ROWS, ROUNDING
 from rieszreg.overlap.requirements import Requirement
 
 _FEWEST_IN_A_ZONE = 100
 _MOST_TRAINING = {-2: 2_500, -1: 10_000, 1: 10_000, 2: 2_500}  # rows of each zone
 _SCREENED_ROWS = 10_000  # on each side
-_GATHERED_CELLS = 20_000_000
-_MOST_LEVELS = 20  # of a control, whose commonest levels are tested
 _MULTIPLES = (0.5, 0.75, 1.0, 1.5, 2.0)  # of the bandwidth
 
-Tabulate = Callable[[Section], pd.DataFrame]
+_TRAINING = internal("trains")
 
 
-class Design(NamedTuple):
+class LocalDesign(NamedTuple):
     """One reported group: its rows around the cut-off, its bandwidths, and its bound on bends."""
 
     group: str
@@ -66,43 +67,20 @@ class Discontinuity(Estimand):
     running: np.ndarray  # the score of each row
     at_cutoff: Functional | None  # it takes the regression to η, if there are controls
     controls: tuple[str, ...]
-    smoothness: float | None  # as the user gave it
-    corrects: bool  # the bias is estimated and removed, rather than bounded
-    _designs: dict[object, tuple[dict[str, Design], dict[str, str]]] = field(
+    given_smoothness: float | None
+    removes_bias: bool  # it is estimated and removed, rather than bounded
+    _designs: dict[object, tuple[dict[str, LocalDesign], dict[str, str]]] = field(
         default_factory=dict, init=False
     )
 
-    stands_alone = True
-    has_row_effects = False
-    is_local = True
-    needs_controls = False
+    @property
+    def smoothness(self) -> float | None:
+        later = self.localization.smoothness
+        return self.given_smoothness if later is None else later
 
     @property
-    def functionals(self) -> list[Functional]:
-        return [] if self.at_cutoff is None else [self.at_cutoff]
-
-    @property
-    def takes_fixed_effects(self) -> bool:
-        """A factor among the controls stays there, where it needs no rows on both sides."""
-        return False
-
-    def check_takes_fixed_effects(self, sample: Sample) -> None:
-        """Those of a formula's third part join the local fits."""
-
-    def accept(self, given: dict[str, Expression]) -> dict[str, Expression]:
-        if "along" in given:
-            name = given["along"].label
-            raise FormulaError(
-                f"{self.call} rests on the few rows near its cut-off, so it has no curve. Compare "
-                f"groups, as with by=qcut({name}, 3)."
-            )
-        return super().accept(given)
-
-    def smoothed(self, bandwidth: float | None, smoothness: float | None) -> Self:
-        estimand = super().smoothed(bandwidth, smoothness)
-        if smoothness is None:
-            return estimand
-        return replace(estimand, smoothness=smoothness, corrects=False)
+    def corrects(self) -> bool:
+        return self.removes_bias and self.localization.smoothness is None
 
     def check(self, study: Study) -> None:
         """The rows that count are known only with the bandwidth, so `designs` checks them."""
@@ -112,8 +90,8 @@ class Discontinuity(Estimand):
 
     # From the regression to estimates
 
-    def score(self, fitted: Fitted) -> Score:
-        return self.adjusted(fitted, "regression")
+    def moments(self, fitted: Fitted) -> Sequence[Score]:
+        return [self.adjusted(fitted, "regression")]
 
     def adjusted(self, fitted: Fitted, regression: str) -> Score:
         """Give a regression's outcome less η, at its own level near the cut-off."""
@@ -126,43 +104,44 @@ class Discontinuity(Estimand):
         near = np.abs(self.running - self.cut.cutoff) <= self.cut.bounded(self.cut.pilot, 1)
         return Score(fit.outcome - eta + eta[:, near].mean(), None, outcome=fit.outcome)
 
-    def _by_group(self, pool: Pool) -> tuple[dict[str, Design], dict[str, str]]:
+    def _by_group(self, pool: Pool) -> tuple[dict[str, LocalDesign], dict[str, str]]:
         """Choose each group's bandwidths once, or say why it has none."""
         local, key = self.localization, pool.members[0]["regression"]
         if key not in self._designs:
-            score = self.score(pool.members[0])
+            score = pool.members[0].score()
             design = partial(self._design, pool, score, bandwidth=local.bandwidth)
             self._designs[key] = for_each_group(design, local.group_labels)
         return self._designs[key]
 
-    def designs(self, pool: Pool) -> list[Design]:
+    def designs(self, pool: Pool) -> list[LocalDesign]:
         return list(self._by_group(pool)[0].values())
 
-    def thin_groups(self, pool: Pool) -> dict[str, str]:
-        return self._by_group(pool)[1]
+    def pools(self, fitted: Fitted, sample: Sample, variance: Variance) -> Sequence[Pool]:
+        pool = CutPool(self.headings[0], [fitted], sample, variance)
+        return [replace(pool, thin=self._by_group(pool)[1])]
 
-    def _design(self, pool: Pool, score: Score, group: str, bandwidth: float | None) -> Design:
-        local, sampling, axis = self.localization, pool.sampling, self.cut.axis
+    def _design(self, pool: Pool, score: Score, group: str, bandwidth: float | None) -> LocalDesign:
+        local, variance, axis = self.localization, pool.variance, self.cut.axis
         if local.tilt is not None:
-            sampling = replace(sampling, weights=sampling.weighted(local.tilt))
+            variance = replace(variance, weights=variance.weighted(local.tilt))
         effects = pool.members[0].study.effects
-        cut = replace(self.cut, sampling=sampling, effects=effects.codes if effects else ())
+        cut = replace(self.cut, variance=variance, effects=effects.codes if effects else ())
         if group or local.tilt is not None:
             name = axis.name + (f" in {group}" if group else "")
-            cut = cut.among(local.rows_of(group, sampling.n), name)
+            cut = cut.among(local.rows_of(group, variance.n), name)
         cut.check(np.inf, MIN_ROWS, 2, "Check cutoff=, merge small groups, or cluster more finely.")
         if bandwidth is not None:
-            cut.check(bandwidth, FEWEST_ON_A_SIDE, 2, "Use a larger bandwidth=, or leave it out.")
+            cut.check(bandwidth, MIN_ARM, 2, "Use a larger bandwidth=, or leave it out.")
         if self.smoothness is None:
             cut.check(np.inf, 0, 3, "Two cannot show a bend, so bound it with smoothness=.")
         if self.corrects:
             widths = cut.widths_for(bandwidth) if bandwidth else cut.robust_widths(score)
-            return Design(group, cut, widths)
+            return LocalDesign(group, cut, widths)
         bound = cut.curvature(score) if self.smoothness is None else self.smoothness
-        design = Design(group, cut, Widths(bandwidth or cut.honest_width(score, bound)), bound)
+        design = LocalDesign(group, cut, Widths(bandwidth or cut.honest_width(score, bound)), bound)
         return self._bounding_the_effect(pool, design)
 
-    def _bounding_the_effect(self, pool: Pool, design: Design) -> Design:
+    def _bounding_the_effect(self, pool: Pool, design: LocalDesign) -> LocalDesign:
         """In a sharp design, the outcome's own bend is all that biases the estimate."""
         return design
 
@@ -172,19 +151,15 @@ class Discontinuity(Estimand):
         yield replace(sections[0], facts=self._facts(designs, sections))
         yield from sections[1:]
 
-    def section(self, pool: Pool, design: Design) -> Section:
-        score, label = self.score(pool.members[0]), pool.label(design.group)._replace(local=True)
+    def section(self, pool: Pool, design: LocalDesign) -> Section:
+        score, label = pool.members[0].score(), pool.label(design.group)._replace(local=True)
         jump = design.cut.jump(score, design.widths)
-        estimates = jump.estimates(label.text, score.outcome, pool.sampling, design.smoothness)
+        estimates = jump.estimates(label.text, score.outcome, pool.variance, design.smoothness)
         return Section([label], estimates)
 
     # The summary
 
-    @property
-    def intervals(self) -> str:
-        return "bias-corrected" if self.corrects else "bias-aware"
-
-    def _facts(self, designs: Sequence[Design], sections: Sequence[Section]) -> dict[str, str]:
+    def _facts(self, designs: Sequence[LocalDesign], sections: Sequence[Section]) -> dict[str, str]:
         """Each fact lists the groups in the order of their rows."""
         below, above = zip(*(each.cut.within(each.widths.line) for each in designs), strict=True)
         unit = " days" if self.cut.axis.dated else ""
@@ -201,10 +176,10 @@ class Discontinuity(Estimand):
         return {name: "; ".join(values) for name, values in facts.items()}
 
     def cautions(self, labels: list[Label], inference: Inference, alpha: float) -> Iterator[str]:
-        opening = "rd fits a line on each side, with a triangular kernel."
+        method = "rd fits a line on each side, with a triangular kernel."
         if self.corrects:
             yield (
-                f"{opening} Estimates, standard errors, tests and intervals are all corrected for "
+                f"{method} Estimates, standard errors, tests and intervals are all corrected for "
                 "smoothing bias, as in Calonico, Cattaneo and Titiunik."
             )
         else:
@@ -214,20 +189,19 @@ class Discontinuity(Estimand):
                 else f"a second derivative of {self.smoothness:g}"
             )
             yield (
-                f"{opening} Tests and intervals allow for the largest bias that {bound} can "
+                f"{method} Tests and intervals allow for the largest bias that {bound} can "
                 "bring, as in Armstrong and Kolesár."
             )
-        yield from super().cautions(labels, inference, alpha)
 
     def figure(self, pool: Pool) -> Binned:
         return self._net_figure(pool, "regression", self.designs(pool), "")
 
-    def _net_figure(self, pool: Pool, fit: str, designs: list[Design], ylabel: str) -> Binned:
+    def _net_figure(self, pool: Pool, fit: str, designs: list[LocalDesign], ylabel: str) -> Binned:
         score = self.adjusted(pool.members[0], fit)
         figure = self._binned([(design, score) for design in designs], ylabel)
         return figure._replace(detail=", net of the controls" * (self.at_cutoff is not None))
 
-    def _binned(self, drawn: Sequence[tuple[Design, Score]], ylabel: str) -> Binned:
+    def _binned(self, drawn: Sequence[tuple[LocalDesign, Score]], ylabel: str) -> Binned:
         means, lines = (
             pd.concat([f(d.cut, score, d.widths.line).assign(group=d.group) for d, score in drawn])
             for f in (binned_means, fitted_lines)
@@ -235,42 +209,28 @@ class Discontinuity(Estimand):
         axis = self.cut.axis
         return Binned(means, lines, self.cut.cutoff, axis.name, ylabel, dated=axis.dated)
 
-    # Sensitivity and diagnostics
-
-    def why_unbounded(self) -> str:
-        return (
-            f"{self.call} is identified by continuity at the cut-off, and not by its controls. "
-            "Use diagnostics() to test that, and smoothness= to bound its bias."
-        )
-
-    def representer(self, pool: Pool, member: Fitted) -> np.ndarray:
-        """Give the local representer: the weight of each row in its group's jump."""
-        weights, score = np.zeros(pool.sampling.n), self.score(member)
-        for _, cut, widths, _ in self.designs(pool):
-            lines = cut.jump(score, widths)
-            weights[lines.rows] = lines.weights * member.study.weights[cut.axis.rows].sum()
-        return weights / member.study.weights
+    # Diagnostics
 
     def diagnoses(self, pool: Pool, tabulate: Tabulate) -> list[Diagnosis]:
         designs = self.designs(pool)
         found = [*self._density(designs), *self._balance(pool, designs, tabulate)]
         return [*found, self._bandwidths(pool, designs, tabulate)]
 
-    def _density(self, designs: list[Design]) -> Iterator[Diagnosis]:
+    def _density(self, designs: list[LocalDesign]) -> Iterator[Diagnosis]:
         tests, drawn = {}, []
         for group, cut, *_ in designs:
             histogram = Histogram.of(cut)
             if histogram.cut.highest_degree >= 2:
                 widths = histogram.cut.robust_widths(histogram.heights)
                 tests[cut.axis.name] = histogram.test(widths)
-                drawn.append((Design(group, histogram.cut, widths), histogram.heights))
+                drawn.append((LocalDesign(group, histogram.cut, widths), histogram.heights))
         if tests:
             note = "A jump in the density suggests that units chose their side of the cut-off."
             table, figure = pd.DataFrame(tests).T, self._binned(drawn, "Density")
             yield Diagnosis("density", "Density at the cut-off", table, figure, note)
 
     def _balance(
-        self, pool: Pool, designs: list[Design], tabulate: Tabulate
+        self, pool: Pool, designs: list[LocalDesign], tabulate: Tabulate
     ) -> Iterator[Diagnosis]:
         tables, spreads = [], []
         for group, cut, widths, _ in designs:
@@ -281,7 +241,7 @@ class Discontinuity(Estimand):
             for _, name, values in _as_numbers(pool.sample, self.controls, rows):
                 label = Label(", ".join(filter(None, [name, group])), local=True)
                 jump = replace(cut, effects=()).jump(Score(values[None], None), widths)
-                estimates = jump.estimates(label.text, values, pool.sampling)
+                estimates = jump.estimates(label.text, values, pool.variance)
                 tables.append(tabulate(Section([label], estimates)))
                 spreads.append(values[rows].std())
         if tables:
@@ -294,17 +254,28 @@ class Discontinuity(Estimand):
             )
             yield Diagnosis("balance", "Jumps in the controls", table.iloc[order], figure, note)
 
-    def _bandwidths(self, pool: Pool, designs: list[Design], tabulate: Tabulate) -> Diagnosis:
+    def _bandwidths(self, pool: Pool, designs: list[LocalDesign], tabulate: Tabulate) -> Diagnosis:
         tables = {}
         for group, cut, widths, bound in designs:
             for tried in (widths.times(multiple) for multiple in _MULTIPLES):
                 if tried == widths or tried.line >= min(widths.line, cut.bounded(0.0, 2)):
-                    design = self._bounding_the_effect(pool, Design(group, cut, tried, bound))
+                    design = self._bounding_the_effect(pool, LocalDesign(group, cut, tried, bound))
                     table = tabulate(self.section(pool, design))
                     tables[", ".join(filter(None, [group, f"{tried.line:.4g}"]))] = table.iloc[0]
         table = pd.DataFrame(tables).T
         figure = Forest(table, "Estimate at each bandwidth")
         return Diagnosis("bandwidths", "Estimates by bandwidth", table, figure)
+
+
+class CutPool(Pool):
+    def representer(self, member: Fitted) -> np.ndarray:
+        """Give the local representer: the weight of each row in its group's jump."""
+        assert isinstance(member.estimand, Discontinuity)
+        weights, score = np.zeros(self.variance.n), member.score()
+        for _, cut, widths, _ in member.estimand.designs(self):
+            lines = cut.jump(score, widths)
+            weights[lines.rows] = lines.weights * member.study.weights[cut.axis.rows].sum()
+        return weights / member.study.weights
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -314,9 +285,13 @@ class FuzzyDiscontinuity(Discontinuity, Ratio):
 
     weak = "first stage"
 
+    def cautions(self, labels: list[Label], inference: Inference, alpha: float) -> Iterator[str]:
+        yield from super().cautions(labels, inference, alpha)
+        yield from Ratio.cautions(self, labels, inference, alpha)
+
     def check(self, study: Study) -> None:
-        taken = self.columns[TREATMENT]
-        if study.effects and study.effects.within(taken).var() < 1e-10 * taken.var():
+        taken = self.design.columns[TREATMENT]
+        if study.effects and study.effects.within(taken).var() < ROUNDING * taken.var():
             raise self._no_first_stage(self.call)
 
     def _no_first_stage(self, label: str) -> DataError:
@@ -328,7 +303,7 @@ class FuzzyDiscontinuity(Discontinuity, Ratio):
     def _scores(self, pool: Pool) -> Iterator[Score]:
         return (self.adjusted(pool.members[0], fit) for fit in ("regression", "treatment"))
 
-    def _bounding_the_effect(self, pool: Pool, design: Design) -> Design:
+    def _bounding_the_effect(self, pool: Pool, design: LocalDesign) -> LocalDesign:
         """The ratio's bias comes from the bend of the outcome net of the effect."""
         if self.corrects or self.smoothness is not None:
             return design
@@ -337,16 +312,16 @@ class FuzzyDiscontinuity(Discontinuity, Ratio):
         net = score.numerator - (jump / stage if stage else 0.0) * taken.numerator
         return design._replace(smoothness=design.cut.curvature(Score(net, None)))
 
-    def section(self, pool: Pool, design: Design) -> Section:
+    def section(self, pool: Pool, design: LocalDesign) -> Section:
         score, taken = self._scores(pool)
         label = pool.label(design.group)._replace(local=True)
         stage = design.cut.jump(taken, design.widths)
-        if not np.ptp(self.columns[TREATMENT][design.cut.rows_within(design.widths.line)]):
+        if not np.ptp(self.design.columns[TREATMENT][design.cut.rows_within(design.widths.line)]):
             raise self._no_first_stage(label.text)
         ratio = design.cut.jump(score, design.widths).over(stage)
-        estimates = ratio.estimates(label.text, score.outcome, pool.sampling, design.smoothness)
+        estimates = ratio.estimates(label.text, score.outcome, pool.variance, design.smoothness)
         bound = 0.0 if self.corrects else design.cut.curvature(taken)
-        below = stage.estimates(label.text, None, pool.sampling, bound)
+        below = stage.estimates(label.text, None, pool.variance, bound)
         return Section([label], estimates, Section([self._stage_label(label)], below))
 
     def diagnoses(self, pool: Pool, tabulate: Tabulate) -> list[Diagnosis]:
@@ -363,12 +338,12 @@ def _as_numbers(
 ) -> Iterator[tuple[str, str, np.ndarray]]:
     """Yield each column that varies in these rows, or a dummy for each level, with its name and
     label. Other rows hold zeros."""
-    rows, size = np.sort(rows), max(_GATHERED_CELLS // len(rows), 1)
+    rows, size = np.sort(rows), max(HELD_VALUES // len(rows), 1)
     for start in range(0, len(names), size):
         for name, values in sample.subset(rows).gather(names[start : start + size]).items():
             if columns.is_labels(values):
                 counts = values.value_counts().sort_values(ascending=False, kind="stable")
-                levels = counts.index[: 1 if np.count_nonzero(counts) == 2 else _MOST_LEVELS]
+                levels = counts.index[: 1 if np.count_nonzero(counts) == 2 else FEW_VALUES]
                 lines = {f"{name}[{show(level)}]": 1.0 * (values == level) for level in levels}
             else:
                 lines = {name: columns.numbers(values)}
@@ -392,7 +367,7 @@ def _zones(cut: Cut) -> tuple[np.ndarray, np.ndarray]:
     The near zones hold about twice the rows of a usual bandwidth. Every row trains the regression,
     but the controls may act otherwise in those zones, where it is read.
     """
-    n, below = cut.sampling.n, len(cut.sides[0].rows)
+    n, below = cut.variance.n, len(cut.sides[0].rows)
     radius = np.quantile(np.abs(cut.axis.values - cut.cutoff), min(2.5 * n ** (-1 / 5), 1))
     zone, rank = np.empty(n, np.int8), np.empty(n)
     # Ties share a rank, or a control that sets the score would seem to have a slope in it.
@@ -409,16 +384,14 @@ def _zones(cut: Cut) -> tuple[np.ndarray, np.ndarray]:
     return zone, rank
 
 
-def _training_rows(zone: np.ndarray) -> np.ndarray | None:
-    """Give a sample of each zone, where the rows are many. Errors in η add noise but no bias, so
+def _training_rows(zone: np.ndarray) -> np.ndarray:
+    """Mark a sample of each zone, where the rows are many. Errors in η add noise but no bias, so
     more rows would cost time and gain next to nothing."""
-    if len(zone) <= sum(_MOST_TRAINING.values()):
-        return None
-    rng, chosen = np.random.default_rng(0), []
+    rng, chosen = np.random.default_rng(0), np.zeros(len(zone), bool)
     for code, most in _MOST_TRAINING.items():
         rows = np.flatnonzero(zone == code)
-        chosen.append(rng.choice(rows, min(most, len(rows)), replace=False))
-    return np.sort(np.concatenate(chosen))
+        chosen[rng.choice(rows, min(most, len(rows)), replace=False)] = True
+    return chosen
 
 
 def _read_cutoff(cutoff: Any, score: Expression, values: Values, call: str) -> float:
@@ -453,7 +426,7 @@ def _read_score(data: Inputs, score: Any, cutoff: Any) -> tuple[np.ndarray, Cut]
     v = columns.numbers(columns.as_written(values), f"The running variable {score.label!r}")
     threshold = _read_cutoff(cutoff, score, values, data.call)
     v = np.where(np.abs(v - threshold) <= 1e-14 * abs(threshold), threshold, v)  # 0.7 + 0.1 is 0.8
-    cut = Cut.of(score.label, v, np.argsort(v), threshold, Sampling(len(v), data.weights))
+    cut = Cut.of(score.label, v, np.argsort(v), threshold, Variance(len(v), data.weights))
     cut = replace(cut, axis=replace(cut.axis, dated=values.dtype.kind == "M"))
     if not v.min() < threshold <= v.max():
         raise DataError(
@@ -478,6 +451,19 @@ def _corrects(bias: Any, smoothness: Any, call: str) -> bool:
     return bias == "correct"
 
 
+_WORDING = Wording(
+    no_curve=(
+        "{call} rests on the few rows near its cut-off, so it has no curve. Compare groups, as "
+        "with by=qcut({variable}, 3)."
+    ),
+    no_bounds=(
+        "{call} is identified by continuity at the cut-off, and not by its controls. Use "
+        "diagnostics() to test that, and smoothness= to bound its bias."
+    ),
+)
+
+
+@worded("RD", "Effect of {treatment} at {score} = {cutoff}", "Jump at {score} = {cutoff}")
 @builtin
 def rd(
     data: Inputs,
@@ -498,12 +484,13 @@ def rd(
     controls = tuple(name for name in data.controls if name not in own)
     left_out = _following_the_score(cut, data.sample, controls) if controls else []
     derived: Rows = {}
-    at_cutoff, training, note = None, None, ""
+    at_cutoff, given, note = None, Given(), ""
     if len(left_out) < len(controls) or data.absorbs:
         zone, rank = f"zone({score.label})", f"rank({score.label})"
         derived[zone], derived[rank] = _zones(cut)
         at_cutoff = Functional.of(*(Piece(0.5, {zone: side, rank: 0.0}) for side in (-1, 1)))
-        training = _training_rows(derived[zone])
+        if len(running) > sum(_MOST_TRAINING.values()):
+            derived[_TRAINING], given = _training_rows(derived[zone]), Given(rows=_TRAINING)
     if left_out:
         note = (
             f"These controls jump at the cut-off or restate {score.label}, so they are left out: "
@@ -514,22 +501,32 @@ def rd(
         "cut": cut,
         "running": running,
         "at_cutoff": at_cutoff,
-        "training": training,
         "controls": controls,
-        "smoothness": check_smoothness(smoothness),
-        "corrects": corrects,
-        "excluded": (*own, *left_out),
-        "note": note,
+        "given_smoothness": check_smoothness(smoothness),
+        "removes_bias": corrects,
+        "wording": _WORDING._replace(
+            note=note, intervals="bias-corrected" if corrects else "bias-aware"
+        ),
     }
-    nuisances = {"regression": Regression(OUTCOME)}
+    design = Design(
+        columns=derived,
+        excluded=(*own, *left_out),
+        needs_controls=False,
+        stands_alone=True,
+        absorbs_controls=False,  # among the controls, a level needs no rows on both sides
+        effects_cancel=True,  # they join the local fits
+        is_local=True,
+    )
+    regression = Regression(OUTCOME, given, at=() if at_cutoff is None else (at_cutoff,))
+    nuisances = Nuisances(regression=regression)
     if treatment is None:
         if ref is not None:
             raise FormulaError(f"In {data.call}, ref= needs a treatment=. Remove it.")
-        return [Discontinuity(nuisances=nuisances, columns=derived, **fields)]
+        return [Discontinuity(nuisances=nuisances, design=design, **fields)]
     name, amount, label = data.amount(treatment, ref, binary=False)
     estimand = FuzzyDiscontinuity(
-        nuisances=nuisances | {"treatment": Regression(TREATMENT)},
-        columns=derived | {TREATMENT: amount(data.sample.gather([name]))},
+        nuisances=nuisances | {"treatment": replace(regression, target=TREATMENT)},
+        design=replace(design, columns=derived | {TREATMENT: amount(data.sample.gather([name]))}),
         headings=(Heading(label),),
         denominator=("treatment", ""),
         stage_name=f"jump in {name}",

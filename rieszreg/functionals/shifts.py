@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +10,19 @@ import numpy as np
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
+from rieszreg.estimand.average import LinearFunctional
+from rieszreg.estimand.contract import Estimand, Fitted
+from rieszreg.estimand.design import NO_ROW_EFFECTS, Design, Wording, nuisances_of
+from rieszreg.estimand.inputs import Inputs
+from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression
-from rieszreg.functionals.definition import nuisances_of
-from rieszreg.functionals.estimand import Estimand, Fitted
-from rieszreg.functionals.inputs import Inputs
-from rieszreg.functionals.registry import builtin
 from rieszreg.inference.scores import Score
 from rieszreg.learners.nuisances import Functional, Piece
 
 
+@worded("", "Effect of setting {changes}")
 @builtin
 def transport(data: Inputs, /, **changes: Any) -> list[Estimand]:
     """The effect of changing each row is E[γ(changed row) − γ(row)]."""
@@ -36,37 +40,33 @@ def transport(data: Inputs, /, **changes: Any) -> list[Estimand]:
         return [Piece(1.0, named | moved), Piece(-1.0, {})]
 
     reads = tuple(name for expression in expressions.values() for name in expression.variables)
-    return [Estimand(nuisances=nuisances_of(Functional(form, tuple(named), reads)))]
+    return [LinearFunctional(nuisances=nuisances_of(Functional(form, tuple(named), reads)))]
 
 
-class DistributionShift(Estimand):
-    """The mean of γ over other samples of the controls, whose noise adds to that of the data."""
-
-    has_row_effects = False
-    without_fixed_effects = (
+_SHIFT = Wording(
+    without_fixed_effects=(
         "it compares the level of the outcome in other samples, whose rows have no fixed effects "
         "of their own. List the factor among the controls, in C()."
-    )
+    ),
+    no_curve=(
+        "along= has no meaning for {call}, whose samples hold different values of {variable}. "
+        "Compare them within groups, with by=."
+    ),
+    no_row_effects=NO_ROW_EFFECTS,
+)
 
-    def accept(self, given: dict[str, Expression]) -> dict[str, Expression]:
-        if "along" in given:
-            raise FormulaError(
-                f"along= has no meaning for {self.call}, whose samples hold different values of "
-                f"{given['along'].label}. Compare them within groups, with by=."
-            )
-        return given
 
-    def changes(self, variable: Expression) -> bool:
-        return True
+class DistributionShift(LinearFunctional):
+    """The mean of γ over other samples of the controls, whose noise adds to that of the data."""
 
-    def score(self, fitted: Fitted) -> Score:
-        (functional,) = self.functionals
+    def moments(self, fitted: Fitted) -> Sequence[Score]:
+        (functional,) = self.nuisances.functionals
         predictions = fitted["regression"].on_other_samples(functional)
         others, outside = fitted.study.other_samples[functional], {}
         for other, predicted in zip(others, predictions, strict=True):
             values = predicted.mean(axis=(0, 1))
             outside[other.key] = other.sign * other.shares * (values - values @ other.shares)
-        return replace(super().score(fitted), outside=outside)
+        return [replace(score, outside=outside) for score in super().moments(fitted)]
 
 
 @builtin
@@ -78,4 +78,8 @@ def dist_shift(data: Inputs, to: Any, base: Any = None) -> list[Estimand]:
         )
     functional = Functional.of(Piece(-1.0, {})) if base is None else Functional.of()
     frames = ((1.0, to),) if base is None else ((1.0, to), (-1.0, base))
-    return [DistributionShift(nuisances=nuisances_of(functional), other_frames=frames)]
+    return [
+        DistributionShift(
+            nuisances=nuisances_of(functional), design=Design(other_frames=frames), wording=_SHIFT
+        )
+    ]

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr
 
-from rieszreg.inference.influence import Sampling
 from rieszreg.inference.jumps import Cut, Widths
 from rieszreg.inference.scores import Score, averaged
+from rieszreg.inference.variance import Variance
+from rieszreg.limits import DRAWN_BINS
 
-_DRAWN_BINS = 20  # on each side
 _DRAWN_WIDTHS = 3
 _HISTOGRAM_REACH = 4  # interquartile ranges
 
@@ -21,10 +21,10 @@ def binned_means(cut: Cut, score: Score, width: float) -> pd.DataFrame:
     """Give the mean `point` and the `mean` of the score in equal bins, a few bandwidths out."""
     found, outcome = [], averaged(score.numerator)
     for side in cut.within(_DRAWN_WIDTHS * width):
-        weights = cut.sampling.weighted(np.ones(cut.sampling.n))[side.rows]
+        weights = cut.variance.weighted(np.ones(cut.variance.n))[side.rows]
         bins = side.distinct.searchsorted(side.values)
-        if len(side.distinct) > 2 * _DRAWN_BINS:
-            edges = np.linspace(side.values[0], side.values[-1], _DRAWN_BINS + 1)
+        if len(side.distinct) > 2 * DRAWN_BINS:
+            edges = np.linspace(side.values[0], side.values[-1], DRAWN_BINS + 1)
             bins = edges[1:-1].searchsorted(side.values)
         lines = (1.0, side.values, outcome[side.rows])
         mass, *totals = (np.bincount(bins, weights * line) for line in lines)
@@ -54,7 +54,7 @@ class Histogram:
     @classmethod
     def of(cls, cut: Cut) -> Histogram:
         """A bin spans a whole number of the steps between values, so that rounding is no jump."""
-        axis, weights = cut.axis, cut.sampling.weighted(np.ones(cut.sampling.n))
+        axis, weights = cut.axis, cut.variance.weighted(np.ones(cut.variance.n))
         spread = np.ptp(axis.quantile(np.array([0.25, 0.75]))) or axis.values.std()
         step = np.quantile(np.diff(axis.distinct), 0.5, method="lower")
         width = step * np.ceil(spread / np.sqrt(len(axis.rows)) / step)
@@ -70,11 +70,11 @@ class Histogram:
             heights.append(np.bincount(bins, own, count)[:count])
             noise.append(np.bincount(bins, own**2, count)[:count])
         v = np.concatenate(points)
-        binned = Cut.of(axis.name, v, np.argsort(v), cut.cutoff, Sampling(len(v)))
+        binned = Cut.of(axis.name, v, np.argsort(v), cut.cutoff, Variance(len(v)))
         return cls(binned, Score(np.concatenate(heights)[None], None), np.concatenate(noise))
 
     def _excess_scatter(self, width: float) -> float:
-        """Compare the heights' scatter with that of counts. Heaps and clusters raise it.
+        """Compare the heights' scatter with that of counts. Mass points and clusters raise it.
 
         The two bins at the cut-off are left out, or bunching in them would hide itself.
         """

@@ -17,12 +17,11 @@ from scipy.optimize import minimize_scalar
 
 from rieszreg.dictionary.matrices import lengths, one_hot, pseudo_inverse
 from rieszreg.learners.folds import combine
+from rieszreg.limits import CHUNK_CELLS, ROUNDING, TINY
 from rieszreg.solvers.screening import critical_value
 
 FEW_INSTRUMENTS = 10  # up to this many are combined by least squares alone
 _LEAST_SHARE = 0.1  # of its least squares weight, that any instrument keeps
-_SPANNED = 1e-10
-_CHUNK_CELLS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Combination:
         self._units = min((len(np.unique(cluster)) for cluster in clusters), default=self._n)
         size = lengths(instruments)
         roots, vectors = np.linalg.eigh(instruments @ instruments.T / size / size[:, None])
-        roots, vectors = roots[roots > _SPANNED], vectors[:, roots > _SPANNED]
+        roots, vectors = roots[roots > ROUNDING], vectors[:, roots > ROUNDING]
         self.rank = len(roots)
         # The symmetric root keeps each uncorrelated column close to one instrument. The ridge
         # matters only where there are nearly as many instruments as rows.
@@ -84,13 +83,13 @@ class Combination:
         self._noise = max(np.vdot(part, part) for part in self._parts) / len(size)
 
     def _chunks(self) -> list[slice]:
-        step = max(_CHUNK_CELLS // len(self._columns), 256)
+        step = max(CHUNK_CELLS // len(self._columns), 256)
         return [slice(start, start + step) for start in range(0, self._n, step)]
 
     def _shrinkage(self, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Give the share of least squares that all keep, and the garrote's cut, for each column."""
         threshold = critical_value(len(moments)) ** 2 * self._noise
-        squares = np.maximum(moments * moments, 1e-300)
+        squares = np.maximum(moments * moments, TINY)
         ordinary = np.minimum(squares, threshold).sum(axis=0)
         share = 1 - (self.rank - FEW_INSTRUMENTS) * self._noise / ordinary
         return share.clip(_LEAST_SHARE, 1), threshold / np.maximum(squares, threshold)
@@ -161,7 +160,7 @@ class Combination:
         crossed, own = self._products
         sloped = self._slopes[:, None] * crossed[1:]
         pairs = self._left_out * (np.einsum("aij,bji->ab", sloped, sloped) - own)
-        size = np.sqrt(np.maximum(np.abs(pairs.diagonal()), 1e-300))
+        size = np.sqrt(np.maximum(np.abs(pairs.diagonal()), TINY))
         roots, vectors = np.linalg.eigh(pairs / size / size[:, None])
         return size[:, None] * vectors * np.sqrt(np.maximum(roots, 0))
 
@@ -176,14 +175,14 @@ class Combination:
             covariance = self._orthonormal @ (parts @ parts.T)
             noise.append(way.sign * np.vdot(covariance, self._orthonormal))
         factor = self._units / max(self._units - 1, 1) * (self._n - 1) / spare
-        return float(self._fitted @ self._fitted / max(sum(noise), *noise, 1e-300) / factor)
+        return float(self._fitted @ self._fitted / max(sum(noise), *noise, TINY) / factor)
 
     def overidentification(self) -> float:
         """Give the least Anderson–Rubin statistic over all effects, which is Hansen's J with
         continuous updating. It is NaN where the units are too few to measure its covariance."""
         if self._units < 2 * self.rank:
             return np.nan
-        size = np.maximum(lengths(self._held_out), 1e-300)
+        size = np.maximum(lengths(self._held_out), TINY)
         residuals = self._held_out / size[:, None]
         moments = self._orthonormal @ (self._columns @ residuals.T) / self._inflation
         yy, yd, dd = self._orthonormal @ self._products[0] @ self._orthonormal.T
@@ -192,9 +191,9 @@ class Combination:
         def statistic(angle: float) -> float:
             a, b = np.cos(angle), np.sin(angle)
             gap = moments @ [a, b]
-            return float(gap @ pseudo_inverse(a * a * yy + a * b * yd + b * b * dd, _SPANNED) @ gap)
+            return float(gap @ pseudo_inverse(a * a * yy + a * b * yd + b * b * dd, ROUNDING) @ gap)
 
-        spread = residuals @ residuals.T + _SPANNED * np.eye(2)
+        spread = residuals @ residuals.T + ROUNDING * np.eye(2)
         a, b = scipy.linalg.eigh(moments.T @ moments, spread)[1][:, 0]  # as LIML chooses
         start = np.arctan2(b, a)
         return float(minimize_scalar(statistic, (start, start + 0.01), tol=1e-4).fun)

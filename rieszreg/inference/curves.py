@@ -17,7 +17,8 @@ from rieszreg.inference.mixing import Mixing, hats, indicators
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.smoothing import Smoother
 from rieszreg.inference.windows import Axis
-from rieszreg.overlap.gaps import moved_outside
+from rieszreg.limits import ROUNDING
+from rieszreg.overlap.support import moved_outside
 from rieszreg.solvers.effects import FixedEffects
 
 _ROWS_BETWEEN_KNOTS = 30
@@ -35,10 +36,10 @@ class Unmoved:
     def estimates(self, smoother: Smoother) -> Estimates:
         if self.mixing is None:
             return smoother.allowing_for_bias(smoother.estimates(self.score))
-        axis, n = smoother.axis, smoother.sampling.n
-        heaped = [np.full(len(rows), value) for value, rows in axis.heaps.items()]
-        rows = np.concatenate([axis.rows, *axis.heaps.values()])
-        basis = hats(np.concatenate([axis.values, *heaped]), rows, n)
+        axis, n = smoother.axis, smoother.variance.n
+        massed = [np.full(len(rows), value) for value, rows in axis.mass_points.items()]
+        rows = np.concatenate([axis.rows, *axis.mass_points.values()])
+        basis = hats(np.concatenate([axis.values, *massed]), rows, n)
         if len(rows) < n:
             others = indicators(np.zeros(n, int) if self.groups is None else self.groups)
             others[:, rows] = 0.0
@@ -79,7 +80,7 @@ class Moved:
     def within_the_data(self, axis: Axis) -> Axis:
         v, rows = self.observed[0], axis.rows
         moves = (np.where(factor != 0, moved, v)[rows] for factor, moved, _ in self.pieces)
-        found = moved_outside(axis.values, moves, np.r_[axis.values, list(axis.heaps)])
+        found = moved_outside(axis.values, moves, np.r_[axis.values, list(axis.mass_points)])
         return replace(axis, unidentified=(*axis.unidentified, *found))
 
     def _knots(self, smoother: Smoother) -> np.ndarray:
@@ -101,19 +102,19 @@ class Moved:
     def estimates(self, smoother: Smoother) -> Estimates:
         from scipy.interpolate import BSpline
 
-        knots, sampling = self._knots(smoother), smoother.sampling
-        member = np.zeros(sampling.n)
-        heaps = smoother.axis.heaps
-        member[np.concatenate([smoother.axis.rows, *heaps.values()])] = 1.0
-        weights = sampling.weighted(member)
+        knots, variance = self._knots(smoother), smoother.variance
+        member = np.zeros(variance.n)
+        mass_points = smoother.axis.mass_points
+        member[np.concatenate([smoother.axis.rows, *mass_points.values()])] = 1.0
+        weights = variance.weighted(member)
 
         def splines(v: np.ndarray) -> Matrix:
             smooth = BSpline.design_matrix(v.clip(knots[0], knots[-1]), knots, 3).T
-            if not heaps:
+            if not mass_points:
                 return smooth
-            on_heap = v == np.array(list(heaps))[:, None]
-            off_heap = times(smooth, 1.0 - on_heap.any(axis=0))
-            return stack([off_heap, sparse.csc_array(1.0 * on_heap)])
+            on_mass_point = v == np.array(list(mass_points))[:, None]
+            off_mass_point = times(smooth, 1.0 - on_mass_point.any(axis=0))
+            return stack([off_mass_point, sparse.csc_array(1.0 * on_mass_point)])
 
         v, alpha = self.observed
         plain = splines(v)
@@ -129,7 +130,7 @@ class Moved:
         if self.effects is not None:
             observed, weights = (
                 self.effects.within(dense(observed)),
-                sampling.weighted(np.ones(len(v))),
+                variance.weighted(np.ones(len(v))),
             )
         inverse = _inverse_gram(observed, weights)
         corrections = (observed @ (self.residuals * weights).T).T @ inverse
@@ -147,7 +148,7 @@ def _inverse_gram(basis: Matrix, weights: np.ndarray) -> np.ndarray:
     spans = [slice(i, i + 16384) for i in range(0, basis.shape[1], 16384)]
     blocks = ((basis[:, span], weights[span]) for span in spans)
     gram = reduce(add, (dense(times(block, own) @ block.T) for block, own in blocks))
-    return pseudo_inverse(gram, 1e-10)
+    return pseudo_inverse(gram, ROUNDING)
 
 
 def _quadratic_forms(basis: Matrix, matrix: np.ndarray) -> np.ndarray:
@@ -175,6 +176,6 @@ Localized = Unmoved | Moved | Traced
 
 def allowing_for_rounding(differences: Inference, curve: Inference) -> Inference:
     """Where all points share their noise, it cancels in differences and leaves only rounding."""
-    rounding = 1e-5 * curve.se.max() + 1e-11 * np.abs(curve.values).max()
+    rounding = 1e-5 * curve.se.max() + ROUNDING * np.abs(curve.values).max()
     floor = rounding**2 * np.eye(len(differences.values))
     return replace(differences, covariance=differences.covariance + floor)

@@ -14,6 +14,7 @@ from scipy.special import chdtrc, fdtrc, ndtri
 from rieszreg.exceptions import RieszError, listing
 from rieszreg.inference.intervals import DRAWS, Inference, correlation_spectrum, largest_statistics
 from rieszreg.inference.restrictions import Restrictions, combines_ratios
+from rieszreg.limits import ROUNDING, TINY
 
 _SHOWN_TERMS = 4
 
@@ -48,7 +49,7 @@ def wald_test(contrasts: Inference, hypothesis: str, given: float | None = None)
     """Test that all contrasts c are zero, by c′V⁻c or by a `given` statistic with the same
     reference. Restrictions that repeat others count once."""
     size, roots, vectors = correlation_spectrum(contrasts.covariance)
-    kept = roots > 1e-10
+    kept = roots > ROUNDING
     if not kept.any():
         raise RieszError("The hypothesis restricts nothing that varies. Name at least one row.")
     rotated = (contrasts.centres / size) @ vectors[:, kept]
@@ -164,7 +165,7 @@ def delta_method(
     """Give the labels, values and Jacobian of the function at the estimates."""
     values = _evaluate(function, params, name)
     size = np.abs(params.to_numpy())
-    steps = np.maximum(1e-5 * np.where(size > 0, np.minimum(size, se), se), 1e-8 * size + 1e-300)
+    steps = np.maximum(1e-5 * np.where(size > 0, np.minimum(size, se), se), 1e-8 * size + TINY)
     slopes = [
         (_evaluate(function, params + step, name) - _evaluate(function, params - step, name))
         / (2 * step.sum())

@@ -4,67 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import groupby
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
-from rieszreg.data.columns import Values, show
 from rieszreg.dictionary.matrices import Matrix, dense, one_hot
-from rieszreg.learners.folds import combine
+from rieszreg.limits import CHUNK_CELLS, MANY_ROWS, PLENTY_OF_DF
 
-_CHUNK_CELLS = 1 << 19
 _SPARSE_COST = 1000  # of a term in a sparse product, beside one in a dense product
 _CELL_COST = 100  # of making a cell of influence dense, in the same units
 _FEW_USES = 3  # estimates of a group that an average row has influence on
-_MANY_ROWS = 50_000
-_FEW_DF = 20
-_PLENTY_OF_DF = 300
 _OUTLIER = 4.0  # in root mean squares
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How the rows were drawn. Weights have mean one."""
-
-    n: int
-    weights: np.ndarray | None = None
-    clusters: tuple[np.ndarray, ...] = ()
-    index: pd.Index | None = None  # the rows' labels
-    cluster_columns: tuple[tuple[str, Values], ...] = ()  # each one's name, and its values by row
-    plain: bool = False  # the textbook HC1 or CRV1 covariance, with no `Correction`
-    absorbed: int = 0  # the degrees of freedom that fixed effects take
-
-    def name(self, row: int, way: int | None = None) -> str:
-        """Give a row, or its cluster of the given way, as the user knows it."""
-        if way is None:
-            return f"row {row if self.index is None else self.index[[row]].tolist()[0]}"
-        name, values = self.cluster_columns[way]
-        return f"the cluster {name.strip('()')} = {show(values[row])}"
-
-    def weighted(self, values: np.ndarray) -> np.ndarray:
-        return values if self.weights is None else values * self.weights
-
-    @cached_property
-    def cluster_counts(self) -> list[int]:
-        return [int(cluster.max()) + 1 for cluster in self.clusters]
-
-    def of(self, rows: np.ndarray) -> Sampling:
-        """Keep some rows. Weights are not rescaled, nor clusters renumbered."""
-        return replace(
-            self,
-            n=len(rows),
-            weights=None if self.weights is None else self.weights[rows],
-            clusters=tuple(cluster[rows] for cluster in self.clusters),
-            index=None if self.index is None else self.index[rows],
-            cluster_columns=tuple((name, values[rows]) for name, values in self.cluster_columns),
-        )
-
-    @property
-    def df(self) -> float:
-        return min(self.cluster_counts) - 1.0 if self.clusters else np.inf
 
 
 @dataclass(frozen=True)
@@ -99,7 +50,7 @@ class Estimates:
     # Where each line of the first part begins as a run in one ordering of the rows, or else -1.
     starts: np.ndarray | None = None
     corrections: Sequence[Correction] = ()  # one for each estimate, or none
-    doubt: np.ndarray | float = 0.0  # a further variance of each estimate, which no row carries
+    extra_variance: np.ndarray | float = 0.0  # of each estimate, which no row carries
 
     @property
     def values(self) -> np.ndarray:
@@ -168,7 +119,7 @@ def influence_chunks(groups: Sequence[Estimates], n: int) -> Iterator[tuple[slic
         Estimates(g.by_repeat, [(m, p.tocsc() if sparse.issparse(p) else p) for m, p in g.parts])
         for g in _joined(groups)
     ]
-    size = max(_CHUNK_CELLS // sum(g.by_repeat.shape[1] for g in groups), 1024)
+    size = max(CHUNK_CELLS // sum(g.by_repeat.shape[1] for g in groups), 1024)
     for start in range(0, n, size):
         span = slice(start, start + size)
         yield span, np.concatenate([group.influence(span) for group in by_row])
@@ -218,7 +169,7 @@ def _effective_df(powers: np.ndarray) -> np.ndarray:
 def _moments(groups: Sequence[Estimates], added: Matrix, support: np.ndarray | None) -> Spread:
     """`support` counts the units that each estimate rests on: by default, those with influence."""
     (k, units), (curve, *others) = added.shape, groups
-    windowed = units > _MANY_ROWS and curve.is_sparse and not (others or added.nnz)
+    windowed = units > MANY_ROWS and curve.is_sparse and not (others or added.nnz)
     starts = curve.starts if windowed else None
 
     def chunks() -> Iterable[Matrix]:
@@ -232,7 +183,7 @@ def _moments(groups: Sequence[Estimates], added: Matrix, support: np.ndarray | N
             counts += (chunk != 0).sum(axis=1)
     df = _effective_df(powers)
     concentration = 2 / np.where(df > 0, df, np.inf)
-    if df.min() < _PLENTY_OF_DF:
+    if df.min() < PLENTY_OF_DF:
         # An outlier inflates the standard error along with the estimate, so it needs no heavier
         # tails as well. Capping it leaves the count of rows that the design rests on.
         ceiling = _OUTLIER**2 * powers[0] / np.maximum(counts if support is None else support, 1)
@@ -255,7 +206,8 @@ def _window_products(part: Matrix, starts: np.ndarray) -> np.ndarray:
     return covariance
 
 
-def _clustered(groups: Sequence[Estimates], cluster: np.ndarray, way: int) -> Spread:
+def by_cluster(groups: Sequence[Estimates], cluster: np.ndarray, way: int) -> Spread:
+    """Give the spread of the estimates if the clusters are independent."""
     count = int(cluster.max()) + 1
     membership, joined = one_hot(cluster, count).T, _joined(groups)
     totals: dict[int, Matrix] = {}  # many estimates may share a part
@@ -268,58 +220,8 @@ def _clustered(groups: Sequence[Estimates], cluster: np.ndarray, way: int) -> Sp
     return _moments(summed, _added_factors(corrections_of(groups), way, count), None)
 
 
-def _from_sampling(groups: Sequence[Estimates], sampling: Sampling) -> Spread:
-    if not sampling.clusters:
-        n = sampling.n
-        support = [np.full(len(g.values), n) if g.support is None else g.support for g in groups]
-        added = _added_factors(corrections_of(groups), 0, n)
-        return _moments(_joined(groups), added, np.concatenate(support))
-    ways = [_clustered(groups, cluster, way) for way, cluster in enumerate(sampling.clusters)]
-    if len(ways) == 1:
-        return ways[0]
-    both = _clustered(groups, combine(sampling.clusters, sampling.n), way=2)
-    covariance = ways[0].covariance + ways[1].covariance - both.covariance
-    size = np.sqrt(np.diag(both.covariance))
-    size = np.where(size > 0, size, 1.0)
-    roots, vectors = np.linalg.eigh(covariance / size / size[:, None])
-    if roots.min() < -1e-10:
-        # The two-way sum need not be positive. No variance is let fall below a one-way one.
-        covariance = (vectors * np.maximum(roots, 0)) @ vectors.T * size * size[:, None]
-        floor = np.maximum(np.diag(ways[0].covariance), np.diag(ways[1].covariance))
-        covariance += np.diag(np.maximum(floor - np.diag(covariance), 0))
-    df = np.minimum(ways[0].effective_df, ways[1].effective_df)
-    return Spread(covariance, df, np.maximum(ways[0].concentration, ways[1].concentration))
-
-
-def joint_spread(groups: Sequence[Estimates], sampling: Sampling) -> Spread:
-    """Give the noise of the data, of any other samples, and of the choice of split."""
-    spread = _from_sampling(groups, sampling)
-    covariance = spread.covariance * (sampling.n - 1) / max(sampling.n - 1 - sampling.absorbed, 1)
-    covariance += np.diag([c.variance for c in corrections_of(groups)])
-    covariance += np.diag(np.hstack([g.doubt * np.ones(len(g.values)) for g in groups]))
-    sizes = {key: part.shape[1] for group in groups for key, part in group.outside.items()}
-    for key, size in sizes.items():
-        parts = [g.outside.get(key, np.zeros((g.by_repeat.shape[1], size))) for g in groups]
-        influence = np.concatenate(parts)
-        covariance = covariance + influence @ influence.T * size / (size - 1)
-    by_repeat = np.hstack([group.by_repeat for group in groups])
-    deviations = by_repeat - by_repeat.mean(axis=0)
-    return replace(spread, covariance=covariance + deviations.T @ deviations / len(by_repeat))
-
-
-def reference_df(
-    groups: Sequence[Estimates], sampling: Sampling, spread: Spread, local: np.ndarray
-) -> np.ndarray:
-    """Give degrees of freedom for a t reference: the fewer of the design's and the scores' own.
-
-    `local` marks the estimates that use part of the rows.
-    """
-    corrections = corrections_of(groups)
-    design = np.array([correction.df for correction in corrections])
-    # Rare events make the scores look heavy-tailed, which pseudo-events already allow for.
-    rare = [correction.variance > 0 for correction in corrections]
-    own = np.where(rare, design, spread.effective_df)
-    own = np.where(local | (own < min(_FEW_DF, sampling.df / 3)), own, np.inf)
-    if not sampling.clusters:
-        design[design >= (_FEW_DF if sampling.weights is None else _PLENTY_OF_DF)] = np.inf
-    return np.minimum(own, design).clip(None, sampling.df)
+def by_row(groups: Sequence[Estimates], n: int) -> Spread:
+    """Give the spread of the estimates if the n rows are independent."""
+    support = [np.full(len(g.values), n) if g.support is None else g.support for g in groups]
+    added = _added_factors(corrections_of(groups), 0, n)
+    return _moments(_joined(groups), added, np.concatenate(support))

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from rieszreg.exceptions import check_alpha
+from rieszreg.limits import TINY
 
 DRAWS = 10_000
 
@@ -129,7 +130,7 @@ class Inference:
 
     def _chance_of(self, error: np.ndarray, bias: np.ndarray) -> np.ndarray:
         """Give the chance that a centre with this bias lies so far from the truth, or further."""
-        se, size = np.maximum(self._spread_at(error), 1e-200), np.abs(error)
+        se, size = np.maximum(self._spread_at(error), TINY), np.abs(error)
         return upper_tail((size - bias) / se, self.df) + upper_tail((size + bias) / se, self.df)
 
     def _bias_aware_limits(self, alpha: float, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,17 +12,17 @@ import pandas as pd
 from numpy.polynomial.polynomial import polyder, polyval
 
 from rieszreg.exceptions import DataError, OverlapError
-from rieszreg.inference.influence import Estimates, Sampling, sparse_rows
+from rieszreg.inference.influence import Estimates, sparse_rows
 from rieszreg.inference.leverage import Corrector
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.smoothing import Shape, Window, local_fit, worst_bias
+from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import Axis
 from rieszreg.learners.folds import combine, is_nested
+from rieszreg.limits import MIN_ARM, MIN_ROWS_PER_COLUMN, ROUNDING
 from rieszreg.solvers.effects import FixedEffects
 
 SIDES = ("below", "at or above")
-FEWEST_ON_A_SIDE = 5  # rows, and clusters, within a window
-_ROWS_PER_TERM = 5
 _NEIGHBOURS = 3
 _RESTATED = 0.01  # the share of a variance that is left
 _DECISIVE = 5.0  # standard errors
@@ -74,16 +74,16 @@ class Jump:
         self,
         label: str,
         outcome: np.ndarray | None,
-        sampling: Sampling,
+        variance: Variance,
         smoothness: float = 0.0,
     ) -> Estimates:
         """Report the gap, whose tests and intervals allow for a second derivative of this size."""
-        ones = np.ones(sampling.n)
-        correct = Corrector(Score(ones[None], None, {}, outcome, ones), sampling, by_row=False)
+        ones = np.ones(variance.n)
+        correct = Corrector(Score(ones[None], None, {}, outcome, ones), variance, by_row=False)
         found = correct(label, self.rows, self.weights, np.abs(self.weights))
         return Estimates(
             self.by_repeat[:, None],
-            [(None, sparse_rows([self.rows], [self.influence], sampling.n))],
+            [(None, sparse_rows([self.rows], [self.influence], variance.n))],
             support=np.array([len(self.rows)]),
             corrections=[replace(found, bias=smoothness * self.bias)],
         )
@@ -95,16 +95,16 @@ class Cut:
 
     axis: Axis
     cutoff: float
-    sampling: Sampling
+    variance: Variance
     effects: Sequence[np.ndarray] = ()  # the codes of fixed effects, which only `jump` fits
 
     @classmethod
     def of(
-        cls, name: str, v: np.ndarray, rows: np.ndarray, cutoff: float, sampling: Sampling
+        cls, name: str, v: np.ndarray, rows: np.ndarray, cutoff: float, variance: Variance
     ) -> Cut:
         """`rows` are positions in v, in the order of their values."""
         values = v[rows]
-        return cls(Axis(name, rows, values, {}, _distinct(values), []), cutoff, sampling)
+        return cls(Axis(name, rows, values, {}, _distinct(values), []), cutoff, variance)
 
     @cached_property
     def sides(self) -> list[Axis]:
@@ -118,7 +118,7 @@ class Cut:
 
     def within(self, width: float) -> list[Axis]:
         """Give the part of each side that has weight in a window."""
-        inner = width * (1 - 1e-9)
+        inner = width * (1 - ROUNDING)
         return [side.between(self.cutoff - inner, self.cutoff + inner) for side in self.sides]
 
     def rows_within(self, width: float) -> np.ndarray:
@@ -144,7 +144,7 @@ class Cut:
     def fits(self, score: Score, width: float, degree: int, term: int = 0) -> list[Window]:
         """Fit a polynomial on each side, with a triangular kernel."""
         shape = Shape(degree, taper=1, term=term)
-        return [local_fit(s, score, self.sampling, self.cutoff, width, shape) for s in self.sides]
+        return [local_fit(s, score, self.variance, self.cutoff, width, shape) for s in self.sides]
 
     def jump(self, score: Score, widths: Widths) -> Jump:
         """Estimate the limit from the right less that from the left.
@@ -158,7 +158,7 @@ class Cut:
             lines = fits = self.fits(score, widths.line, 1)
             if widths.bias is not None:
                 fits = list(map(_corrected, lines, self.fits(score, widths.bias, 2, term=2)))
-            elif not self.sampling.clusters:
+            elif not self.variance.clusters:
                 fits = list(map(_with_neighbours_residuals, lines))
             line, fit = _difference(lines), _difference(fits)
         bias = worst_bias(line.offsets, line.masses) if widths.bias is None else 0.0
@@ -183,17 +183,17 @@ class Cut:
 
         The terms are the jump, and then each power below the cut-off and above it.
         """
-        rows, sampling = self.rows_within(width), self.sampling
+        rows, variance = self.rows_within(width), self.variance
         offsets = np.concatenate([side.values for side in self.within(width)]) - self.cutoff
         unit, above = np.abs(offsets).max(), offsets >= 0
-        kernel = sampling.weighted(np.ones(sampling.n))[rows] * (1 - np.abs(offsets) / width)
+        kernel = variance.weighted(np.ones(variance.n))[rows] * (1 - np.abs(offsets) / width)
         powers = np.repeat(np.arange(degree + 1), 2)[1:, None]
         design = (offsets / unit) ** powers * np.resize([above, ~above], (len(powers), len(rows)))
         effects = FixedEffects([pd.factorize(codes[rows])[0] for codes in self.effects], kernel)
         design, outcome = effects.within(design), effects.within(score.numerator[:, rows])
         gram = (design * kernel) @ design.T
         spare = len(rows) - effects.count - len(gram)
-        if spare < FEWEST_ON_A_SIDE or np.linalg.eigvalsh(gram)[0] < 1e-10 * kernel.sum():
+        if spare < MIN_ARM or np.linalg.eigvalsh(gram)[0] < ROUNDING * kernel.sum():
             raise OverlapError(
                 f"The jump is not identified: within {width:.4g} of the cut-off, the fixed effects "
                 f"determine {self.axis.name} or its side, or leave too few rows to compare. "
@@ -206,26 +206,26 @@ class Cut:
         # which the covariance allows for. Those within a cluster take none.
         taken = np.zeros(len(rows))
         for codes in effects.codes:
-            if not any(is_nested(codes, cluster[rows]) for cluster in sampling.clusters):
+            if not any(is_nested(codes, cluster[rows]) for cluster in variance.clusters):
                 taken += kernel / np.bincount(codes, kernel)[codes]
-        residuals *= np.sqrt((1 - sampling.absorbed / sampling.n) / (1 - taken.clip(0, 0.9)))
+        residuals *= np.sqrt((1 - variance.absorbed / variance.n) / (1 - taken.clip(0, 0.9)))
         weights = (solved * kernel / unit**powers)[terms]
         return [Window(rows, offsets, w, w, outcome @ w, residuals, leverage) for w in weights]
 
     def _with_shared_leverage(self, fit: Window) -> Window:
         """Rows that share a cluster and a value of the running variable pull a fit as one row."""
         leverage = fit.leverage
-        for cluster in self.sampling.clusters:
+        for cluster in self.variance.clusters:
             cell = combine([cluster[fit.rows], pd.factorize(fit.offsets)[0]], len(fit.rows))
             leverage = np.maximum(leverage, np.bincount(cell, fit.leverage)[cell])
         return replace(fit, leverage=leverage)
 
-    def variance(self, fits: list[Window]) -> float:
+    def gap_variance(self, fits: list[Window]) -> float:
         """Give the variance of the gap between two fits. Of two ways to cluster, the worse."""
-        if not self.sampling.clusters:
+        if not self.variance.clusters:
             return sum(float(np.square(fit.influence).sum()) for fit in fits)
         gap = self._with_shared_leverage(_difference(fits))
-        totals = [np.bincount(codes[gap.rows], gap.influence) for codes in self.sampling.clusters]
+        totals = [np.bincount(codes[gap.rows], gap.influence) for codes in self.variance.clusters]
         return max(float(each @ each) for each in totals)
 
     # Bandwidths
@@ -241,13 +241,13 @@ class Cut:
         for side, step in zip(self.sides, (-1, 1), strict=True):
             values, rows = side.values[::step], side.rows[::step]
             units = [values, side.distinct[::step]]
-            units += [values[~pd.Index(c[rows]).duplicated()] for c in self.sampling.clusters]
+            units += [values[~pd.Index(c[rows]).duplicated()] for c in self.variance.clusters]
             found.append([np.abs(each[:100] - self.cutoff) for each in units])
         return found
 
     def bounded(self, width: float, degree: int) -> float:
         """Keep a width within the data, and wide enough for a polynomial of this degree."""
-        counts = [_ROWS_PER_TERM * (degree + 1), degree + 2, 2 * degree + 3, 2 * degree + 3]
+        counts = [MIN_ROWS_PER_COLUMN * (degree + 1), degree + 2, 2 * degree + 3, 2 * degree + 3]
         reaches = [
             distances[:count][-1]
             for side in self._distances
@@ -275,7 +275,7 @@ class Cut:
             half = np.ptp(side.values) / 2
             u = (side.values - side.values[0]) / half - 1
             powers = np.vander(u, min(5, len(side.distinct)), increasing=True).T
-            weights = self.sampling.weights
+            weights = self.variance.weights
             weighted = powers if weights is None else powers * weights[side.rows]
             own = outcome[side.rows]
             fit = np.linalg.lstsq(weighted @ powers.T, weighted @ (own - own[0]))[0]
@@ -322,10 +322,10 @@ class Cut:
             response = fit.masses @ _power(fit.offsets, degree + 1)
             scaled = {"weights": response * power.weights, "by_repeat": response * power.by_repeat}
             biases.append(replace(power, **scaled))
-        squared = _gap(biases) ** 2 + caution * self.variance(biases)
+        squared = _gap(biases) ** 2 + caution * self.gap_variance(biases)
         if not squared:
             return self.widest
-        ratio = (2 * term + 1) * self.variance(fits) / (2 * (degree + 1 - term) * squared)
+        ratio = (2 * term + 1) * self.gap_variance(fits) / (2 * (degree + 1 - term) * squared)
         return self.bounded(pilot * ratio ** (1 / (2 * degree + 3)), degree)
 
     def honest_width(self, score: Score, smoothness: float) -> float:
@@ -339,7 +339,7 @@ class Cut:
         pilot = self.fits(score, self.bounded(self.pilot, 1), 1)
         if _is_exact(pilot, score):
             return self.bounded(self.pilot, 1)
-        noise = self.variance(pilot) / size(pilot)
+        noise = self.gap_variance(pilot) / size(pilot)
 
         def error(log_share: float) -> float:
             lines = self.fits(score, self.widest * np.exp(log_share), 1)
@@ -357,7 +357,7 @@ class Cut:
         fits = self.fits(Score(column[None], None), width, 2)
         residuals = np.concatenate([fit.residuals for fit in fits])
         restates = residuals.var() < _RESTATED * column[self.rows_within(width)].var()
-        return bool(restates or _gap(fits) ** 2 > _DECISIVE**2 * self.variance(fits))
+        return bool(restates or _gap(fits) ** 2 > _DECISIVE**2 * self.gap_variance(fits))
 
     def check(self, width: float, rows: int, values: int, remedy: str) -> None:
         """Refuse a window with fewer rows or values than these on a side, or too few clusters."""
@@ -365,8 +365,8 @@ class Cut:
         where = f" and within {width:.4g} of it" if width < np.inf else ""
         for side, part in zip(SIDES, self.within(width), strict=True):
             counts = [("row", len(part.rows), rows), ("distinct value", len(part.distinct), values)]
-            for cluster in self.sampling.clusters:
-                counts.append(("cluster", len(pd.unique(cluster[part.rows])), FEWEST_ON_A_SIDE))
+            for cluster in self.variance.clusters:
+                counts.append(("cluster", len(pd.unique(cluster[part.rows])), MIN_ARM))
             for unit, count, needed in counts:
                 if count < needed:
                     raise DataError(
@@ -377,7 +377,9 @@ class Cut:
 
 def _is_exact(fits: list[Window], score: Score) -> bool:
     """As where a rare event never occurs nearby. No noise then calls for no narrow window."""
-    return bool(max(np.abs(fit.residuals).max() for fit in fits) <= 1e-9 * np.ptp(score.numerator))
+    return bool(
+        max(np.abs(fit.residuals).max() for fit in fits) <= ROUNDING * np.ptp(score.numerator)
+    )
 
 
 def _distinct(ordered: np.ndarray) -> np.ndarray:

@@ -10,20 +10,20 @@ import numpy as np
 from scipy.special import stdtridf, stdtrit
 
 from rieszreg.exceptions import DataError
-from rieszreg.inference.influence import Correction, Estimates, Sampling, Spread, corrections_of
+from rieszreg.inference.influence import Correction, Estimates, Spread, corrections_of
 from rieszreg.inference.notes import Advice, Note
 from rieszreg.inference.scores import Score
+from rieszreg.inference.variance import Variance
+from rieszreg.limits import DOMINANT, MOST_NOTES, ROUNDING, TINY
 
 _SLIGHT = 0.01  # where no leverage is larger, the plain covariance stands
 _ALIKE = 0.75  # and so it does where the effective units are this share of them all
-DOMINANT = 0.9
 _PLENTY_OF_EVENTS, _PLENTY_IF_ABSORBED = 50, 10
 # With fixed effects, readers expect the textbook standard error. It stands unless a unit has this
 # leverage, and so do its degrees of freedom unless fewer units than this count.
 _DOMINATING, _PLENTY_OF_UNITS = 0.25, 30
 _USUAL_SHARE = 0.2
 _PROBE = 4000  # rows
-_MOST_NOTES = 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Events:
     plenty: int  # of events in an arm, at which no adjustment is left
 
     @classmethod
-    def of(cls, outcome: np.ndarray, sampling: Sampling) -> Events | None:
+    def of(cls, outcome: np.ndarray, variance: Variance) -> Events | None:
         values, counts = np.unique(outcome[:: len(outcome) // 5000 + 1], return_counts=True)
         if counts.max() < _USUAL_SHARE * counts.sum():
             return None
@@ -48,10 +48,10 @@ class Events:
         if not len(jumps):
             return None
         rate, size, clump = happened.mean(), np.abs(jumps).mean(), 1.0
-        for cluster in () if sampling.absorbed else sampling.clusters:  # a unit's own rate cancels
+        for cluster in () if variance.absorbed else variance.clusters:  # a unit's own rate cancels
             excess = np.bincount(cluster, happened - rate)
             clump = max(clump, excess @ excess / (len(jumps) * (1 - rate)))
-        plenty = _PLENTY_IF_ABSORBED if sampling.absorbed else _PLENTY_OF_EVENTS
+        plenty = _PLENTY_IF_ABSORBED if variance.absorbed else _PLENTY_OF_EVENTS
         return cls(happened, size, jumps.mean() / size, np.ptp(jumps) == 0, clump, plenty)
 
     def pull(self, rows: np.ndarray | slice, arm: np.ndarray) -> float:
@@ -106,12 +106,12 @@ def _arms(loadings: np.ndarray) -> dict[int, np.ndarray]:
 class Corrector:
     """It finds the `Correction` of each estimate that is a weighted sum of one score."""
 
-    def __init__(self, score: Score, sampling: Sampling, by_row: bool = True) -> None:
+    def __init__(self, score: Score, variance: Variance, by_row: bool = True) -> None:
         """Without `by_row`, the influence already allows for the leverage of single rows."""
-        self._sampling, self._by_row, self._representer = sampling, by_row, score.representer
+        self._variance, self._by_row, self._representer = variance, by_row, score.representer
         self._denominator = None if score.instrumented else score.mean_denominator()
-        self._events = None if score.outcome is None else Events.of(score.outcome, sampling)
-        self._even = sampling.weights is None and not sampling.clusters and self._events is None
+        self._events = None if score.outcome is None else Events.of(score.outcome, variance)
+        self._even = variance.weights is None and not variance.clusters and self._events is None
 
     def __call__(
         self,
@@ -125,8 +125,8 @@ class Corrector:
         A row's leverage is its share of masses × denominator, and the masses are by default the
         weights. The two arms are the rows whose outcomes enter with each sign.
         """
-        sampling = self._sampling
-        if sampling.plain or (self._even and (self._denominator is None or not self._by_row)):
+        variance = self._variance
+        if variance.plain or (self._even and (self._denominator is None or not self._by_row)):
             return Correction()
         leverage = self.leverage(label, rows, weights if masses is None else masses)
         if len(weights) > 2 * _PROBE and self._is_ample(rows, weights, leverage):
@@ -135,22 +135,24 @@ class Corrector:
         if self._representer is not None and not self._even:
             arms = _arms(weights * self._representer[rows])
         factors, df = {}, np.inf
-        for way, cluster in enumerate(sampling.clusters or [None]):
+        for way, cluster in enumerate(variance.clusters or [None]):
             parts = [leverage, *arms.values()]
             if cluster is not None:
                 parts = [np.bincount(cluster[rows], part) for part in parts]
             own, *in_arms = parts
             effective = min(_degrees_of_freedom(*each) for each in ([own], in_arms or [own]))
-            count = sampling.n if cluster is None else sampling.cluster_counts[way]
+            count = variance.n if cluster is None else variance.cluster_counts[way]
             if effective >= _ALIKE * (count - 1):
                 continue
-            if sampling.absorbed:
+            if variance.absorbed:
                 alpha = 1.0 if self._representer is None else self._representer[rows]
                 shares = [np.abs(weights) * alpha**2, (weights * alpha) ** 2]
                 if cluster is not None:
                     shares = [np.bincount(cluster[rows], share) for share in shares]
                 is_plain = own.max() <= _DOMINATING
-                scale = np.sqrt(count / (count - 1)) if is_plain else 1 / np.maximum(1 - own, 1e-9)
+                scale = (
+                    np.sqrt(count / (count - 1)) if is_plain else 1 / np.maximum(1 - own, ROUNDING)
+                )
                 effective = _matching_df(shares[0], shares[1], scale)
                 if is_plain:
                     df = min(df, effective)
@@ -161,9 +163,9 @@ class Corrector:
                 own = np.maximum(own, np.minimum(sum(arm / arm.sum() for arm in in_arms), 0.5))
             if own.max() > _SLIGHT and (cluster is not None or self._by_row):
                 units = np.flatnonzero(own)
-                factor = np.sqrt(1 - 1 / max(len(units), 2)) / np.maximum(1 - own[units], 1e-9)
+                factor = np.sqrt(1 - 1 / max(len(units), 2)) / np.maximum(1 - own[units], ROUNDING)
                 if cluster is None:
-                    units = np.arange(sampling.n)[rows][units]
+                    units = np.arange(variance.n)[rows][units]
                 factors[way] = (units, factor)
         if self._events is None:
             return Correction(factors, df)
@@ -172,15 +174,15 @@ class Corrector:
 
     def leverage(self, label: str, rows: np.ndarray | slice, masses: np.ndarray) -> np.ndarray:
         """Give each row's, and refuse an estimate that a row or two, or one cluster, decide."""
-        sampling = self._sampling
+        variance = self._variance
         if self._denominator is not None:
-            if sampling.weights is not None:  # a fit on all rows hides a heavy row's denominator
+            if variance.weights is not None:  # a fit on all rows hides a heavy row's denominator
                 self._check_rows(label, rows, np.abs(masses) * (self._denominator[rows] != 0))
             masses = masses * self._denominator[rows]
         leverage = masses / masses.sum()
-        if sampling.weights is not None:
+        if variance.weights is not None:
             self._check_rows(label, rows, np.abs(leverage))
-        for way, cluster in enumerate(sampling.clusters):
+        for way, cluster in enumerate(variance.clusters):
             self._check_clusters(label, way, np.abs(np.bincount(cluster[rows], leverage)))
         return leverage
 
@@ -190,13 +192,13 @@ class Corrector:
         if self._representer is None:
             return 1.0
         sizes = np.abs(self._representer)
-        return 2 * sizes.max() / max(sizes.mean(), 1e-300)
+        return 2 * sizes.max() / max(sizes.mean(), TINY)
 
     def _is_ample(
         self, rows: np.ndarray | slice, weights: np.ndarray, leverage: np.ndarray
     ) -> bool:
         """Tell quickly whether a large sample needs no correction."""
-        by_unit = [np.bincount(cluster[rows], leverage) for cluster in self._sampling.clusters]
+        by_unit = [np.bincount(cluster[rows], leverage) for cluster in self._variance.clusters]
         if max(each.max() for each in by_unit or [leverage]) * self._peak > _SLIGHT:
             return False
         if self._events is None or self._representer is None:
@@ -212,7 +214,7 @@ class Corrector:
             return
         share = np.sort(sizes)[-2:].sum() / sizes.sum()
         if share > DOMINANT:
-            row = self._sampling.name(np.arange(self._sampling.n)[rows][sizes.argmax()])
+            row = self._variance.label(np.arange(self._variance.n)[rows][sizes.argmax()])
             raise DataError(
                 f"{label} rests on a row or two, too few to measure its noise: {row} has "
                 f"{sizes.max() / sizes.sum():.1%} of the weight. Check weights= for a code such "
@@ -222,16 +224,16 @@ class Corrector:
     def _check_clusters(self, label: str, way: int, sizes: np.ndarray) -> None:
         share = sizes.max() / sizes.sum()
         if share > DOMINANT:
-            row = (self._sampling.clusters[way] == sizes.argmax()).argmax()
+            row = (self._variance.clusters[way] == sizes.argmax()).argmax()
             raise DataError(
                 f"{label} rests on one cluster, too few to measure its noise: "
-                f"{self._sampling.name(row, way)} has {share:.1%} of the weight. Add clusters like "
-                "it, leave it out, or cluster at a finer level if its parts are independent."
+                f"{self._variance.label(row, way)} has {share:.1%} of the weight. Add clusters "
+                "like it, leave it out, or cluster at a finer level if its parts are independent."
             )
 
 
 def small_sample_notes(
-    groups: Sequence[Estimates], sampling: Sampling, spread: Spread, labels: Mapping[int, str]
+    groups: Sequence[Estimates], variance: Variance, spread: Spread, labels: Mapping[int, str]
 ) -> list[str]:
     """Name each row or cluster that holds most of the variance of some estimate.
 
@@ -244,7 +246,7 @@ def small_sample_notes(
     for k in [k for k in labels if spread.concentration[k] > 0.25]:
         group, j = lines[k]
         influence = group.line(j)
-        for way, cluster in enumerate(sampling.clusters or [np.arange(sampling.n)]):
+        for way, cluster in enumerate(variance.clusters or [np.arange(variance.n)]):
             totals = np.bincount(cluster, influence)
             corrections[k].inflate(totals, way)
             unit = np.abs(totals).argmax()
@@ -254,10 +256,10 @@ def small_sample_notes(
                 continue
             within = influence * (cluster == unit)
             row = np.abs(within).argmax()
-            name = sampling.name(row, way if sampling.clusters else None)
+            name = variance.label(row, way if variance.clusters else None)
             in_cluster = max(within.sum() ** 2, within @ within)
-            if sampling.clusters and within[row] ** 2 > 0.5 * in_cluster:
-                name = f"{sampling.name(row)}, in {name},"
+            if variance.clusters and within[row] ** 2 > 0.5 * in_cluster:
+                name = f"{variance.label(row)}, in {name},"
             notes.setdefault(
                 name,
                 Note.of(
@@ -266,7 +268,7 @@ def small_sample_notes(
                     Advice(" Check its values."),
                 ),
             )
-    found = list(notes.values())[:_MOST_NOTES]
+    found = list(notes.values())[:MOST_NOTES]
     if any(corrections[k].variance > 1e-3 * spread.covariance[k, k] for k in labels):
         found.append(
             "Events are few, so tests and intervals add up to one to each arm (Agresti–Caffo), "

@@ -13,19 +13,20 @@ import numpy as np
 
 from rieszreg.dictionary.matrices import lengths, pseudo_inverse
 from rieszreg.exceptions import SizeError
-from rieszreg.inference.influence import Estimates, Sampling
+from rieszreg.inference.influence import Estimates
 from rieszreg.inference.scores import Score, averaged
+from rieszreg.inference.variance import Variance
+from rieszreg.limits import MAX_VALUES, ROUNDING, TINY
 from rieszreg.solvers.effects import FixedEffects
 
-MAX_CELLS = 200_000_000
 _FEWEST_KNOTS, _MOST_KNOTS = 5, 20
 
 
 def _check_size(columns: int, n: int) -> None:
-    if columns * n > MAX_CELLS:
+    if columns * n > MAX_VALUES:
         raise SizeError(
             f"With fixed effects, {columns:,} groups or knots on {n:,} rows are past the limit of "
-            f"{MAX_CELLS:,} for their product. Use fewer groups, or fit each on its own rows."
+            f"{MAX_VALUES:,} for their product. Use fewer groups, or fit each on its own rows."
         )
 
 
@@ -71,7 +72,7 @@ class Mixing:
     """
 
     effects: FixedEffects
-    sampling: Sampling
+    variance: Variance
     change: np.ndarray
     response: np.ndarray
     weight: np.ndarray
@@ -93,11 +94,11 @@ class Mixing:
         if self.tilt is not None:
             basis = np.vstack([basis, basis * self.tilt])
         # The regression has taken out what depends on the basis alone.
-        trend = pseudo_inverse(basis @ basis.T, 1e-10) @ (basis @ self.change) @ basis
+        trend = pseudo_inverse(basis @ basis.T, ROUNDING) @ (basis @ self.change) @ basis
         changes = self.effects.within(basis * (self.change - trend))
-        instruments = self.sampling.weighted(self.effects.within(basis * self.weight))
-        sizes = np.outer(lengths(changes), lengths(instruments)).clip(1e-300)
-        inverse = np.linalg.pinv(instruments @ changes.T / sizes.T, 1e-10) / sizes
+        instruments = self.variance.weighted(self.effects.within(basis * self.weight))
+        sizes = np.outer(lengths(changes), lengths(instruments)).clip(TINY)
+        inverse = np.linalg.pinv(instruments @ changes.T / sizes.T, ROUNDING) / sizes
         slopes = self.residuals @ instruments.T @ inverse.T
         instruments *= averaged(self.residuals) - averaged(slopes) @ changes
         gained = (

@@ -13,11 +13,11 @@ from functools import cached_property
 import numpy as np
 
 from rieszreg.inference.intervals import Inference, critical_values, joint_tail
+from rieszreg.limits import ROUNDING
 
 _ANGLES = np.linspace(0, 2 * np.pi, 240, endpoint=False)
 _SECANTS = (1.96, 4.0)  # in standard errors; the second serves where the first sees no slope
 _LARGEST_STATISTIC = 40.0
-_ROUNDING = 1e-10
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Distribution:
 
     def position(self, chance: np.ndarray | float) -> np.ndarray:
         """Find the first value whose chance reaches this one."""
-        return np.minimum(self.chances.searchsorted(chance - _ROUNDING), len(self.values) - 1)
+        return np.minimum(self.chances.searchsorted(chance - ROUNDING), len(self.values) - 1)
 
     def nearest_step(self, level: float) -> int:
         """Find the step whose error decides this quantile. The last is one, and has no error."""

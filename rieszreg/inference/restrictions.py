@@ -9,10 +9,10 @@ from scipy.linalg import null_space
 from scipy.optimize import brentq, minimize
 
 from rieszreg.inference.intervals import Inference, critical_values, upper_tail
+from rieszreg.limits import ROUNDING
 
 _STARTS = 60
 _POLISHED = 3
-_RIDGE = 1e-10  # beside a unit diagonal, for rows that repeat others
 _FAR = 1e6  # standard errors
 
 
@@ -40,7 +40,7 @@ class Restrictions:
         size = np.where(rows.se > 0, rows.se, 1.0)
         self._centres, self._df = matrix[:, named] @ rows.centres, rows.df.min()
         self._matrix = matrix[:, named] * size  # δ is in standard errors from here on
-        self._above = rows.covariance / size / size[:, None] + _RIDGE * np.eye(len(size))
+        self._above = rows.covariance / size / size[:, None] + ROUNDING * np.eye(len(size))
         self._below, self._between = rows.denominators[0], rows.denominators[1] / size[:, None]
         self._lengths = np.linalg.norm(self._matrix, axis=1)
         self._matrix /= self._lengths[:, None]
@@ -51,7 +51,7 @@ class Restrictions:
         gap = origin + self._free @ steps
         mixed = self._between * gap
         variance = self._above + mixed + mixed.T + self._below * np.outer(gap, gap)
-        solved = np.linalg.solve(variance + _RIDGE * np.diag(variance.diagonal()), gap)
+        solved = np.linalg.solve(variance + ROUNDING * np.diag(variance.diagonal()), gap)
         slopes = 2 * solved * (1 - solved @ self._between - self._below @ (gap * solved))
         return float(gap @ solved), slopes @ self._free
 

@@ -16,9 +16,10 @@ from scipy import sparse
 from scipy.special import ndtri, stdtr
 
 from rieszreg.dictionary.matrices import dense
-from rieszreg.inference.influence import Sampling
 from rieszreg.inference.scores import Score, averaged
+from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import Axis, Bandwidths
+from rieszreg.limits import ROUNDING, TINY
 
 _BINS = 512
 _FEWEST_BINS = 5  # in a window that can tell a step from a quadratic
@@ -32,7 +33,6 @@ _PLAIN = 4.2  # a |t| that about one flat curve in fifty passes
 _WORSE_FIT = 10.6  # the 99% point of the likelihood ratio for a threshold (Hansen, 2000)
 _SHORTFALL = 0.5  # standard errors, added to a step, which looks smaller beside another
 _BAND = 3.0  # standard errors, about, in a simultaneous band
-_ROUNDING = 1e-9
 
 
 class _Steps(NamedTuple):
@@ -62,25 +62,25 @@ class _Bins:
     clustered: bool
 
     @classmethod
-    def of(cls, axis: Axis, score: Score, sampling: Sampling) -> _Bins:
+    def of(cls, axis: Axis, score: Score, variance: Variance) -> _Bins:
         n, edges = len(axis.rows), axis.distinct
         merged = len(edges) > _BINS
         if merged:
             edges = edges[edges.searchsorted(axis.values[:: n // _BINS + 1], "right") - 1]
         starts = np.unique(axis.values.searchsorted(edges))
         count = len(starts)
-        top = sampling.weighted(averaged(score.numerator))[axis.rows]
-        below = sampling.weighted(score.masses)[axis.rows]
+        top = variance.weighted(averaged(score.numerator))[axis.rows]
+        below = variance.weighted(score.masses)[axis.rows]
         if below.sum() < 0:  # as for an instrument that lowers the treatment
             top, below = -top, -below
-        rounding = n * (_ROUNDING * np.abs(top).mean()) ** 2
+        rounding = n * (ROUNDING * np.abs(top).mean()) ** 2
         top = top - below * (top @ below) / (below @ below or 1.0)  # a high level costs digits
 
         def summed(values: np.ndarray) -> np.ndarray:
             return np.add.reduceat(values, starts)
 
         lines, products = (top, below), []
-        for cluster in sampling.clusters:
+        for cluster in variance.clusters:
             place = cluster[axis.rows], np.repeat(np.arange(count), np.diff(starts, append=n))
             totals = sparse.hstack([sparse.csr_array((line, place)) for line in lines], "csr")
             if 10 * totals.nnz > np.prod(totals.shape):
@@ -90,9 +90,9 @@ class _Bins:
             products = [np.array([[np.diag(summed(a * b)) for b in lines] for a in lines])]
         for each in products:
             each[0, 0] += rounding * np.eye(count)
-        mass = np.abs(below) + (_ROUNDING * np.abs(below).max() or 1.0)
+        mass = np.abs(below) + (ROUNDING * np.abs(below).max() or 1.0)
         values = summed(mass * axis.values) / summed(mass)
-        return cls(values, summed(top), summed(below), products, merged, bool(sampling.clusters))
+        return cls(values, summed(top), summed(below), products, merged, bool(variance.clusters))
 
     def around(self, places: np.ndarray, reach: np.ndarray) -> np.ndarray:
         """Mark the bins that have one of these within their reach."""
@@ -122,12 +122,12 @@ class _Bins:
         rises, spreads, fit = lines @ top, lines**2 @ below, solved @ top @ powers
         # Residuals from the fit without a step keep one wild row or cluster from making one.
         variances = self._variances(span, lines, fit)
-        seen = (spreads > _ROUNDING * np.abs(below).sum()) & (variances > 0)
+        seen = (spreads > ROUNDING * np.abs(below).sum()) & (variances > 0)
         spreads, variances = np.where(seen, [spreads, variances], np.inf)
         sizes, statistics = rises / spreads, np.abs(rises) / np.sqrt(variances)
         best = np.argmax(rises * sizes)
         noise = self._variances(span, lines[best], fit + sizes[best] * lines[best]) / spreads[best]
-        gains = rises * sizes / max(noise, 1e-200)
+        gains = rises * sizes / max(noise, TINY)
         statistics = np.maximum(statistics, self._between_clusters(span, gains))
         sizes += np.sign(sizes) * _SHORTFALL * np.sqrt(noise / spreads)
         kept = np.flatnonzero(seen & (np.abs(values[:-1] + values[1:] - 2 * centre) <= width))
@@ -146,7 +146,7 @@ class _Bins:
         )
         if not max(overall / 2, 2) < inside < _FEW_CLUSTERS:
             return 0.0
-        return -ndtri(stdtr(inside - 1, -np.sqrt(gains * (1 - 1 / inside))).clip(1e-300))
+        return -ndtri(stdtr(inside - 1, -np.sqrt(gains * (1 - 1 / inside))).clip(TINY))
 
     def scan(self, rule: Bandwidths, share: float = 1.0) -> _Steps:
         """Give the steps in windows of this share of the rule's, a quarter of a width apart."""
@@ -183,8 +183,8 @@ class _Bins:
         before = (solved[0] * below).cumsum()[:-1]
         # A step biases the estimate by the weight on its far side, which is either if the point
         # lies between the two bins.
-        left = -before * (offsets[:-1] < -_ROUNDING * width)
-        right = (1 - before) * (offsets[1:] > _ROUNDING * width)
+        left = -before * (offsets[:-1] < -ROUNDING * width)
+        right = (1 - before) * (offsets[1:] > ROUNDING * width)
         rises, falls = sizes[:, span][:, :-1]
         moves = np.array([rises, -falls])[:, None] * [left, right]
         # Both count at a spike. Each is the worst of its kind, so they add as errors do.
@@ -202,9 +202,9 @@ class Roughness:
     plain: np.ndarray  # the values of v at which the rule's own windows plainly step
 
     @classmethod
-    def of(cls, rule: Bandwidths, score: Score, sampling: Sampling) -> Roughness:
+    def of(cls, rule: Bandwidths, score: Score, variance: Variance) -> Roughness:
         """Look in the rule's windows, and then in narrower ones around any steps that show."""
-        bins = _Bins.of(rule.axis, score, sampling)
+        bins = _Bins.of(rule.axis, score, variance)
         values = bins.values
         sizes, near = np.zeros((2, len(values))), np.ones(len(values), bool)
         if len(values) < _FEWEST_BINS:

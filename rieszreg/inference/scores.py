@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +21,8 @@ class Score:
     outcome: np.ndarray | None = None
     representer: np.ndarray | None = None
     instrumented: bool = False  # the denominator is a noisy first stage, and no row's weight
+    # In a system, the row of A in ψ = b − A·θ: what multiplies each other θ, under its position.
+    coupling: Mapping[int, np.ndarray] = field(default_factory=dict)
 
     def mean_denominator(self) -> np.ndarray | None:
         return None if self.denominator is None else averaged(self.denominator)
@@ -54,3 +56,22 @@ def added_up(scores: Sequence[Score], positions: Sequence[Any], n: int) -> Score
     if len(scores) == 1 and scores[0].outcome is not None:
         outcome = np.bincount(positions[0], scores[0].outcome, n)
     return Score(numerator, denominator, {}, outcome, representer, scores[0].instrumented)
+
+
+def decoupled(scores: Sequence[Score], weights: np.ndarray, group: np.ndarray) -> list[Score]:
+    """Solve a system within each group, and give each θ as a plain mean with the same influence."""
+    b = np.array([score.numerator for score in scores])
+    a = np.zeros((len(scores), *b.shape))
+    for j, score in enumerate(scores):
+        a[j, j] = 1.0 if score.denominator is None else score.denominator
+        for k, values in score.coupling.items():
+            a[j, k] = values
+    solved = np.zeros(b.shape)
+    for code in np.unique(group[weights > 0]):
+        rows = group == code
+        shares = weights[rows] / weights[rows].sum()
+        inverse = np.linalg.pinv((a[..., rows] @ shares).mean(axis=2))
+        theta = inverse @ (b[..., rows] @ shares).mean(axis=1)
+        centred = b[..., rows] - np.tensordot(theta, a[..., rows], (0, 1))
+        solved[..., rows] = theta[:, None, None] + np.tensordot(inverse, centred, 1)
+    return [Score(numerator, None) for numerator in solved]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rieszreg.inference.intervals import critical_values
+from rieszreg.limits import TINY
 
 _HALVINGS = 45
 
@@ -34,14 +35,14 @@ class Exposure:
 
     @property
     def nu2(self) -> np.ndarray:
-        return (self.scale * self.stage) ** 2 / np.maximum(self.sigma2, 1e-300)
+        return (self.scale * self.stage) ** 2 / np.maximum(self.sigma2, TINY)
 
     def sigma2_at(self, step: np.ndarray) -> np.ndarray:
         return np.maximum(self.sigma2 + step * (self.drift[0] + step * self.drift[1]), 0)
 
     def _reach(self, step: np.ndarray, shift: np.ndarray, alpha: float | None) -> np.ndarray:
         """Give how far from θ̂ the bias and the noise reach, if the truth is θ̂ + step."""
-        shift = shift * np.sqrt(self.sigma2_at(step) / np.maximum(self.sigma2, 1e-300))
+        shift = shift * np.sqrt(self.sigma2_at(step) / np.maximum(self.sigma2, TINY))
         if alpha is None:
             return np.abs(shift) * self.scale
         mix = np.array(np.broadcast_arrays(1.0, shift, -step))
@@ -85,8 +86,8 @@ def gains(full: Exposure, short: Exposure) -> dict[str, np.ndarray]:
     in_representer = np.maximum(full.nu2 - short.nu2, 0)
     change, reach = short.estimate - full.estimate, np.sqrt(in_outcome * in_representer)
     return {
-        "cf_y": np.minimum(in_outcome / np.maximum(full.sigma2, 1e-300), 1),
-        "cf_d": np.minimum(in_representer / np.maximum(short.nu2, 1e-300), 1),
+        "cf_y": np.minimum(in_outcome / np.maximum(full.sigma2, TINY), 1),
+        "cf_d": np.minimum(in_representer / np.maximum(short.nu2, TINY), 1),
         "rho": np.clip(change * short.stage / np.where(reach > 0, reach, np.nan), -1, 1),
         "change": change,
     }

@@ -10,10 +10,12 @@ import numpy as np
 
 from rieszreg.dictionary.matrices import Matrix
 from rieszreg.exceptions import DataError
-from rieszreg.inference.influence import Estimates, Sampling, sparse_rows
+from rieszreg.inference.influence import Estimates, sparse_rows
 from rieszreg.inference.leverage import Corrector
 from rieszreg.inference.scores import Score, averaged
+from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import Axis
+from rieszreg.limits import TINY
 
 
 class Shape(NamedTuple):
@@ -48,7 +50,7 @@ class Window:
 def local_fit(
     axis: Axis,
     score: Score,
-    sampling: Sampling,
+    variance: Variance,
     point: float,
     bandwidth: float,
     shape: Shape = _QUADRATIC,
@@ -57,7 +59,7 @@ def local_fit(
 
     That is the ratio E[numerator | v] / E[denominator | v], with a bias that depends on the curve
     alone. Only the rows of `axis` count, so a point at or past its end gets a one-sided window.
-    A bandwidth of zero marks a heap. Its rows, like those of a lone value, are just averaged.
+    A bandwidth of zero marks a mass point. Its rows, like a lone value's, are just averaged.
     """
     if bandwidth:
         span = slice(*axis.values.searchsorted([point - bandwidth, point + bandwidth]))
@@ -71,10 +73,10 @@ def local_fit(
             np.multiply(powers[power - 1], offsets / unit, out=powers[power])
         kernel = 1 - np.abs(offsets / bandwidth) ** shape.taper
     else:
-        rows, unit = axis.heaps[point], 1.0
+        rows, unit = axis.mass_points[point], 1.0
         offsets, powers, kernel = np.zeros(len(rows)), np.ones((1, len(rows))), np.ones(len(rows))
-    if sampling.weights is not None:
-        kernel *= sampling.weights[rows]
+    if variance.weights is not None:
+        kernel *= variance.weights[rows]
     numerator = score.numerator.take(rows, axis=1)
     denominator = None if score.denominator is None else score.denominator.take(rows, axis=1)
     mass = kernel if denominator is None else kernel * averaged(denominator)
@@ -101,7 +103,7 @@ class Smoother:
     axis: Axis
     points: np.ndarray
     bandwidths: np.ndarray
-    sampling: Sampling
+    variance: Variance
     biases: np.ndarray | None = None  # that the curve's roughness can bring at each point
 
     @property
@@ -112,16 +114,16 @@ class Smoother:
 
     def _windows(self, score: Score) -> Iterator[Window]:
         for point, bandwidth in zip(self.points, self.bandwidths, strict=True):
-            yield local_fit(self.axis, score, self.sampling, point, bandwidth)
+            yield local_fit(self.axis, score, self.variance, point, bandwidth)
 
     def estimates(self, score: Score) -> Estimates:
-        correct, found = Corrector(score, self.sampling, by_row=False), []
+        correct, found = Corrector(score, self.variance, by_row=False), []
         for point, w in zip(self.points, self._windows(score), strict=True):
             label = f"The curve at {self.axis.name} = {self.axis.show(point)}"
             found.append((w.rows, w.influence, w.by_repeat, correct(label, w.rows, w.weights)))
         rows, influence, by_repeat, corrections = zip(*found, strict=True)
-        part = sparse_rows(rows, influence, self.sampling.n)
-        position = np.empty(self.sampling.n, int)
+        part = sparse_rows(rows, influence, self.variance.n)
+        position = np.empty(self.variance.n, int)
         position[self.axis.rows] = np.arange(len(self.axis.rows))
         return Estimates(
             np.array(by_repeat).T,
@@ -141,7 +143,7 @@ class Smoother:
     def weights(self, score: Score) -> Matrix:
         """Give the matrix, over (points, rows), that takes the numerator to the estimates."""
         rows, weights = zip(*((w.rows, w.weights) for w in self._windows(score)), strict=True)
-        return sparse_rows(rows, weights, self.sampling.n)
+        return sparse_rows(rows, weights, self.variance.n)
 
     def worst_bias(self, score: Score) -> np.ndarray:
         """Give the largest bias at each point among curves with |θ″| ≤ 1."""
@@ -160,6 +162,6 @@ def worst_bias(offsets: np.ndarray, weights: np.ndarray) -> float:
         g = np.append(0.0, np.cumsum(np.cumsum(weight) * gaps))
         outer, inner = np.abs(g[:-1]), np.abs(g[1:])
         # g is linear between rows, so where it changes sign the area is two triangles.
-        crossing = 2 * outer * inner / np.maximum(outer + inner, 1e-300) * (g[:-1] * g[1:] < 0)
+        crossing = 2 * outer * inner / np.maximum(outer + inner, TINY) * (g[:-1] * g[1:] < 0)
         total += gaps @ (outer + inner - crossing) / 2
     return float(total)

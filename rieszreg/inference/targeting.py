@@ -8,11 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from rieszreg.inference.influence import Estimates, Sampling, joint_spread
+from rieszreg.inference.influence import Estimates
 from rieszreg.inference.means import overall_mean
 from rieszreg.inference.mixing import Mixing, Unmixed, hats
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.trees import reward_of
+from rieszreg.inference.variance import Variance
+from rieszreg.limits import ROUNDING
 
 STEP = 0.05
 SHARES = np.arange(1, 20) / 20
@@ -38,22 +40,22 @@ class Ranking:
 
     def in_top(self, share: float) -> np.ndarray:
         """Give each row's chance of being in the top share, if ties are broken at random."""
-        if share > 1 - 1e-9:
+        if share > 1 - ROUNDING:
             return np.ones(len(self.start))
-        return np.clip((share - self.start) / np.maximum(self.stop - self.start, 1e-12), 0, 1)
+        return np.clip((share - self.start) / np.maximum(self.stop - self.start, ROUNDING), 0, 1)
 
 
 def group_effects(
-    score: Score, sampling: Sampling, ranking: Ranking, count: int
+    score: Score, variance: Variance, ranking: Ranking, count: int
 ) -> list[Estimates]:
     """Estimate the mean effect in each of `count` equal groups, from the lowest ranked up."""
     members = (
         ranking.in_top((g + 1) / count) - ranking.in_top(g / count) for g in reversed(range(count))
     )
-    return [overall_mean(score.times(each), sampling, "A predicted group") for each in members]
+    return [overall_mean(score.times(each), variance, "A predicted group") for each in members]
 
 
-def targeting_curve(score: Score, sampling: Sampling, ranking: Ranking) -> list[Estimates]:
+def targeting_curve(score: Score, variance: Variance, ranking: Ranking) -> list[Estimates]:
     """Estimate TOC(q) = E[effect | top share q] − E[effect] at each of SHARES, and then its area.
 
     The contrast's weights sum to zero, so any constant may be taken from the effects. Taking the
@@ -64,11 +66,11 @@ def targeting_curve(score: Score, sampling: Sampling, ranking: Ranking) -> list[
     def mean(terms: np.ndarray, contrast: np.ndarray) -> Estimates:
         alpha = None if score.representer is None else score.representer * contrast
         contrasted = replace(score, numerator=terms, representer=alpha)
-        return overall_mean(contrasted, sampling, "The targeting curve")
+        return overall_mean(contrasted, variance, "The targeting curve")
 
-    points, area, area_contrast = [], np.zeros_like(score.numerator), np.zeros(sampling.n)
+    points, area, area_contrast = [], np.zeros_like(score.numerator), np.zeros(variance.n)
     for share in SHARES:
-        near = sampling.weighted(ranking.in_top(share + STEP) - ranking.in_top(share - STEP))
+        near = variance.weighted(ranking.in_top(share + STEP) - ranking.in_top(share - STEP))
         contrast = ranking.in_top(share) / share - 1
         terms = contrast * (score.numerator - masses * (near @ numerator) / (near @ masses))
         points.append(mean(terms, contrast))
@@ -79,7 +81,7 @@ def targeting_curve(score: Score, sampling: Sampling, ranking: Ranking) -> list[
 
 def ranked_effects(
     score: Score,
-    sampling: Sampling,
+    variance: Variance,
     ranking: Ranking,
     ranked: np.ndarray,
     count: int,
@@ -89,20 +91,20 @@ def ranked_effects(
 
     def estimate(each: Score) -> list[Estimates]:
         each = each.times(ranked * 1.0)
-        groups = group_effects(each, sampling, ranking, count)
-        return groups + targeting_curve(each, sampling, ranking)
+        groups = group_effects(each, variance, ranking, count)
+        return groups + targeting_curve(each, variance, ranking)
 
     if mixing is None:
         return estimate(score)
     rows = np.flatnonzero(ranked)
     places = (ranking.start + ranking.stop)[rows]
-    unmixed = mixing.unmixed(score, np.vstack([hats(places, rows, sampling.n), ~ranked]))
+    unmixed = mixing.unmixed(score, np.vstack([hats(places, rows, variance.n), ~ranked]))
     return list(map(unmixed.with_noise, estimate(unmixed.score), estimate(unmixed.missed)))
 
 
 def rule_gains(
     scores: Sequence[Score],
-    sampling: Sampling,
+    variance: Variance,
     final: np.ndarray,
     by_fold: np.ndarray,
     held_out: np.ndarray,
@@ -120,7 +122,7 @@ def rule_gains(
     scores = [unmixed[a].score if a in unmixed else score for a, score in enumerate(scores)]
     rewards = np.array([score.numerator for score in scores])
     alphas = np.array([score.representer for score in scores])
-    mean = partial(overall_mean, sampling=sampling, label="The rule's gain")
+    mean = partial(overall_mean, variance=variance, label="The rule's gain")
 
     def gain(actions: np.ndarray, others: np.ndarray) -> Estimates:
         terms = reward_of(rewards, actions) - reward_of(rewards, others)
@@ -131,6 +133,6 @@ def rule_gains(
             estimates = each.with_noise(estimates, mean(replace(each.missed, numerator=missed)))
         return estimates
 
-    doubt = np.mean([joint_spread([gain(final, each)], sampling).covariance for each in by_fold])
-    uniform = (np.full(sampling.n, action) for action in range(len(scores)))
-    return [replace(gain(held_out, others), doubt=2 * float(doubt)) for others in uniform]
+    noise = np.mean([variance.spread([gain(final, each)]).covariance for each in by_fold])
+    uniform = (np.full(variance.n, action) for action in range(len(scores)))
+    return [replace(gain(held_out, others), extra_variance=2 * float(noise)) for others in uniform]

@@ -12,7 +12,7 @@ BINS = 256  # a variable has at most this many, so that a code fits in a byte
 _COARSE_BINS = 24  # in the search over pairs of variables
 _PAIR_CELLS = 10_000_000  # rows × pairs in one search
 _FEWEST_PAIRED, _MOST_PAIRED = 8, 30
-_PRICE = 0.5  # of a leaf, in standard errors of the total reward
+_LEAF_PENALTY = 0.5  # of a leaf, in standard errors of the total reward
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,13 @@ def _best_cut(totals: np.ndarray) -> np.ndarray:
 
 
 def best_tree(codes: np.ndarray, rewards: np.ndarray, ordered: np.ndarray, depth: int) -> Tree:
-    """Maximize the total reward, less a price for each leaf, over trees of at most this depth.
+    """Maximize the total reward, less a penalty for each leaf, over trees of at most this depth.
 
     `codes` is over (variables, rows), and `rewards` over (actions, rows), with zeros for the first
     action. Where a variable is not `ordered`, its bins are labels, and are sorted by their reward.
     """
     noise = np.sqrt(rewards.shape[1] * rewards[1:].var(axis=1).mean())
-    return _Node(codes, rewards, ordered, _PRICE * noise).grow(depth)
+    return _Node(codes, rewards, ordered, _LEAF_PENALTY * noise).grow(depth)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class _Node:
     codes: np.ndarray
     rewards: np.ndarray
     ordered: np.ndarray
-    price: float
+    penalty: float
 
     def _part(self, chosen: np.ndarray) -> _Node:
         codes, rewards = (np.compress(chosen, each, axis=1) for each in (self.codes, self.rewards))
@@ -103,7 +103,7 @@ class _Node:
         return max(trees, key=self._worth)
 
     def _worth(self, tree: Tree) -> float:
-        return self._earned(tree).sum() - self.price * len(list(tree.leaves({})))
+        return self._earned(tree).sum() - self.penalty * len(list(tree.leaves({})))
 
     def _earned(self, tree: Tree) -> np.ndarray:
         return reward_of(self.rewards, tree.assign(self.codes))

@@ -1,4 +1,4 @@
-"""Where a curve is estimated, and from which rows: its grid, bandwidths and heaps."""
+"""Where a curve is estimated, and from which rows: its grid, bandwidths and mass points."""
 
 from __future__ import annotations
 
@@ -14,15 +14,14 @@ import pandas as pd
 from rieszreg.data.columns import show
 from rieszreg.exceptions import DataError, RieszError
 from rieszreg.inference.notes import Note, VariableName
-from rieszreg.overlap.gaps import Stretch, without_an_arm
+from rieszreg.limits import FEW_VALUES, ROUNDING, TINY
+from rieszreg.overlap.support import Stretch, without_an_arm
 
-FEW_VALUES = 20
 NEIGHBOURS = 21
 GRID_POINTS = (51, 201)
-_HEAP_SHARE = 0.05
-_CORNER_SHARE = 0.01  # zeros and top codes stand apart sooner than values heaped by rounding
-_HEAP_RATIO = 5
-_TIED = 1e-9  # of the range: 0.1 + 0.2 and 0.3 are one value
+_MASS_POINT_SHARE = 0.05
+_CORNER_SHARE = 0.01  # zeros and top codes stand apart sooner than round numbers do
+_MASS_POINT_RATIO = 5
 
 
 def check_bandwidth(bandwidth: Any) -> float | None:
@@ -51,12 +50,12 @@ def _within(values: np.ndarray, low: float, high: float) -> slice:
 
 @dataclass(frozen=True)
 class Axis:
-    """The rows of one curve, sorted by v. Heaped values stand apart from the smooth rest."""
+    """The rows of one curve, sorted by v. Mass points stand apart from the smooth rest."""
 
     name: str
     rows: np.ndarray  # positions of the smooth rows
     values: np.ndarray
-    heaps: dict[float, np.ndarray]  # a value, and the positions of its rows
+    mass_points: dict[float, np.ndarray]  # a value, and the positions of its rows
     distinct: np.ndarray
     by_arm: list[np.ndarray]  # the smooth values in each arm that the functional compares
     dated: bool = False  # the values are days since 1970
@@ -75,34 +74,36 @@ class Axis:
     def of(
         cls, name: str, v: np.ndarray, rows: np.ndarray, arms: list[np.ndarray], moved: bool
     ) -> Axis:
-        """A value that many rows share is a heap. So is each of a few, unless v is `moved`."""
+        """A mass point is a value that many rows share, or any of a few unless v is `moved`."""
         if not len(rows):
             raise DataError(
                 f"No rows carry weight along {name}. Drop that group, or change tilt= or by=."
             )
         rows = rows[np.argsort(v[rows])]
         values = v[rows]
-        starts = np.flatnonzero(np.append(True, np.diff(values) > _TIED * np.ptp(values)))
+        starts = np.flatnonzero(np.append(True, np.diff(values) > ROUNDING * np.ptp(values)))
         counts = np.diff(starts, append=len(values))
-        is_heap = counts >= max(_CORNER_SHARE * len(rows), NEIGHBOURS)
-        corner = np.isin(values[starts[is_heap]], (values[0], 0, values[-1]))
-        is_heap[is_heap] = corner | (counts[is_heap] >= _HEAP_SHARE * len(rows))
-        for i in np.flatnonzero(is_heap):
+        is_mass_point = counts >= max(_CORNER_SHARE * len(rows), NEIGHBOURS)
+        corner = np.isin(values[starts[is_mass_point]], (values[0], 0, values[-1]))
+        is_mass_point[is_mass_point] = corner | (
+            counts[is_mass_point] >= _MASS_POINT_SHARE * len(rows)
+        )
+        for i in np.flatnonzero(is_mass_point):
             around = np.r_[counts[max(i - 3, 0) : i], counts[i + 1 : i + 4]]
-            is_heap[i] = not len(around) or counts[i] >= _HEAP_RATIO * np.median(around)
-        few = (~is_heap).sum() < 5 or counts[~is_heap].sum() < 2 * NEIGHBOURS
+            is_mass_point[i] = not len(around) or counts[i] >= _MASS_POINT_RATIO * np.median(around)
+        few = (~is_mass_point).sum() < 5 or counts[~is_mass_point].sum() < 2 * NEIGHBOURS
         if not moved and len(starts) < len(rows) / 2 and (len(starts) <= FEW_VALUES or few):
-            is_heap[:] = True
-        heaps = {
+            is_mass_point[:] = True
+        mass_points = {
             float(values[start]): rows[start : start + count]
-            for start, count in zip(starts[is_heap], counts[is_heap], strict=True)
+            for start, count in zip(starts[is_mass_point], counts[is_mass_point], strict=True)
         }
-        distinct = values[starts[~is_heap]]
-        if heaps:
-            smooth = np.repeat(~is_heap, counts)
+        distinct = values[starts[~is_mass_point]]
+        if mass_points:
+            smooth = np.repeat(~is_mass_point, counts)
             rows, values = rows[smooth], values[smooth]
         by_arm = [values[arm[rows]] for arm in arms]
-        return cls(name, rows, values, heaps, distinct, by_arm)._large_enough()
+        return cls(name, rows, values, mass_points, distinct, by_arm)._large_enough()
 
     def between(self, low: float, high: float) -> Axis:
         """Give the smooth rows with low ≤ v ≤ high."""
@@ -126,7 +127,7 @@ class Axis:
         high = min((s.low for s in found if s.high == self.values[-1]), default=np.inf)
         kept = self.between(np.nextafter(low, np.inf), np.nextafter(high, -np.inf))
         if not len(kept.rows):
-            raise DataError(f"The arms never meet along {self.name}, outside its heaps. Use by=.")
+            raise DataError(f"The arms meet along {self.name} only at mass points. Use by=.")
         return replace(kept, unidentified=tuple(found))._large_enough()
 
     def show(self, point: float) -> str:
@@ -146,13 +147,16 @@ class Axis:
         return self.values[np.rint(shares * (len(self.values) - 1)).astype(int)]
 
     def checked(self, points: np.ndarray) -> np.ndarray:
-        """Give the points, with any that only rounding keeps from a heap put on it."""
-        seen, points = [*self.heaps, *self.values[:1], *self.values[-1:]], points.astype(float)
-        for heap in self.heaps:
-            stored = points.astype(np.float32).astype(float) == heap  # in single precision
-            points[stored | (np.abs(points - heap) <= _TIED * np.ptp(seen))] = heap
+        """Give the points, with any that only rounding keeps from a mass point put on it."""
+        seen, points = (
+            [*self.mass_points, *self.values[:1], *self.values[-1:]],
+            points.astype(float),
+        )
+        for mass_point in self.mass_points:
+            stored = points.astype(np.float32).astype(float) == mass_point  # in single precision
+            points[stored | (np.abs(points - mass_point) <= ROUNDING * np.ptp(seen))] = mass_point
         for point in points:
-            if point in self.heaps:
+            if point in self.mass_points:
                 continue
             stretch = self._stretch_at(point)
             if stretch:
@@ -190,20 +194,20 @@ class Axis:
         points, step = np.linspace(low, high, count, retstep=True)
         if self.dated and step > 1:
             points = points.round()
-        beside_heap = np.abs(points[:, None] - np.array(list(self.heaps))) < step / 4
-        return points[~beside_heap.any(axis=1)]
+        beside_mass_point = np.abs(points[:, None] - np.array(list(self.mass_points))) < step / 4
+        return points[~beside_mass_point.any(axis=1)]
 
     def widened(self, points: np.ndarray, bandwidths: np.ndarray) -> np.ndarray:
         """Each window holds enough clusters and rows of each arm, and the values for a quadratic.
 
-        A point beyond the smooth rows is a heap, and is measured from their end.
+        A point beyond the smooth rows is a mass point, and is measured from their end.
         """
         return np.maximum(bandwidths, self._least_width(points.clip(*self.values[[0, -1]])))
 
     def own_window(self, point: float) -> list[float]:
         """Give a width that holds only the rows at a point, if they are enough for a window."""
         width = np.sort(np.abs(self.distinct - point))[1] / 2
-        own = self.between(point - _TIED * width, point + _TIED * width)
+        own = self.between(point - ROUNDING * width, point + ROUNDING * width)
         enough = [len(own.rows) >= NEIGHBOURS, *(len(a) >= NEIGHBOURS // 2 for a in own.by_arm)]
         enough += [len(pd.unique(codes[own.rows])) >= NEIGHBOURS // 2 for codes in self.clusters]
         return [float(width)] if all(enough) and len(own.distinct) == 1 else []
@@ -220,7 +224,7 @@ class Axis:
         for values in self.by_arm:
             if not len(values):
                 raise DataError(
-                    f"One arm has no rows along {self.name}, outside its heaps. Use by=."
+                    f"One arm has no rows along {self.name}, outside its mass points. Use by=."
                 )
             least = np.maximum(least, reach(values, NEIGHBOURS // 2))
         for cluster in self.clusters:
@@ -268,10 +272,10 @@ class Bandwidths:
         inverse = np.linalg.pinv((powers * below) @ powers.T)
         quartic = inverse @ (powers @ top)
         errors = top - below * (quartic @ powers)
-        noise = np.mean(errors**2) / max(np.mean(below) ** 2, 1e-300)
+        noise = np.mean(errors**2) / max(np.mean(below) ** 2, TINY)
         bends = (powers[:3] @ powers[:3].T) * np.outer([2, 6, 12], [2, 6, 12])
         bends *= (stop - start) / len(u)
-        curvature = max(quartic[2:5] @ bends @ quartic[2:5], 1e-100 * noise, 1e-300)  # Σ θ″²
+        curvature = max(quartic[2:5] @ bends @ quartic[2:5], 1e-100 * noise, TINY)  # Σ θ″²
         # A slope's scores are so noisy that much of the fitted curvature is noise too.
         spurious = np.vdot(bends, inverse[2:5, 2:5]) * noise * np.mean(below)
         half = (high - low) / 2

@@ -16,7 +16,7 @@ from rieszreg.learners.nuisances import Nuisance
 from rieszreg.learners.selectors import Lasso, Selector
 from rieszreg.learners.training import FoldProblem, Training
 from rieszreg.learners.tuning import fit_folds
-from rieszreg.limits import MAX_DENSE_COLUMNS
+from rieszreg.limits import MAX_DENSE_COLUMNS, ROUNDING
 from rieszreg.solvers.lava import RidgeProgram
 from rieszreg.solvers.screening import critical_value
 
@@ -24,7 +24,6 @@ from rieszreg.solvers.screening import critical_value
 # a surface's is divided by about the number of its columns.
 _UNDERSMOOTHING = 300
 _ADDED_SIGNAL = 0.03  # what the regression may miss in all the added columns, over the noise
-_ROUNDING = 1e-9
 _SLACK = 0.05  # lets a cap give way where only huge weights would meet it
 
 
@@ -84,8 +83,8 @@ class Balancer:
     def fit(self, nuisance: Nuisance, by_fold: np.ndarray) -> np.ndarray:
         """Give coefficients over (1, dictionary), from each fold's sum for M."""
         training = self._training
-        (moments,) = training.averaging @ by_fold
-        if np.abs(moments).max() > _ROUNDING * np.abs(by_fold).max() / training.count[0]:
+        (moments,) = training.means(by_fold)
+        if np.abs(moments).max() > ROUNDING * np.abs(by_fold).max() / training.count[0]:
             # This raises if no weights can balance the unpenalized columns.
             FoldProblem(Lasso(), training, 0, moments).refit(training.free)
         # Even the true representer leaves imbalances of this size, by chance.
@@ -113,7 +112,7 @@ class Balancer:
         else:
             sparse = fit_folds(selector, regression, training, by_fold, lambda: self._loadings)
         (program,) = part.programs(training, sparse)
-        (moments,) = training.averaging @ by_fold
+        (moments,) = training.means(by_fold)
         return sparse if part == DensePart() else program.solve(moments)[None], program
 
     def effective(self, representer: Nuisance, regression: RidgeProgram) -> np.ndarray | None:
@@ -132,4 +131,4 @@ class Balancer:
             # Other columns cancel much of their part, and the rest is orthogonal to those.
             own = self._weak * t - self._without_weak.solve(gram.times(self._weak * t))
             return (t + (np.sqrt(2) - 1) * own + added)[None]
-        return None if added @ gaps <= _ROUNDING * t @ gram.times(t) else (t + added)[None]
+        return None if added @ gaps <= ROUNDING * t @ gram.times(t) else (t + added)[None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import cached_property
 from typing import Protocol
 
@@ -28,6 +29,12 @@ class Block:
         self._pieces: dict[Functional, list[Piece]] = {}
         self._drives: dict[Nuisance, np.ndarray] = {}
         self._moved: dict[int, tuple[Changes, np.ndarray]] = {}
+
+    def with_rows(self, rows: Rows) -> Block:
+        """Give the same rows with other derived columns, and keep the matrices that are built."""
+        block = copy(self)
+        block.rows, block._pieces, block._drives = rows, {}, {}
+        return block
 
     @cached_property
     def parts(self) -> list[Matrix]:
@@ -75,7 +82,7 @@ class Block:
         """Give the drive, on one row if all rows have the same."""
         if nuisance not in self._drives:
             if isinstance(nuisance, Regression):
-                drive = self.moving * columns.numbers(self.rows[nuisance.outcome])
+                drive = self.moving * columns.numbers(self.rows[nuisance.column])
             else:
                 drive = np.zeros((len(self.moving), 1))
                 for piece in self.pieces(nuisance.functional):

@@ -45,7 +45,7 @@ class DensePart(NamedTuple):
         """Add this part to a lasso's coefficients, over (folds, dictionary)."""
         if self == DensePart():
             return sparse
-        each = zip(self.programs(training, sparse), training.averaging @ by_fold, strict=True)
+        each = zip(self.programs(training, sparse), training.means(by_fold), strict=True)
         return np.array([program.solve(moments) for program, moments in each])
 
 

@@ -130,23 +130,29 @@ def _blaming(learner: Any, action: str) -> Iterator[None]:
 
 
 class EstimatorFunction:
-    """Each fold has a seeded clone of the estimator, fitted on its training rows."""
+    """Each fold has a seeded clone of the estimator, fitted on its training rows.
 
-    def __init__(self, learner: Any, block: Block, outcome: str, split: Split, seed: int) -> None:
+    `targets` names one column for all folds, or one for each.
+    """
+
+    def __init__(
+        self, learner: Any, block: Block, targets: Sequence[str], split: Split, seed: int
+    ) -> None:
         from sklearn.base import is_classifier
 
         self.classifies = is_classifier(learner)
-        y = columns.numbers(block.rows[outcome])
+        y = columns.numbers(block.rows[targets[0]])
         self.values = np.unique(y)
         if self.classifies and (len(self.values) != 2 or not _has_method(learner, "predict_proba")):
             raise RieszError(
                 f"{type(learner).__name__} is a classifier, which needs predict_proba and an "
                 f"outcome with two values; this one has {len(self.values):,}. Use a regressor."
             )
-        target = (y == self.values[-1]).astype(int) if self.classifies else y
         features = _features(block, {})
         self.models = []
         for k, train in enumerate(split.train[:, split.fold]):
+            y = columns.numbers(block.rows[targets[k % len(targets)]])
+            target = (y == self.values[-1]).astype(int) if self.classifies else y
             model = seeded_clone(learner, seed + k)
             weights = None if block.weights is None else block.weights[train]
             with _blaming(learner, "be fitted on"), blas_threads(allowed_threads()):

@@ -14,10 +14,9 @@ from itertools import compress
 import numpy as np
 
 from rieszreg.dictionary.matrices import in_batches
+from rieszreg.limits import CHUNK_CELLS, ROUNDING
 
 _FEW_COLUMNS = 300  # up to here, all rows at once cost less than several requests
-_BATCH_CELLS = 1 << 18
-_ROUNDING = 1e-10
 
 
 @dataclass(frozen=True)
@@ -146,7 +145,7 @@ class FoldGrams:
             return np.zeros(arms, bool)
         grid, held = self.grid(moments), self.grid(np.ones((1, len(self.pairs))))
         own = np.abs(grid[:, 1:] - low * grid[:, :1]) * held[:, 1:]  # as if they were not centred
-        return (own <= _ROUNDING * np.abs(grid).max(axis=1, keepdims=True)).all(axis=(0, 2))
+        return (own <= ROUNDING * np.abs(grid).max(axis=1, keepdims=True)).all(axis=(0, 2))
 
     def pooling(self, arms: np.ndarray) -> tuple[FoldGrams, np.ndarray]:
         """Make the marked arms one, without their dummies. Also mark the columns that remain."""
@@ -211,7 +210,7 @@ class FoldGrams:
 
     def batches(self, columns: np.ndarray) -> list[np.ndarray]:
         """Cut a request for rows into parts whose temporary arrays are small."""
-        return in_batches(columns, len(self.patterns) * self.width, _BATCH_CELLS)
+        return in_batches(columns, len(self.patterns) * self.width, CHUNK_CELLS)
 
     def in_full(self, folds: int) -> np.ndarray:
         size = len(self.pairs)
@@ -224,7 +223,8 @@ class FoldGrams:
         return float(self.losses(coefficients, moments).sum())
 
     def losses(self, coefficients: np.ndarray, moments: np.ndarray) -> np.ndarray:
-        """Give each fold's t′Gt − 2M′t, from arrays over (folds, dictionary)."""
+        """Give each fold's t′Gt − 2M′t, from sums as `Training.means` takes them."""
+        moments = moments if moments.ndim == 2 else np.einsum("kkp->kp", moments)
         squares = self.cells.squares(self.patterns.T @ self.grid(coefficients))
         return squares - 2 * np.vecdot(coefficients, moments)
 

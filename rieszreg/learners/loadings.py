@@ -12,6 +12,7 @@ from rieszreg.data.columns import numbers
 from rieszreg.dictionary.matrices import Matrix, dense, observations, one_hot, times
 from rieszreg.learners.blocks import Block
 from rieszreg.learners.nuisances import Nuisance, Regression
+from rieszreg.limits import TINY
 
 _PROBE_ROWS = 200
 _FEW_VALUES = 15
@@ -46,7 +47,7 @@ class Loadings:
         self.offsets: Callable[[Nuisance, np.ndarray], np.ndarray] | None = None
         self.count = np.maximum(training.sum(axis=1), 1)[:, None]
         weights = training * (1.0 if pilot.weights is None else pilot.weights)
-        self.weights = weights * self.count / np.maximum(weights.sum(axis=1)[:, None], 1e-300)
+        self.weights = weights * self.count / np.maximum(weights.sum(axis=1)[:, None], TINY)
         self._arms = list(_arms(pilot))
         self._patterns = self.dictionary.patterns if self._arms else None
         self.sizes = self._weighted_squares(self.weights)
@@ -80,7 +81,7 @@ class Loadings:
     def _noise(self, nuisance: Nuisance, fitted: np.ndarray) -> np.ndarray:
         """Σ (b × fitted − m(b))² with squared weights, over (folds, dictionary)."""
         if isinstance(nuisance, Regression):
-            residuals = fitted - numbers(self.pilot.rows[nuisance.outcome])
+            residuals = fitted - numbers(self.pilot.rows[nuisance.column])
             return self._weighted_squares((self.weights * residuals) ** 2)
         return self._sum_of_squares(self._errors(nuisance, fitted))
 
@@ -104,7 +105,7 @@ class Loadings:
                 shared = (self._clustered(errors, cluster) - alone) / self.coverage
                 noise = np.maximum(noise, alone + shared)
         unseen = self.sizes <= 0
-        typical = noise[:, :1] / np.maximum(self.sizes[:, :1], 1e-300)
+        typical = noise[:, :1] / np.maximum(self.sizes[:, :1], TINY)
         return np.sqrt(np.where(unseen, typical, noise / np.where(unseen, 1.0, self.sizes)))
 
     def initial(self, nuisance: Nuisance, coefficients: np.ndarray) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""The two kinds of function that are learned: a regression, and a functional's representer."""
+"""The two kinds of function that are learned: a regression, and a functional's representer.
+
+Either may depend on other fits through a `Derived` column, so nuisances form a graph.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rieszreg.data.columns import Rows
+from rieszreg.formula.expression import Expression
+from rieszreg.solvers.links import Link
 
 Changes = Mapping[str, Any]
 PerRow = Callable[[Rows], np.ndarray]
@@ -65,18 +70,71 @@ class Functional:
         return replace(self, weight=weight, reads=(*self.reads, column))
 
 
+AS_OBSERVED = Functional.of(Piece(1.0, {}))
+
+
+def partialling_out(amount: PerRow, column: str) -> Functional:
+    """Give amount × (Y − f), whose representer is minus the amount's mean at given controls."""
+    return Functional(lambda rows: [Piece(-amount(rows), {})], reads=(column,), direct=amount)
+
+
+class Given(NamedTuple):
+    """What a nuisance conditions on. Those that agree in it share a dictionary."""
+
+    terms: tuple[Expression, ...] = ()  # controls beyond the formula's
+    rows: str = ""  # a column that marks the rows to learn from, if not all
+
+
+CONTROLS = Given()
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A column computed from other fits: `function(rows, *values)`, or else their sum.
+
+    Each value is a functional of one parent. For the fit that holds a fold out, the parents are
+    those that held out the same fold.
+    """
+
+    parents: tuple[tuple[Nuisance, Functional], ...]
+    function: Callable[..., np.ndarray] | None = None
+    reads: tuple[str, ...] = ()  # the columns that the function needs
+
+    @classmethod
+    def of(cls, parent: Nuisance, functional: Functional = AS_OBSERVED) -> Derived:
+        return cls(((parent, functional),))
+
+
 @dataclass(frozen=True)
 class Regression:
-    """γ(x) = E[outcome | X = x]. Equal nuisances of one study are learned once."""
+    """γ(x) = E[target | X = x]. Equal nuisances of one study are learned once."""
 
-    outcome: str
+    target: str | Derived
+    given: Given = CONTROLS
+    link: Link | None = None  # γ is its inverse of a sum over the dictionary
+    at: tuple[Functional, ...] = ()  # to apply to it, beyond those of the representers beside it
+
+    @property
+    def derived(self) -> Derived | None:
+        return self.target if isinstance(self.target, Derived) else None
+
+    @property
+    def column(self) -> str:
+        assert isinstance(self.target, str)
+        return self.target
 
 
 @dataclass(frozen=True)
 class Representer:
-    """The α with E[m(W, f)] = E[α(X) f(X)] for every f. It serves every outcome."""
+    """The α with E[m(W, f)] = E[α(X) f(X)] for every f. It serves every outcome.
+
+    In a nested estimand, m is multiplied by `derived`, the representer of the stage before.
+    With `given.rows`, m is averaged over all rows, and α is zero outside the marked ones.
+    """
 
     functional: Functional
+    given: Given = CONTROLS
+    derived: Derived | None = None
 
 
 Nuisance = Regression | Representer

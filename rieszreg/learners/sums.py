@@ -12,9 +12,9 @@ from rieszreg.dictionary.matrices import Matrix, stack, times
 from rieszreg.learners.blocks import Block
 from rieszreg.learners.grams import FoldGrams, KeptCells, SummedCells
 from rieszreg.learners.nuisances import Nuisance
+from rieszreg.limits import ROWS_PER_COLUMN
 
 Tile = tuple[int, int, int, int]  # its fold, arm, first row and first column
-_KEPT_ROWS_PER_COLUMN = 10
 
 
 class Sums:
@@ -35,7 +35,7 @@ class Sums:
         self.patterns = patterns
         self.arms: int = 1 if patterns is None else patterns.shape[1]
         self.width = dictionary.size if patterns is None else width
-        self.keeps_rows = n < _KEPT_ROWS_PER_COLUMN * self.width and not dictionary.static.is_sparse
+        self.keeps_rows = n < ROWS_PER_COLUMN * self.width and not dictionary.static.is_sparse
         self.kept: list[tuple[int, int, np.ndarray]] = []  # a fold, an arm and some of its rows
         self.tiles: dict[Tile, Matrix] = {}
         self.moments = np.zeros((folds, nuisances, dictionary.moving.width, width))

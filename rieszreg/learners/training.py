@@ -17,9 +17,9 @@ from rieszreg.learners.grams import FoldGrams, TrainingGram, TrainingGrams
 from rieszreg.learners.selectors import Lasso, Selector
 from rieszreg.learners.sums import Sums
 from rieszreg.learners.working import WorkingLasso
+from rieszreg.limits import ROUNDING
 from rieszreg.solvers import DantzigProgram, LassoProgram, Unbounded
 
-_SPANNED = 1e-10
 _MOST_RAISED = 3  # a column that plainly matters must still be selected
 _MOST_EXCLUSIONS = 30
 _MANY_ARMS = 4
@@ -33,6 +33,12 @@ class Training:
         self.count = split.train @ sums.count
         self._set_up(dictionary, grams)
 
+    def means(self, by_fold: np.ndarray) -> np.ndarray:
+        """Give each fit's M, from sums over (folds, dictionary), or from such sums for each fit."""
+        if by_fold.ndim == 2:
+            return self.averaging @ by_fold
+        return np.einsum("kj,kjp->kp", self.averaging, by_fold)
+
     def for_arms_in(self, moments: np.ndarray) -> tuple[Training, np.ndarray | slice]:
         """Give a smaller problem for this M, and its columns' places in the dictionary.
 
@@ -42,7 +48,7 @@ class Training:
         # A dictionary as written may lack the products that let a fit vanish in those arms.
         if self.held_out.patterns.shape[1] < _MANY_ARMS or not self.dictionary.moving.tidy:
             return self, slice(None)
-        unvisited = self.held_out.unvisited(moments)
+        unvisited = self.held_out.unvisited(moments.reshape(-1, moments.shape[-1]))
         if np.count_nonzero(unvisited) < 2:
             return self, slice(None)
         grams, kept = self.held_out.pooling(unvisited)
@@ -85,14 +91,14 @@ class Training:
             self.variance[k, ~self.free] = self.diagonal[k, ~self.free] - squares
             pair = explained[:, place[twins]], explained[:, place[products]]
             covariance[k] -= np.einsum("uj,uj->j", *pair)
-        self.spanned = ~self.free & (self.variance <= _SPANNED * self.diagonal)
+        self.spanned = ~self.free & (self.variance <= ROUNDING * self.diagonal)
         self.scale = np.sqrt(np.where(self.free | self.spanned, 0.0, self.variance))
         # A column whose spread lies in a held-out row would be almost free, and explode there.
         self.floored_scale = np.clip(self.scale.mean(axis=0), self.scale, _MOST_RAISED * self.scale)
         # A product d·z is a multiple of z where, for example, a rare dummy has no treated row.
         both = self.scale[:, twins] * self.scale[:, products]
         self.one_armed = np.zeros_like(self.spanned)
-        self.one_armed[:, products] = (both > 0) & (np.abs(covariance) >= (1 - 1e-9) * both)
+        self.one_armed[:, products] = (both > 0) & (np.abs(covariance) >= (1 - ROUNDING) * both)
 
 
 def _products_and_twins(dictionary: Dictionary) -> tuple[np.ndarray, np.ndarray]:
@@ -113,7 +119,7 @@ def _on_free_columns(gram: TrainingGram, free: np.ndarray) -> np.ndarray:
     size = np.sqrt(gram.diagonal()[spanning])
     rows = gram[spanning] / size[:, None]
     # Pivoting leaves out the columns that others span, such as one dummy of a factor.
-    factor, order, rank, _ = dpstrf(rows[:, spanning] / size, tol=_SPANNED, lower=1)
+    factor, order, rank, _ = dpstrf(rows[:, spanning] / size, tol=ROUNDING, lower=1)
     return dtrtrs(factor[:rank, :rank], rows[:, ~free][order[:rank] - 1], lower=1)[0]
 
 

@@ -12,6 +12,7 @@ from rieszreg.learners.loadings import Loadings
 from rieszreg.learners.nuisances import Nuisance, Representer
 from rieszreg.learners.selectors import Selector
 from rieszreg.learners.training import FoldProblem, Training
+from rieszreg.limits import ROUNDING
 from rieszreg.solvers import TooDense
 from rieszreg.solvers.screening import critical_value
 
@@ -21,7 +22,6 @@ SMOOTH_SUPPORT = 20  # with more columns selected, no single one can make the lo
 DEAR_SUPPORT = 50  # with more, the next step may cost more than all before it
 PLUGIN_ROUNDS = 3
 PAPER_ROUNDS = 10
-_ROUNDING = 1e-9
 # A product with a treatment that is selected by chance extrapolates one arm into the other.
 _PRODUCT_PENALTY = 1.5
 
@@ -37,14 +37,14 @@ def fit_folds(
     automatic = "cv" if isinstance(nuisance, Representer) else "plugin"
     penalty = automatic if selector.penalty == "auto" else selector.penalty
     if penalty == "cv":
-        coefficients = np.zeros_like(held_out)
+        coefficients = np.zeros(held_out.shape[-2:])
         narrow, kept = training.for_arms_in(held_out)
         # With more columns than rows, a representer has no minimum at a small λ. One step can
         # lead there from a few dozen columns, and the proof of it is slow.
         rows = training.count.min()
         is_wide = isinstance(nuisance, Representer) and narrow.dictionary.size > rows
         most = max(rows / 2, DEAR_SUPPORT) if is_wide else np.inf
-        coefficients[:, kept] = _cross_validated(selector, narrow, held_out[:, kept], most)
+        coefficients[:, kept] = _cross_validated(selector, narrow, held_out[..., kept], most)
         return coefficients
     folds = _problems(selector, training, held_out)
     size = training.dictionary.size - selector.is_dense * training.dictionary.on_surface.sum()
@@ -59,7 +59,7 @@ def fit_folds(
 
 
 def _problems(selector: Selector, training: Training, held_out: np.ndarray) -> list[FoldProblem]:
-    moments = training.averaging @ held_out
+    moments = training.means(held_out)
     return [FoldProblem(selector, training, k, moment) for k, moment in enumerate(moments)]
 
 
@@ -87,7 +87,7 @@ def _cross_validated(
     folds = _problems(selector, training, held_out)
     loss = partial(training.held_out.loss, moments=held_out)
     best = np.array([fold.refit(training.free) for fold in folds])
-    if (np.abs(held_out.sum(axis=0)) <= _ROUNDING * np.abs(held_out).sum(axis=0)).all():
+    if (np.abs(held_out.sum(axis=-2)) <= ROUNDING * np.abs(held_out).sum(axis=-2)).all():
         return best  # as for a residual: what one fold shows, the others cancel
     least, rises, free = loss(best), 0, np.flatnonzero(training.free)
     slack = np.array([f.moments - t[free] @ f.gram[free] for f, t in zip(folds, best, strict=True)])

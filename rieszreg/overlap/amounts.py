@@ -17,17 +17,16 @@ from rieszreg.dictionary.matrices import (
     pseudo_inverse,
     takes_many_values,
 )
+from rieszreg.limits import HELD_VALUES, ROUNDING, ROWS_FOR_A_RULE
 from rieszreg.overlap.controls import PilotControls
 from rieszreg.overlap.propensity import MOST_COLUMNS, largest, relatedness, some_rows
 from rieszreg.solvers.screening import rough_coefficients
 
 LEAST_VARIANCE = 1e-3  # the share of the treatment's variance that the controls must leave
 _ROWS = 2_000
-_SPARE_ROWS = 20  # with fewer left over, an exact fit may be an accident
 _EXACT = 1e-4  # the share of variance that rounding may leave
 _SHORT_STEP = 0.1  # as a share of all ranks; between unrelated values a step is a third
 _PROBE_ROWS = 600
-_PROBE_CELLS = 20_000_000  # rows times pairs of columns
 _ACCIDENTS = 10  # an exact fit on this many rows may be chance
 _MOST_TRIED = 10
 
@@ -42,14 +41,14 @@ class Cause(NamedTuple):
 
 def determined_by(controls: PilotControls, amount: np.ndarray) -> Cause | None:
     """Name what fixes the treatment, if anything does, and the share of variance that it leaves."""
-    if controls.n < _SPARE_ROWS or not np.ptp(amount):
+    if controls.n < ROWS_FOR_A_RULE or not np.ptp(amount):
         return None
     return _additive(controls, amount) or _stored_product(controls, amount)
 
 
 def _variance_left(residuals: np.ndarray, fitted: int) -> float:
     spare = len(residuals) - fitted
-    return float(residuals @ residuals / spare) if spare >= _SPARE_ROWS else np.inf
+    return float(residuals @ residuals / spare) if spare >= ROWS_FOR_A_RULE else np.inf
 
 
 def _additive(controls: PilotControls, amount: np.ndarray) -> Cause | None:
@@ -72,16 +71,20 @@ def _additive(controls: PilotControls, amount: np.ndarray) -> Cause | None:
         noise = np.mean(np.abs(steps)) ** 2 * np.pi / 4  # robust to long steps in sparse tails
         # Rows of one cluster are neighbours too, so the steps that are taken must be short.
         short = np.abs(steps).sum() < _SHORT_STEP * len(rank) * np.count_nonzero(steps)
-        if short and noise < LEAST_VARIANCE * rank.var() and np.count_nonzero(rank) >= _SPARE_ROWS:
+        if (
+            short
+            and noise < LEAST_VARIANCE * rank.var()
+            and np.count_nonzero(rank) >= ROWS_FOR_A_RULE
+        ):
             return Cause(controls.describe(column), noise / rank.var())
 
     columns = largest(by_mean[0], MOST_COLUMNS)
     if not len(columns):
         return None
     values = centred(static[columns])
-    if len(columns) + _SPARE_ROWS < len(rows):
+    if len(columns) + ROWS_FOR_A_RULE < len(rows):
         # In a balanced design the moments are rounding alone, which an exact solver would refuse.
-        slopes = pseudo_inverse(values @ values.T, 1e-12) @ (values @ amount)
+        slopes = pseudo_inverse(values @ values.T, ROUNDING) @ (values @ amount)
     else:
         (slopes,) = rough_coefficients(values, amount[None])
     left = _variance_left(amount - slopes @ values, 1 + int(np.count_nonzero(slopes)))
@@ -107,7 +110,7 @@ def _stored_product(controls: PilotControls, amount: np.ndarray) -> Cause | None
     partners += [(name, 1 / x) for name, x in products.items() if x.all()]
     first_mask = len(partners)
     partners += [(name, 1.0 * (x != 0)) for name, x in products.items() if not x.all()]
-    size = np.clip(_PROBE_CELLS // (len(products) * len(partners)), 60, _PROBE_ROWS)
+    size = np.clip(HELD_VALUES // (len(products) * len(partners)), 60, _PROBE_ROWS)
     rows, names = some_rows(controls.n, size), list(products)
     c = directions(np.array([x[rows] for x in products.values()]))
     g = directions(np.array([x[rows] for _, x in partners]))
@@ -120,7 +123,7 @@ def _stored_product(controls: PilotControls, amount: np.ndarray) -> Cause | None
         both = directions(_without(main * g, g))
         main = directions(_without(_without(main, g), both))
         left = given - (main @ c.T) ** 2 - (both @ c.T) ** 2
-        close = np.argwhere((given > 1e-12) & (left < 10 * _EXACT * given))
+        close = np.argwhere((given > ROUNDING) & (left < 10 * _EXACT * given))
         for i, j in close[:_MOST_TRIED]:
             partner, values = partners[i]
             share = _share_left(products[names[j]], f, values)

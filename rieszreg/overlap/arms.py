@@ -11,10 +11,10 @@ from rieszreg.data.columns import show
 from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.matrices import dense
 from rieszreg.exceptions import listing
-from rieszreg.overlap import gaps
+from rieszreg.overlap import support
 from rieszreg.overlap.controls import PilotControls
-from rieszreg.overlap.gaps import Gap, Need
 from rieszreg.overlap.propensity import Index, relatedness
+from rieszreg.overlap.support import Gap, Need
 
 MATERIAL_SHARE = 0.15
 # Share × evidence must pass this. Under ordinary selection an arm is thin in the tails, so a
@@ -75,7 +75,7 @@ class ArmSearch:
         return dense(self._controls.static[self._columns])
 
     def _rows_per_unit(self, clusters: list[np.ndarray]) -> float:
-        return max((gaps.rows_per_cluster(c, self._arms) for c in clusters), default=1.0)
+        return max((support.rows_per_cluster(c, self._arms) for c in clusters), default=1.0)
 
     def findings(self, needs: Sequence[Need], mass: np.ndarray, least: float) -> Iterator[Gap]:
         """Yield the gaps over at least the share `least`, the plainest causes first."""
@@ -89,17 +89,17 @@ class ArmSearch:
 
         def along(index: Index) -> Gap:
             line = index(controls.static)
-            return gaps.along(line, np.sort(line), needs, mass, self._unit)
+            return support.along(line, np.sort(line), needs, mass, self._unit)
 
         controls = self._controls
         for term, codes in controls.levels():
-            gap = gaps.in_levels(codes, needs, mass, self._declared)
+            gap = support.in_levels(codes, needs, mass, self._declared)
             if counts(gap):
                 yield replace(gap, where=self._in_levels(term, gap))
         for column, line in zip(self._columns, self._values, strict=True):
             # However few the clusters, nothing compares arms whose ranges do not touch.
             apart = self._unit > 1 and _apart(line, needs)
-            gap = gaps.along(
+            gap = support.along(
                 line, self._shared.ordered(column), needs, mass, 1.0 if apart else self._unit
             )
             if counts(gap, controls.choices[column]):

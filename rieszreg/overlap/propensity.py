@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from scipy.special import expit
 
 from rieszreg.crossfit.study import Blocks, Study
 from rieszreg.dictionary.matrices import Matrix, centred, dense, observations
+from rieszreg.limits import ROUNDING, TINY
+from rieszreg.solvers.links import LOGIT
 from rieszreg.solvers.screening import rough_coefficients
 
 MOST_COLUMNS = 200
 _SELECTION_ROWS = 3_000
-_NEWTON_STEPS = 12
 _SUREST = 30.0  # log odds
 _RIDGE = 0.01  # on standardized columns: it only keeps a separated fit finite
 
@@ -28,11 +28,11 @@ def relatedness(
     """
     squares = static * static if squares is None else squares
     standard = centred(targets) / targets.shape[1]
-    standard /= np.maximum(targets.std(axis=1, keepdims=True), 1e-300)
+    standard /= np.maximum(targets.std(axis=1, keepdims=True), TINY)
     probes = np.vstack([standard, np.full(targets.shape[1], 1 / targets.shape[1])]).T
     first, second = (static @ probes).T, (squares @ probes).T
     variance = second[-1] - first[-1] ** 2
-    variance = np.where(variance > 1e-12 * second[-1], variance, np.inf)
+    variance = np.where(variance > ROUNDING * second[-1], variance, np.inf)
     spread = (second[:-1] - 2 * first[-1] * first[:-1]) / variance
     return first[:-1] ** 2 / variance, spread**2 / 2
 
@@ -76,28 +76,10 @@ class Index:
     def logistic(self, static: Matrix, arm: np.ndarray, weights: np.ndarray | None = None) -> Index:
         """Fit the log odds of the arm, on the same columns."""
         values = dense(static[self.columns])
-        centre, size = values.mean(axis=1), np.maximum(values.std(axis=1), 1e-300)
+        centre, size = values.mean(axis=1), np.maximum(values.std(axis=1), TINY)
         design = np.vstack([np.ones(len(arm)), (values - centre[:, None]) / size[:, None]])
         mass = np.ones(len(arm)) if weights is None else weights
-
-        def loss(t: np.ndarray) -> float:
-            odds = t @ design
-            return float(mass @ (np.logaddexp(0, odds) - arm * odds) + _RIDGE * t @ t / 2)
-
-        t = np.zeros(len(design))
-        reached = loss(t)
-        for _ in range(_NEWTON_STEPS):
-            chance = expit(t @ design)
-            curvature = (design * (mass * chance * (1 - chance))) @ design.T
-            gradient = design @ (mass * (arm - chance)) - _RIDGE * t
-            step = np.linalg.solve(curvature + _RIDGE * np.eye(len(t)), gradient)
-            if gradient @ step < 1e-4:
-                break
-            trial = loss(t + step)
-            while trial > reached:
-                step /= 2
-                trial = loss(t + step)
-            t, reached = t + step, trial
+        t = LOGIT.newton(design, arm, mass, _RIDGE)
         slopes = t[1:] / size
         return replace(self, slopes=slopes, intercept=float(t[0] - slopes @ centre))
 

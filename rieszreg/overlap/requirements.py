@@ -14,7 +14,7 @@ from rieszreg.learners.nuisances import Functional
 from rieszreg.overlap.amounts import Cause, determined_by
 from rieszreg.overlap.arms import ArmSearch, SharedWork
 from rieszreg.overlap.controls import PilotControls
-from rieszreg.overlap.gaps import NEARLY_ALL, Gap, Need
+from rieszreg.overlap.support import NEARLY_ALL, Gap, Need
 
 
 class Population:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from rieszreg.estimand.wording import Phrase
 from rieszreg.exceptions import RieszError
-from rieszreg.functionals.wording import Phrase
+from rieszreg.limits import MOST_NAMED
 from rieszreg.report.escape import escape_latex
 
 FIXED_EFFECTS = " fixed effects"  # it follows a factor's name among the facts
@@ -20,7 +21,6 @@ ROBUST = "robust to heteroskedasticity"
 
 _OUTCOME_PATHS = ["outcome", "model.endog_names", "model.dependent.vars", "model.dependent.cols"]
 _COLUMNS = ["estimate", "se", "pvalue", "lower", "upper"]
-_MOST_INSTRUMENTS = 5  # whose coefficients are shown
 _KINDS_OF_ERRORS = {
     "clustered": r"cluster.*|crv.*",
     "classical": r"nonrobust|unadjusted|homoskedastic|iid",
@@ -193,7 +193,7 @@ def _with_first_stage(
     return column._replace(
         facts=facts,
         instrumented=treatment,
-        first_stage=named if len(rows) <= _MOST_INSTRUMENTS else None,
+        first_stage=named if len(rows) <= MOST_NAMED else None,
     )
 
 

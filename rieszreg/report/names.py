@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rieszreg.estimand.wording import Phrase
 from rieszreg.exceptions import RieszError
-from rieszreg.functionals.wording import Phrase
 from rieszreg.report.escape import joined
 
 _OPPOSITES = {">": "≤", ">=": "<", "<": "≥", "<=": ">", "==": "≠", "!=": "="}

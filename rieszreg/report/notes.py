@@ -32,11 +32,11 @@ def legend(
         for kind, positions in kinds.items()
         if kind
     ]
-    opening, lead = "Standard errors in parentheses", ", " if len(kinds) == 1 else ": "
+    start, lead = "Standard errors in parentheses", ", " if len(kinds) == 1 else ": "
     if alpha is not None:
-        opening = f"{format_level(alpha)} confidence intervals in brackets"
+        start = f"{format_level(alpha)} confidence intervals in brackets"
         lead = ". Standard errors are "
-    first = joined([opening, lead if parts else "", joined(parts, "; "), "."])
+    first = joined([start, lead if parts else "", joined(parts, "; "), "."])
     levels = [f"{'*' * count} p < {cutoff:g}" for count, cutoff in enumerate(cutoffs, start=1)]
     return [first, ", ".join(levels)] if levels else [first]
 

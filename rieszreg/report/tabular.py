@@ -187,8 +187,8 @@ def paragraph_html(text: str, style: str = "font-size:0.9em") -> str:
 
 def page_html(blocks: Sequence[str], notes: Sequence[str]) -> str:
     """Join blocks and their notes. The classes stop MathJax from reading "$5 to $10" as math."""
-    opening = '<div class="rieszreg tex2jax_ignore mathjax_ignore">'
-    return "\n".join([opening, *blocks, *map(paragraph_html, notes), "</div>"])
+    start = '<div class="rieszreg tex2jax_ignore mathjax_ignore">'
+    return "\n".join([start, *blocks, *map(paragraph_html, notes), "</div>"])
 
 
 def wrap(text: str, width: int, indent: str = "") -> list[str]:

@@ -8,51 +8,46 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rieszreg.estimand.labels import Label, Section, Subtable
 from rieszreg.exceptions import FormulaError
-from rieszreg.functionals.labels import Label, Panel, Section
-from rieszreg.inference.influence import (
-    Estimates,
-    Sampling,
-    corrections_of,
-    joint_spread,
-    reference_df,
-)
+from rieszreg.inference.influence import Estimates, corrections_of
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.leverage import small_sample_notes
 from rieszreg.inference.quantiles import with_quantiles
+from rieszreg.inference.variance import Variance
 
 
 @dataclass(frozen=True)
 class Assembly:
-    """Every estimate, in whichever panel, with the scores' influence on it."""
+    """Every estimate, in whichever subtable, with the scores' influence on it."""
 
     labels: list[Label]
     inference: Inference
     groups: list[Estimates]
-    sampling: Sampling
+    variance: Variance
     notes: list[str]
 
-    def panel(self, panel: Panel | None = None) -> np.ndarray:
-        """Give the positions of a panel's estimates, or by default those of `params`.
+    def subtable(self, subtable: Subtable | None = None) -> np.ndarray:
+        """Give the positions of a subtable's estimates, or by default those of `params`.
 
         An estimate that several outcomes share, as they do a first stage, is listed once.
         """
         first: dict[tuple[str, float], int] = {}
         for i, label in enumerate(self.labels):
-            if label.panel == panel:
+            if label.subtable == subtable:
                 first.setdefault((label.text, self.inference.values[i]), i)
         return np.array(list(first.values()), int)
 
     def scores(self, rows: np.ndarray) -> np.ndarray:
         """Give centred and unweighted scores, over (estimates, observations)."""
         influence = np.concatenate([group.influence(slice(None)) for group in self.groups])[rows]
-        weights = self.sampling.weights
-        return influence * (self.sampling.n if weights is None else self.sampling.n / weights)
+        weights = self.variance.weights
+        return influence * (self.variance.n if weights is None else self.variance.n / weights)
 
 
-def assemble(sections: Sequence[Section], sampling: Sampling) -> Assembly:
+def assemble(sections: Sequence[Section], variance: Variance) -> Assembly:
     """Join the sections, and after them their denominators."""
-    texts = Counter(label.text for s in sections for label in s.labels if not label.panel)
+    texts = Counter(label.text for s in sections for label in s.labels if not label.subtable)
     for text, count in texts.items():
         if count > 1:
             raise FormulaError(f"The formula asks for {text} twice. Remove one.")
@@ -61,15 +56,15 @@ def assemble(sections: Sequence[Section], sampling: Sampling) -> Assembly:
     sections = [*sections, *(s.denominators for s in sections if s.denominators)]
     labels = [label for section in sections for label in section.labels]
     groups = [section.estimates for section in sections]
-    spread = joint_spread(groups, sampling)
+    spread = variance.spread(groups)
     values = np.concatenate([group.values for group in groups])
-    df = reference_df(groups, sampling, spread, np.array([label.local for label in labels]))
+    df = variance.reference_df(groups, spread, np.array([label.local for label in labels]))
     shift = np.array([correction.shift for correction in corrections_of(groups)])
-    variance, covariance = np.zeros(len(values)), np.zeros(len(values))
+    noise, covariance = np.zeros(len(values)), np.zeros(len(values))
     sizes = values[below] + shift[below]
-    variance[ratios] = spread.covariance[below, below] / sizes**2
+    noise[ratios] = spread.covariance[below, below] / sizes**2
     covariance[ratios] = spread.covariance[ratios, below] / sizes
-    inference = Inference(values, spread.covariance, df, shift, variance, covariance)
+    inference = Inference(values, spread.covariance, df, shift, noise, covariance)
     bias = np.array([correction.bias for correction in corrections_of(groups)])
     if bias.any():
         inference = replace(inference, bias=bias)
@@ -80,6 +75,6 @@ def assemble(sections: Sequence[Section], sampling: Sampling) -> Assembly:
         inference = replace(inference, denominators=np.array([relative.T @ between, between]))
     gaps = [s.gaps[i] if s.gaps else None for s in sections for i in range(len(s.labels))]
     inference = with_quantiles(inference, gaps)
-    reported = {k: label.text for k, label in enumerate(labels) if not label.panel}
-    notes = small_sample_notes(groups, sampling, spread, reported)
-    return Assembly(labels, inference, groups, sampling, notes)
+    reported = {k: label.text for k, label in enumerate(labels) if not label.subtable}
+    notes = small_sample_notes(groups, variance, spread, reported)
+    return Assembly(labels, inference, groups, variance, notes)

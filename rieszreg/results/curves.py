@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from rieszreg.data.columns import numbers
+from rieszreg.estimand.contract import Estimand, Pool
+from rieszreg.estimand.labels import Binned, Marks, Section
+from rieszreg.estimand.protocols import HasFigures
+from rieszreg.estimand.queries import smoothed
 from rieszreg.exceptions import RieszError
-from rieszreg.functionals.estimand import Pool
-from rieszreg.functionals.labels import Section
 from rieszreg.inference import hypotheses
 from rieszreg.inference.curves import allowing_for_rounding
 from rieszreg.inference.hypotheses import JointTest
@@ -20,8 +22,8 @@ from rieszreg.inference.windows import as_dates, check_bandwidth, check_smoothne
 from rieszreg.report.names import Namer
 from rieszreg.report.plots import plot_curves
 from rieszreg.results.assembly import assemble
+from rieszreg.results.figures import draw
 from rieszreg.results.fit import AssembledFit
-from rieszreg.results.own_diagnostics import draw
 from rieszreg.results.parameters import Parameters
 
 if TYPE_CHECKING:
@@ -38,17 +40,17 @@ def _limits(
     fit: AssembledFit, alpha: float, bandwidth: float | None, smoothness: float | None
 ) -> pd.DataFrame:
     """Give the band, with the unbroken piece of its curve that each point is on."""
-    local = any(pool.estimand.is_local for pool in fit.pools)
-    smoothed = local or any(section.smoother for section in fit.sections)
-    if not smoothed and (bandwidth is not None or smoothness is not None):
+    local = any(pool.estimand.design.is_local for pool in fit.pools)
+    is_smooth = local or any(section.smoother for section in fit.sections)
+    if not is_smooth and (bandwidth is not None or smoothness is not None):
         raise RieszError("bandwidth= and smoothness= need a smooth curve. Add along=v.")
     sections, assembly = fit.sections, fit.assembly
     bandwidth, smoothness = check_bandwidth(bandwidth), check_smoothness(smoothness)
     if bandwidth is not None or (local and smoothness is not None):
-        each = (p.estimand.smoothed(bandwidth, smoothness).sections(p) for p in fit.pools)
+        each = (smoothed(p.estimand, bandwidth, smoothness).sections(p) for p in fit.pools)
         sections = [section for own in each for section in own]
-        assembly = assemble(sections, assembly.sampling)
-    rows = assembly.panel()
+        assembly = assemble(sections, assembly.variance)
+    rows = assembly.subtable()
     on_curve = [i for i in rows if assembly.labels[i].point is not None]
     rows = np.array(on_curve) if on_curve else rows
     labels = [assembly.labels[i] for i in rows]
@@ -100,8 +102,8 @@ def plot(
     main = fit.main
     if len(fit.pools) == 1:
         bandwidth, smoothness = check_bandwidth(bandwidth), check_smoothness(smoothness)
-        figure = fit.pools[0].estimand.smoothed(bandwidth, smoothness).figure(fit.pools[0])
-        if figure is not None:
+        figure = _figure(smoothed(fit.pools[0].estimand, bandwidth, smoothness), fit.pools[0])
+        if not isinstance(figure, Marks):
             return draw(figure, main._description, ax, label, color)
     if not len(fit.on_curve):
         if bandwidth is not None or smoothness is not None:
@@ -114,17 +116,18 @@ def plot(
         raise RieszError("The curves run along different variables. Fit and plot each alone.")
     if dated:
         band["point"] = numbers(band["point"])
-    smoothed = [pool for pool in fit.pools if pool.estimand.localization.along]
+    along = [pool for pool in fit.pools if pool.estimand.localization.along]
     smooth = any(s.smoother and s.smoother.bandwidths.any() for s in fit.sections)
-    chosen = [pool.estimand.localization.at for pool in smoothed]
+    chosen = [pool.estimand.localization.at for pool in along]
     discrete = not smooth or any(at is not None and len(at) < 12 for at in chosen)
-    if all(pool.estimand.own_axis for pool in fit.pools):
+    if all(pool.estimand.design.own_axis for pool in fit.pools):
         discrete = band["point"].nunique() < 12
-    density = _density(smoothed[0], band["point"]) if smooth else None
+    density = _density(along[0], band["point"]) if smooth else None
     if "curve" in band:
         band["curve"] = band["curve"].map(partial(_curve_name, main))
-    estimands = [pool.estimand for pool in fit.pools if pool.heading.point is not None]
-    references = {estimand.reference for estimand in estimands}
+    figures = (_figure(p.estimand, p) for p in fit.pools if p.heading.point is not None)
+    marks = [figure for figure in figures if isinstance(figure, Marks)]
+    references = {each.reference for each in marks}
     return plot_curves(
         band.assign(apart=band["piece"] < 0),
         xlabel=axes.pop(),
@@ -132,13 +135,17 @@ def plot(
         density=density,
         discrete=discrete,
         dated=dated,
-        onset=estimands[0].onset if estimands else "",
+        onset=marks[0].onset if marks else "",
         reference=references.pop() if len(references) == 1 else None,
         alpha=alpha,
         ax=ax,
         label=label,
         color=color,
     )
+
+
+def _figure(estimand: Estimand, pool: Pool) -> Binned | Marks:
+    return estimand.figure(pool) if isinstance(estimand, HasFigures) else Marks()
 
 
 def _curve_name(main: Parameters, name: str) -> str:
@@ -166,8 +173,8 @@ def _density(pool: Pool, points: pd.Series) -> pd.DataFrame | None:
     from scipy.ndimage import gaussian_filter1d
 
     span = (points.min(), points.max())
-    counts, edges = np.histogram(pool.v, 100, span, weights=pool.sampling.weights)
-    width = max(40 * pool.sampling.n**-0.25, 50 / len(np.unique(points)))
+    counts, edges = np.histogram(pool.v, 100, span, weights=pool.variance.weights)
+    width = max(40 * pool.variance.n**-0.25, 50 / len(np.unique(points)))
     centres = np.linspace(edges[0], edges[-1], len(counts))
     density = gaussian_filter1d(counts / counts.sum(), width)
     return pd.DataFrame({"point": centres, "density": density})

@@ -7,17 +7,19 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from rieszreg.data.gaps import count_filled_rows
-from rieszreg.functionals.estimand import Pool
-from rieszreg.functionals.labels import Section
-from rieszreg.functionals.wording import Phrase
+from rieszreg.data.missing import count_filled_rows
+from rieszreg.estimand.contract import Fitted, Pool
+from rieszreg.estimand.labels import Section
+from rieszreg.estimand.protocols import HasNotes
+from rieszreg.estimand.wording import Phrase
 from rieszreg.inference.notes import Advice, Note, VariableName, separated
+from rieszreg.limits import MOST_NAMED
+from rieszreg.plan import Choice, Plan
 from rieszreg.results.table_facts import UNTREATED_MEAN, dummies_of, phrase_of, untreated_mean
 from rieszreg.specification.specification import Specification
+from rieszreg.specification.units import CLUSTERED_BY
 
 _LONGEST_FORMULA = 300
-_MOST_FOUND = 6
-_MOST_FILLED = 8
 _FILLED = "Kept, lacking a control"
 _EVENT = "Outcome is 1 for"
 
@@ -64,13 +66,32 @@ def _span(values: Sequence[float], form: str) -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def describe(specification: Specification, pools: list[Pool]) -> Description:
+def plan_of(specification: Specification, pools: list[Pool]) -> Plan:
+    """Add the studies' choices to those that were made for the whole fit."""
+    members = [member for pool in pools for member in pool.described]
+    studies = list(dict.fromkeys(study for member in members for study in member.studies))
+    choices = [choice for study in studies for choice in study.choices]
+    size = _span([study.dictionary.size for study in studies], ",")
+    layout = f": {studies[0].dictionary.description}" if len(studies) == 1 else ""
+    columns = "a constant" if size == "1" else f"{size} columns{layout}"
+    reason = "These are the formula's terms, with what the style of dictionary adds."
+    choices.append(Choice("Dictionary", columns, reason, "dictionary='as_written'"))
+    found = list(dict.fromkeys(text for study in studies for text in study.dictionary.found))
+    if found:
+        more = len(found) - MOST_NAMED
+        listed = "; ".join(found[:MOST_NAMED] + [f"and {more} more"] * (more > 0))
+        reason = "They predict the outcome or the treatment better than chance would."
+        choices.append(Choice("Terms found", listed, reason, "dictionary='additive'"))
+    return specification.plan.with_choices(choices)
+
+
+def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Description:
     """Collect the facts of a fit, with what each estimand adds to them."""
-    options, sampling, dropped = specification.options, pools[0].sampling, specification.dropped
+    options, variance, dropped = specification.options, pools[0].variance, specification.dropped
     members = list(
         {member.estimand: member for pool in pools for member in pool.described}.values()
     )
-    studies = list(dict.fromkeys(member.study for member in members))
+    studies = list(dict.fromkeys(study for member in members for study in member.studies))
     splits = members[0]["regression"].splits
     formula, outcome = specification.formula.text, ", ".join(specification.outcomes.values())
     if len(formula) > _LONGEST_FORMULA:
@@ -78,12 +99,12 @@ def describe(specification: Specification, pools: list[Pool]) -> Description:
     facts = {
         "Formula": formula,
         "Dep. variable": outcome,
-        "No. observations": f"{sampling.n:,}",
+        "No. observations": f"{variance.n:,}",
         **{f"Dropped, {reason}": f"{count:,}" for reason, count in dropped.items() if count},
         "Method": options.method,
         "Folds": str(splits[0].count if options.has_given_folds else options.folds),
         "Repeats": str(len(splits)),
-        "Covariance": "clustered" if sampling.clusters else "robust",
+        "Covariance": variance.name,
     }
     phrases = {call.label: phrase_of(call) for call in specification.formula.calls}
     table_facts = untreated_mean(specification, phrases.values(), members)
@@ -91,13 +112,11 @@ def describe(specification: Specification, pools: list[Pool]) -> Description:
     for label in filter(specification.events.get, labels):
         name = _EVENT if len(labels) == 1 else f"{label} is 1 for"
         table_facts[name] = facts[name] = specification.events[label]
-    if sampling.clusters:
-        counts = [f"{count:,}" for count in sampling.cluster_counts]
-        pairs = zip(counts, sampling.cluster_columns, strict=True)
-        facts["Clusters"] = ", ".join(f"{count} ({name.strip('()')})" for count, (name, _) in pairs)
+    if variance.clusters:
+        counts = [f"{count:,}" for count in variance.cluster_counts]
+        pairs = zip(counts, variance.cluster_names, strict=True)
+        facts["Clusters"] = ", ".join(f"{count} ({name})" for count, name in pairs)
         table_facts["Clusters"] = " and ".join(counts)
-    if len(specification.candidates) > 1:
-        facts["Also tried as clusters"] = ", ".join(specification.candidates[1:])
     effects = specification.fixed_effects
     if effects:
         counted = (f"{name} ({codes.max() + 1:,})" for name, codes in effects.items())
@@ -106,23 +125,18 @@ def describe(specification: Specification, pools: list[Pool]) -> Description:
     if specification.weights is not None:
         facts["Weights"] = specification.weights.strip("()")
     size = _span([study.dictionary.size for study in studies], ",")
-    layout = f": {studies[0].dictionary.description}" if len(studies) == 1 else ""
-    facts["Dictionary"] = "a constant" if size == "1" else f"{size} columns{layout}"
-    found = list(dict.fromkeys(text for study in studies for text in study.dictionary.found))
-    if found:
-        more = len(found) - _MOST_FOUND
-        facts["Terms found"] = "; ".join(found[:_MOST_FOUND] + [f"and {more} more"] * (more > 0))
+    facts |= plan.facts
     table_facts |= {"Dictionary size": size, "Method": f"DML ({options.method})"}
-    notes = list(dict.fromkeys(note for m in members for note in m.estimand.notes(m)))
+    notes = list(dict.fromkeys(note for m in members for note in _notes(m)))
     notes += lacking_outcomes(specification)
     if specification.sample.fills:
         table_facts[_FILLED] = facts[_FILLED] = f"{count_filled_rows(specification.sample):,}"
         filled = [VariableName(name) for name in specification.sample.fills]
-        more = len(filled) - _MOST_FILLED
+        more = len(filled) - MOST_NAMED
         notes.append(
             Note.of(
                 "Gaps in ",
-                separated(filled[:_MOST_FILLED], ", "),
+                separated(filled[:MOST_NAMED], ", "),
                 f" and {more} more" * (more > 0),
                 " are filled, and marked by dummies. "
                 "Where a control is missing, the estimate is not adjusted for it.",
@@ -134,16 +148,17 @@ def describe(specification: Specification, pools: list[Pool]) -> Description:
         notes.append(
             f"Trimming changes the target to the rows whose cross-fitted propensity score for each "
             f"arm is at least {options.trim:g}. That leaves out {lost:,} rows "
-            f"({lost / (lost + sampling.n):.1%}). Standard errors take the rows kept as given."
+            f"({lost / (lost + variance.n):.1%}). Standard errors take the rows kept as given."
         )
-    if effects and not sampling.clusters and not specification.unclustered:
-        notes += _why_unclustered(specification)
-    if len(studies[0].clusters) < len(sampling.clusters) and not options.has_given_folds:
+    clustering = plan.get(CLUSTERED_BY)
+    if clustering and not variance.blocks:
+        advice = Advice(" If rows were sampled or treated in groups, name those with cluster=.")
+        notes.append(Note.of(clustering.reason, advice))
+    if len(studies[0].clusters) < len(variance.clusters) and not options.has_given_folds:
         notes.append(
             "The controls hold cluster dummies, so folds split rows inside those clusters."
         )
     title, index = "Debiased machine learning", specification.sample.index
-    clusters = [name.strip("()") for name, _ in sampling.cluster_columns]
     dummies = dummies_of(members, phrases.values())
     several = labels if len(labels) > 1 else []
     return Description(
@@ -155,22 +170,16 @@ def describe(specification: Specification, pools: list[Pool]) -> Description:
         table_facts,
         notes,
         phrases,
-        clusters,
+        variance.cluster_names,
         dummies,
         several,
     )
 
 
-def _why_unclustered(specification: Specification) -> list[str]:
-    if specification.panel is None and not specification.formula.absorbed:
-        return []
-    reason = "have too few levels" if specification.panel is None else "do not look like units"
-    return [
-        Note.of(
-            f"Errors are not clustered, since the absorbed factors {reason}.",
-            Advice(" If rows were sampled or treated in groups, name those with cluster=."),
-        )
-    ]
+def _notes(member: Fitted) -> list[str]:
+    estimand = member.estimand
+    own = estimand.notes(member) if isinstance(estimand, HasNotes) else ()
+    return list(filter(None, [estimand.wording.note, *own]))
 
 
 def lacking_outcomes(specification: Specification) -> list[str]:
@@ -213,9 +222,9 @@ def curve_notes(sections: Sequence[Section]) -> list[str]:
                     ".",
                 )
             )
-        if axis.heaps:
+        if axis.mass_points:
             which = Note.of(
-                f"Each {'heaped ' if len(axis.rows) else ''}value of ", VariableName(axis.name)
+                f"Each {'mass point' if len(axis.rows) else 'value'} of ", VariableName(axis.name)
             )
             notes.append(Note.of(which, " is estimated from its own rows, with no smoothing."))
     return list(dict.fromkeys(notes))

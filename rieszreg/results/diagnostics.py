@@ -1,61 +1,76 @@
-"""What a referee asks of a fit: balance, weights, influence, fit and selection."""
+"""What a referee asks of a fit: the checks of its nuisances, or those that its design has."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
-from rieszreg.functionals.estimand import Fitted, Pool
-from rieszreg.learners.linear import LinearFunction
-from rieszreg.report import diagnostic_plots as plots
-from rieszreg.report.summary import Summary
-from rieszreg.results import measures
-from rieszreg.results.assembly import Assembly
+from rieszreg.estimand.contract import Pool
+from rieszreg.estimand.labels import Diagnosis, Section
+from rieszreg.estimand.protocols import HasFigures
+from rieszreg.exceptions import RieszError, suggest
+from rieszreg.inference.variance import Variance
+from rieszreg.limits import MOST_SHOWN
+from rieszreg.report.diagnostic_plots import new_grid
+from rieszreg.report.summary import Summarized, Summary
+from rieszreg.results.assembly import Assembly, assemble
 from rieszreg.results.description import Description
-from rieszreg.results.diagnosed import Diagnosed
+from rieszreg.results.figures import draw
+from rieszreg.results.nuisance_checks import NuisanceChecks
+from rieszreg.results.portable import Portable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-KINDS = ("balance", "riesz", "influence", "fit", "terms")
-_SHOWN_CONTROLS = 12
-_SHOWN_ROWS = 5
-_SHOWN_TERMS = 5
+    from matplotlib.figure import Figure
 
 
-def named_members(pools: Sequence[Pool], shared: bool) -> dict[str, tuple[Pool, Fitted]]:
-    """Name each estimand once, or with `shared` each regression."""
-    found: dict[object, tuple[str, tuple[Pool, Fitted]]] = {}
-    for pool in pools:
-        for member in pool.members:
-            estimand, name = member.estimand, pool.label().text
-            if estimand.title:
-                name = estimand.prefix + estimand.title
-            key = member["regression"] if shared else member.estimand
-            found.setdefault(key, (name, (pool, member)))
-    return dict(found.values())
+def _tabulate(variance: Variance, section: Section) -> pd.DataFrame:
+    labels = [label._replace(subtable=None) for label in section.labels]
+    assembly = assemble([replace(section, labels=labels)], variance)
+    table = assembly.inference.table([label.text for label in assembly.labels], 0.05)
+    return table.iloc[: len(section.labels)]
 
 
-def _by_arm(member: Fitted) -> dict[str, np.ndarray]:
-    study, functional = member.study, member["representer"].functional
-    arms = member.arms or {"all": np.ones(study.sample.n, bool)}
-    weight = study.weight_of(functional)
-    if functional.direct and weight is not None:
-        arms["own outcomes"] = weight > 0
-    # A subsample's arms are named after it, and that name labels the row already.
-    own = "" if study.positions is None else f"{functional.moves[0]} = "
-    return {label.removeprefix(own): rows for label, rows in arms.items()}
+class _DesignChecks:
+    """It holds the checks that estimands supply themselves, under each one's label."""
+
+    def __init__(self, found: dict[str, list[Diagnosis]], about: Description) -> None:
+        self._found = {label: {each.name: each for each in own} for label, own in found.items()}
+        self._named = {each.name: each for own in found.values() for each in own}
+        self.kinds: dict[str, Sequence[str]] = {k: list(own) for k, own in self._found.items()}
+        self.tables: dict[str, Any] = {}
+        self._about = about
+        for kind in self._named:
+            tables = {label: own[kind].table for label, own in self._found.items() if kind in own}
+            joined = pd.concat(tables, names=["functional"])
+            self.tables[kind] = joined.droplevel(0) if len(found) == 1 else joined
+
+    def summary(self, facts: dict[str, str]) -> Summary:
+        shown, notes = {}, [each.note for each in self._named.values() if each.note]
+        for kind, table in self.tables.items():
+            shown[self._named[kind].title] = table.head(MOST_SHOWN)
+            if len(table) > MOST_SHOWN:
+                notes.append(f"The attribute {kind} has {len(table) - MOST_SHOWN:,} more rows.")
+        return Summary("Diagnostics", facts, shown, notes, statistic="t")
+
+    def draw(self, kind: str, of: str, ax: Axes | None, label: str | None, color: Any) -> Axes:
+        return draw(self._found[of][kind].figure, self._about, ax, label, color)
 
 
-class Diagnostics(Diagnosed):
+class Diagnostics(Portable, Summarized):
     """It holds checks on the two fitted functions. Tables are indexed first by functional.
+
+    A design with checks of its own has those instead: for `rd`, they are `density`, `balance`,
+    `bandwidths` and `first_stage`.
 
     Attributes:
         balance: Each control's imbalance `before` and `after` weighting by α̂.
         riesz: The quantiles of α̂ in each arm, with its `rows` and `effective` size.
+        effective_size: The effective sample size of each arm.
         wrong_sign: The share of each arm's rows where α̂ has the sign that the true α cannot.
         influence: The rows whose removal would `change` an estimate most.
         fit: Out-of-fold `r2` and `rmse` of the regression, and the representer's `riesz_loss`
@@ -64,100 +79,56 @@ class Diagnostics(Diagnosed):
     """
 
     def __init__(self, pools: Sequence[Pool], assembly: Assembly, about: Description) -> None:
-        self._members = named_members(pools, shared=False)
-        super().__init__(dict.fromkeys(self._members, KINDS), about)
-        balances, spreads, wrong, fits, terms = {}, {}, {}, {}, {}
-        for label, (pool, member) in self._members.items():
-            weights, alpha = member.study.weights, pool.representer(member)
-            tilt, mass = pool.scale(member)
-            plain = measures.Unadjusted.of(member, tilt)
-            fits[label] = measures.held_out_fit(member, tilt, mass, plain.loss)
-            balances[label] = measures.balance(member, weights * tilt, plain)
-            for arm, own in _by_arm(member).items():
-                sign = measures.expected_sign(member, own) * np.sign(mass)
-                spreads[label, arm] = measures.distribution(alpha[own], weights[own], sign != 0)
-                wrong[label, arm] = np.mean(sign * alpha[own] < 0) if sign else np.nan
-            for name in ("representer", "regression"):
-                linear = [f for f in member[name].functions if isinstance(f, LinearFunction)]
-                if linear:
-                    terms[label, name] = measures.selected_terms(member.study.dictionary, linear)
-            member.study.release()
-        self.balance = pd.concat(balances, names=["functional"])
-        self.riesz = pd.DataFrame.from_dict(spreads, "index").rename_axis(["functional", "arm"])
-        self.wrong_sign = pd.Series(list(wrong.values()), self.riesz.index, name="wrong_sign")
-        self.fit = pd.DataFrame.from_dict(fits, "index").rename_axis("functional")
-        self.terms = pd.concat(terms, names=["functional", "function"])
-        self.influence = measures.influential_rows(assembly, about.index)
-
-    @property
-    def effective_size(self) -> pd.Series:
-        """It gives the effective sample size of each arm."""
-        return self.riesz["effective"]
+        tabulate, found = partial(_tabulate, assembly.variance), {}
+        for pool in pools:
+            if isinstance(pool.estimand, HasFigures):
+                found[pool.label().text] = pool.estimand.diagnoses(pool, tabulate)
+        found = {label: own for label, own in found.items() if own}
+        if 0 < len(found) < len(pools):
+            raise RieszError(f"{min(found)} has diagnostics of its own. Fit it in a formula alone.")
+        self._facts = {name: about.facts[name] for name in ("Formula", "No. observations")}
+        self._checks = (
+            _DesignChecks(found, about) if found else NuisanceChecks(pools, assembly, about)
+        )
+        self.__dict__.update(self._checks.tables)
 
     def summary(self) -> Summary:
         """Give the head of each table, as text, HTML, LaTeX or Markdown."""
-        worst = np.argsort(-self.balance.abs().max(axis=1).to_numpy(), kind="stable")
-        counts = self.terms.groupby(level=[0, 1], sort=False)["selected"].sum()
-        fit = self.fit.set_axis(["R-squared", "RMSE", "Riesz loss", "unadjusted"], axis=1)
-        influence = self.influence.head(_SHOWN_ROWS).rename(columns={"in_se": "in std err"})
-        riesz = self.riesz.round({"effective": 0})
-        signed = self.wrong_sign.notna().any()
-        if signed:
-            riesz.insert(2, "wrong sign", self.wrong_sign)
-        panels = {
-            "Balance": self._short(self.balance.iloc[worst[:_SHOWN_CONTROLS]]),
-            "Representer": self._short(riesz),
-            "Most influential rows": influence,
-            "Out-of-fold fit": fit,
-            "Selected terms": self._short(counts.to_frame("terms in the average fit")),
-        }
-        notes = [
-            "Balance is the difference in means between arms or samples, in standard deviations of "
-            "the control; for a continuous or partialled-out treatment, it is their correlation.",
-            "A row's change is about what dropping it would do to the estimate. A lower Riesz loss "
-            "is better, and 'unadjusted' is that of a representer without controls. Balancing "
-            "weights hold no rows out, so their loss is measured on a lasso's.",
-        ]
-        if signed:
-            notes.append(
-                "'wrong sign' is the share of an arm's rows whose weight points the wrong way. "
-                "They cancel other rows, which lowers the effective size; a large share means "
-                "that the fit extrapolates."
+        return self._checks.summary(self._facts)
+
+    def plot(
+        self,
+        kind: str | None = None,
+        *,
+        of: str | None = None,
+        ax: Axes | None = None,
+        label: str | None = None,
+        color: Any = None,
+    ) -> Axes | Figure:
+        """Draw one plot on its axes, or without `kind` a figure with the first four.
+
+        Args:
+            kind: "balance", "riesz", "influence", "fit" or "terms". For `rd`, it is "density",
+                "balance", "bandwidths" or "first_stage".
+            of: The functional, as the tables label it. The default is the first. The plot of
+                influence covers all functionals.
+            ax: Axes to draw one kind on.
+            label: Its name in the legend, beside what the axes hold already.
+            color: Its colour.
+        """
+        of = next(iter(self._checks.kinds)) if of is None else of
+        if of not in self._checks.kinds:
+            raise RieszError(
+                f"No functional is labelled {of!r}. {suggest(str(of), self._checks.kinds)}"
             )
-        if len(self.balance) > _SHOWN_CONTROLS:
-            notes[0] += f" These are the worst {_SHOWN_CONTROLS} of {len(self.balance):,} rows."
-        if len(self._members) == 1:
-            chosen = self._short(self.terms[self.terms["penalized"]])
-            for function, rows in chosen.groupby(level=0, sort=False):
-                if len(rows) > _SHOWN_TERMS and (rows["selected"] == 1).all():
-                    continue  # a dense fit holds every term
-                names = ", ".join(rows.index.get_level_values("term")[:_SHOWN_TERMS])
-                notes.append(f"Selected most often for the {function}: {names}.")
-        filled = {name: panel for name, panel in panels.items() if len(panel)}
-        decimals = dict.fromkeys(["before", "after", "R-squared", "in std err"], 3)
-        decimals |= {"terms in the average fit": 1, "wrong sign": 2}
-        return Summary("Diagnostics", self._facts, filled, notes, decimals=decimals)
-
-    def _short(self, table: pd.DataFrame) -> pd.DataFrame:
-        return table.droplevel(0) if len(self._members) == 1 else table
-
-    def _draw(self, kind: str, of: str, ax: Axes | None, label: str | None, color: Any) -> Axes:
-        pool, member = self._members[of]
-
-        def own(table: pd.DataFrame) -> pd.DataFrame:
-            return table[table.index.get_level_values(0) == of].droplevel(0)
-
-        if kind == "balance":
-            return plots.plot_balance(own(self.balance), ax, label, color)
-        if kind == "riesz":
-            alpha = pool.representer(member)
-            return plots.plot_riesz(
-                {arm: alpha[rows] for arm, rows in _by_arm(member).items()}, ax, label, color
-            )
-        if kind == "influence":
-            return plots.plot_influence(self.influence["in_se"], ax, label, color)
-        if kind == "fit":
-            bins = measures.calibration(member["regression"])
-            outcome = member.estimand.outcome_label or self._about.outcome
-            return plots.plot_calibration(bins, outcome, ax, label, color)
-        return plots.plot_terms(own(self.terms), ax, label, color)
+        kinds = self._checks.kinds[of]
+        if kind is None and ax is None:
+            figure, axes = new_grid(of)
+            for each, panel in zip(kinds, axes, strict=False):
+                self._checks.draw(each, of, panel, label, color)
+            for unused in axes[len(kinds) :]:
+                unused.remove()
+            return figure
+        if kind is None or kind not in kinds:
+            raise RieszError(f"kind={kind!r} names no single plot. {suggest(str(kind), kinds)}")
+        return self._checks.draw(kind, of, ax, label, color)

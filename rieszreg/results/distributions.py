@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from rieszreg.estimand.contract import Pool
+from rieszreg.estimand.labels import DISTRIBUTIONS
+from rieszreg.estimand.protocols import HasTables
 from rieszreg.exceptions import RieszError
-from rieszreg.functionals.estimand import Pool
 from rieszreg.report.plots import plot_curves
 from rieszreg.results.assembly import assemble
 from rieszreg.results.fit import AssembledFit
@@ -22,14 +24,16 @@ def distribution_bands(pools: Sequence[Pool], alpha: float) -> pd.DataFrame:
     """Give each curve's points, with limits that are simultaneous over all curves."""
     sections = {}
     for pool in pools:
-        for section in pool.estimand.distributions(pool):
+        if not isinstance(pool.estimand, HasTables):
+            continue
+        for section in pool.estimand.table(pool, DISTRIBUTIONS)[0]:
             # Several contrasts share their reference arm, which is listed once.
             first, tilt = section.labels[0], pool.estimand.localization.given.get("tilt")
             name = first.family + ("" if tilt is None else f", tilt={tilt.label}")
             sections[name, first.group] = section
     if not sections:
         raise RieszError("These results hold no distributions. Fit qte(d) or qtt(d).")
-    assembly = assemble(list(sections.values()), pools[0].sampling)
+    assembly = assemble(list(sections.values()), pools[0].variance)
     band = pd.DataFrame(assembly.inference.band(alpha)).clip(0, 1)
     curves = [
         ", ".join(filter(None, [name, label.group]))

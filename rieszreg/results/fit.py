@@ -8,34 +8,36 @@ from typing import Any
 
 import numpy as np
 
-from rieszreg.functionals.estimand import Pool
-from rieszreg.functionals.labels import Panel
+from rieszreg.estimand.contract import Pool
+from rieszreg.estimand.labels import Subtable
 from rieszreg.results.assembly import Assembly, assemble
-from rieszreg.results.description import describe
+from rieszreg.results.description import describe, plan_of
 from rieszreg.results.least_squares import LeastSquares
 from rieszreg.results.parameters import Parameters
 from rieszreg.specification.specification import Specification
 
 
 class AssembledFit:
-    """It holds every estimate of a fit, in whichever panel. `main` is the table of `params`."""
+    """It holds every estimate of a fit, in whichever subtable. `main` is the table of `params`."""
 
     def __init__(self, specification: Specification, pools: list[Pool]) -> None:
         self.specification, self.pools = specification, pools
         self.by_pool = [list(pool.estimand.sections(pool)) for pool in pools]
         self.sections = [section for sections in self.by_pool for section in sections]
-        self.assembly = assemble(self.sections, pools[0].sampling)
-        self.description = describe(specification, pools).with_facts_of(self.sections)
+        self.assembly = assemble(self.sections, pools[0].variance)
+        self.plan = plan_of(specification, pools)
+        self.description = describe(specification, pools, self.plan).with_facts_of(self.sections)
         for member in (member for pool in pools for member in pool.described):
-            member.study.release()
+            for study in member.studies:
+                study.release()
         self.main = self.table(self.assembly, None)
 
-    def table(self, assembly: Assembly, panel: Panel | None, title: str = "") -> Parameters:
-        """Give one panel of these estimates, or of others made from the same scores."""
-        rows, about = assembly.panel(panel), self.description
+    def table(self, assembly: Assembly, subtable: Subtable | None, title: str = "") -> Parameters:
+        """Give one subtable of these estimates, or of others made from the same scores."""
+        rows, about = assembly.subtable(subtable), self.description
         labels = [assembly.labels[i] for i in rows]
-        about = replace(about, title=panel.title if panel else title or about.title)
-        if panel is None:
+        about = replace(about, title=subtable.title if subtable else title or about.title)
+        if subtable is None:
             about = replace(about, notes=about.notes + assembly.notes)
         if any(label.outcome for label in labels):
             about = about.of_outcome(", ".join(dict.fromkeys(label.outcome for label in labels)))
@@ -55,5 +57,7 @@ class AssembledFit:
         """Give what a fit of one outcome alone would hold."""
         column = list(self.specification.outcomes)[position]
         renamed: dict[object, Any] = {}
-        pools = [p.without_prefix(renamed) for p in self.pools if p.estimand.outcome == column]
+        pools = [
+            p.without_prefix(renamed) for p in self.pools if p.estimand.outcome.column == column
+        ]
         return self.specification.of_outcome(position), pools

@@ -12,19 +12,19 @@ from typing import NamedTuple
 import numpy as np
 
 from rieszreg.data.threads import blas_threads
+from rieszreg.estimand.contract import Pool
+from rieszreg.estimand.labels import Section
+from rieszreg.estimand.textbook import Textbook, TextbookEstimates, has_textbook_estimate
 from rieszreg.exceptions import RieszError
-from rieszreg.functionals.estimand import Pool
-from rieszreg.functionals.labels import Section
-from rieszreg.functionals.textbook import Textbook, TextbookEstimates, has_textbook_estimate
-from rieszreg.inference.influence import Estimates, Sampling, joint_spread, reference_df
+from rieszreg.inference.influence import Estimates
 from rieszreg.inference.intervals import upper_tail
+from rieszreg.inference.variance import Variance
+from rieszreg.limits import MOST_NOTES
 from rieszreg.report.numbers import format_number, shared_decimals
 from rieszreg.results.omitted_terms import parts_of_gap
 
 LEVEL = 0.01
 SMALLEST_GAP = 0.5  # in standard errors of the debiased estimate
-_MOST_NOTES = 3
-_MOST_TERMS = 3
 _SMALLEST_PART = 0.1  # as a share of the gap
 
 
@@ -39,7 +39,7 @@ class Disagreement(NamedTuple):
 
     def note(self) -> str:
         shares = {name: part / self.gap for name, part in self.parts.items()}
-        largest = sorted(shares, key=shares.__getitem__, reverse=True)[:_MOST_TERMS]
+        largest = sorted(shares, key=shares.__getitem__, reverse=True)[:MOST_NOTES]
         named = [name for name in largest if shares[name] >= _SMALLEST_PART]
         if not named:
             return self.sentence
@@ -96,9 +96,9 @@ class _Call:
         matters = np.abs(gaps) > np.maximum(SMALLEST_GAP * errors, 1e-6 * np.abs(ours.values))
         if not matters.any():
             return
-        pvalues = _pvalues(ours, textbook, pool.sampling)
+        pvalues = _pvalues(ours, textbook, pool.variance)
         effects = np.bincount(codes, ours.values, len(whole.values))
-        effects = effects[pool.estimand.localization.group_codes(pool.sampling.n)]
+        effects = effects[pool.estimand.localization.group_codes(pool.variance.n)]
         differing = [g for g in np.argsort(pvalues) if matters[g] and pvalues[g] < LEVEL]
         method = "Two-stage least squares" if textbook.instrumented else "Least squares"
         for rank, g in enumerate(differing):
@@ -110,17 +110,17 @@ class _Call:
                 f"{method} on the controls as written gives {theirs} for {texts[g]}, which "
                 f"differs from {own} by more than chance ({chance})."
             )
-            parts = parts_of_gap(whole, codes[g], effects) if rank < _MOST_NOTES else {}
+            parts = parts_of_gap(whole, codes[g], effects) if rank < MOST_NOTES else {}
             yield Disagreement(texts[g], pvalues[g], gaps[g], parts, sentence)
 
 
-def _pvalues(ours: Estimates, textbook: TextbookEstimates, sampling: Sampling) -> np.ndarray:
+def _pvalues(ours: Estimates, textbook: TextbookEstimates, variance: Variance) -> np.ndarray:
     """Test each gap by the difference of the two influences, since both use the same rows."""
     influence = ours.influence(slice(None)) - textbook.influence
     outside = {key: own - textbook.outside.get(key, 0.0) for key, own in ours.outside.items()}
     gaps = Estimates(ours.by_repeat - textbook.values, [(None, influence)], outside)
-    spread = joint_spread([gaps], sampling)
-    df = reference_df([gaps], sampling, spread, np.full(len(influence), len(influence) > 1))
+    spread = variance.spread([gaps])
+    df = variance.reference_df([gaps], spread, np.full(len(influence), len(influence) > 1))
     return 2 * upper_tail(np.abs(gaps.values) / np.sqrt(spread.covariance.diagonal()), df)
 
 
@@ -133,7 +133,7 @@ class LeastSquares:
         """`sections` has those of each pool, and `errors` each estimate's standard error."""
         calls: dict[object, _Call] = defaultdict(lambda: _Call(errors))
         for pool, own in zip(pools, sections, strict=True):
-            if not pool.heading.panel and has_textbook_estimate(pool):
+            if not pool.heading.subtable and has_textbook_estimate(pool):
                 call = calls[pool.members[0].study, pool.estimand.localization]
                 call.pools.append(pool)
                 call.sections.append(own[0])
@@ -151,7 +151,7 @@ class LeastSquares:
             with suppress(Exception):  # a summary must print, even once a cluster has shut down
                 found += call.comparison.disagreements if call.textbook.is_cheap else []
         found.sort(key=lambda each: each.pvalue)
-        notes, others = [each.note() for each in found[:_MOST_NOTES]], found[_MOST_NOTES:]
+        notes, others = [each.note() for each in found[:MOST_NOTES]], found[MOST_NOTES:]
         if others:
             which = others[0].label if len(others) == 1 else f"{len(others)} more estimates"
             notes.append(f"Least squares also differs for {which}; estimators() lists all.")

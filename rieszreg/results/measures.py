@@ -13,22 +13,23 @@ from rieszreg.crossfit.passes import other_totals
 from rieszreg.crossfit.second_stage import arm_codes
 from rieszreg.crossfit.study import Blocks
 from rieszreg.dictionary.dictionary import Dictionary
-from rieszreg.functionals.estimand import Fitted
+from rieszreg.estimand.contract import Fitted
+from rieszreg.estimand.protocols import HasSensitivity
 from rieszreg.inference.influence import influence_chunks
 from rieszreg.inference.scores import averaged
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.nuisances import Nuisance
+from rieszreg.limits import DRAWN_BINS
 from rieszreg.results.assembly import Assembly
 
 INFLUENTIAL_ROWS = 10
 _QUANTILES = {"min": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "max": 1}
-_FIT_BINS = 20
 
 
 def expected_sign(member: Fitted, rows: np.ndarray) -> int:
     """Give the sign of the true representer on an arm's rows, or 0 if it may take either."""
-    if member.estimand.is_density_ratio:
-        return 1  # though the pieces that trace it may be negative
+    if member.estimand.design.along:
+        return 1  # it is a ratio of densities, though the pieces that trace it may be negative
     representer, study = member["representer"], member.study
     functional, arms = representer.functional, np.unique(arm_codes(representer, {})[rows])
     pieces = functional.pieces(study.sample.gather(functional.columns))
@@ -57,10 +58,11 @@ def held_out_fit(member: Fitted, tilt: np.ndarray, mass: float, plain: float) ->
     y = regression.outcome
     error = np.average(averaged(regression.residuals**2), weights=weights)
     variance = np.average((y - np.average(y, weights=weights)) ** 2, weights=weights)
+    found = {"r2": 1 - error / variance if variance else np.nan, "rmse": np.sqrt(error)}
+    if not isinstance(estimand, HasSensitivity):
+        return found | {"riesz_loss": np.nan, "unadjusted_loss": np.nan}
     squares = tilt**2 * estimand.second_moments(member, refine=False)
-    return {
-        "r2": 1 - error / variance if variance else np.nan,
-        "rmse": np.sqrt(error),
+    return found | {
         "riesz_loss": -np.average(squares, weights=weights) / mass**2,
         "unadjusted_loss": estimand.unadjusted_loss(member, tilt, mass, plain),
     }
@@ -69,7 +71,7 @@ def held_out_fit(member: Fitted, tilt: np.ndarray, mass: float, plain: float) ->
 def calibration(regression: CrossFit) -> pd.DataFrame:
     """Give the means of the outcome and its out-of-fold regression, in bins of the latter."""
     fitted, weights = averaged(regression.values), regression.study.weights
-    edges = np.quantile(fitted, np.linspace(0, 1, _FIT_BINS + 1)[1:-1])
+    edges = np.quantile(fitted, np.linspace(0, 1, DRAWN_BINS + 1)[1:-1])
     bins = edges.searchsorted(fitted)
     mass = np.bincount(bins, weights)
     sums = {"fitted": fitted * weights, "observed": regression.outcome * weights}
@@ -89,7 +91,7 @@ def selected_terms(dictionary: Dictionary, functions: list[LinearFunction]) -> p
 
 def influential_rows(assembly: Assembly, index: pd.Index) -> pd.DataFrame:
     """Give the rows that move some reported estimate by the most standard errors."""
-    reported, se = assembly.panel(), assembly.inference.se
+    reported, se = assembly.subtable(), assembly.inference.se
     se = np.where(se > 0, se, np.inf)[reported]
     found = []
     for span, every in influence_chunks(assembly.groups, len(index)):
@@ -149,7 +151,7 @@ def balance(member: Fitted, mass: np.ndarray, plain: Unadjusted) -> pd.DataFrame
     """
     study, representer, probe = member.study, member["representer"], 0
     dictionary, functional = study.dictionary, representer.functional
-    if member.estimand.is_density_ratio:
+    if member.estimand.design.along:
         # Redrawing a treatment leaves each control's mean alone, and removes their covariance.
         term = next(t for t in dictionary.moving.terms if t.variables == set(functional.moves))
         probe = int(dictionary.moving.positions(term)[0])

@@ -12,7 +12,7 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values, show
-from rieszreg.data.gaps import FilledSource
+from rieszreg.data.missing import FilledSource
 from rieszreg.data.sample import Sample, complete_rows
 from rieszreg.data.sources import open_source
 from rieszreg.dictionary.factors import Factor, is_rowwise
@@ -69,9 +69,9 @@ class Reader:
     def _checked(self, sample: Sample, names: list[str]) -> Sample:
         """Code labels as the fit did, and leave out the rows with a value that it dropped."""
         levelled = [name for name in names if self.has_levels(name)]
-        doubtful = self._past_the_pilot(sample, [name for name in names if name not in levelled])
+        suspect = self._past_the_pilot(sample, [name for name in names if name not in levelled])
         usable = np.ones(sample.n, bool)
-        for name, values in sample.gather([*levelled, *doubtful]).items():
+        for name, values in sample.gather([*levelled, *suspect]).items():
             known = self.data.column(name)
             if name in levelled:
                 levels = columns.levels(known)

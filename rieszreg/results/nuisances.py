@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from rieszreg.crossfit.fits import CrossFit, plug_in, weighting
+from rieszreg.estimand.contract import Fitted, Pool
+from rieszreg.estimand.queries import is_average
 from rieszreg.exceptions import RieszError
-from rieszreg.functionals.estimand import Fitted, Pool
-from rieszreg.results.diagnostics import named_members
 from rieszreg.results.fit import AssembledFit
+from rieszreg.results.nuisance_checks import named_members
 
 
 def by_row(
@@ -30,12 +31,16 @@ def by_row(
 
 def estimators(fit: AssembledFit) -> pd.DataFrame:
     estimands = [pool.estimand for pool in fit.pools]
-    if not all(estimand.is_average for estimand in estimands):
+    if not all(is_average(estimand) for estimand in estimands):
         raise RieszError("estimators() compares averages. Fit one, with no curve or cut-off.")
-    pools = [pool for pool in fit.pools if not pool.heading.panel]
+    pools = [pool for pool in fit.pools if not pool.heading.subtable]
 
     def column(estimator: Callable[[CrossFit, CrossFit], np.ndarray]) -> np.ndarray:
-        scores = [p.pooled(lambda m: replace(m, estimator=estimator).score()) for p in pools]
+        members = ([replace(m, estimator=estimator) for m in pool.members] for pool in pools)
+        scores = [
+            Pool(p.heading, own, p.sample, p.variance).score
+            for p, own in zip(pools, members, strict=True)
+        ]
         means = map(Pool.means, pools, scores)
         return np.concatenate([section.estimates.values for section in means])
 

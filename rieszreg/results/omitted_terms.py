@@ -18,7 +18,7 @@ from rieszreg.crossfit.fits import CrossFit
 from rieszreg.crossfit.passes import other_totals
 from rieszreg.crossfit.study import Blocks
 from rieszreg.dictionary.basis import Basis, Term
-from rieszreg.functionals.textbook import TextbookEstimates
+from rieszreg.estimand.textbook import TextbookEstimates
 from rieszreg.inference.scores import averaged
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.nuisances import Functional, Representer

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from rieszreg.estimand.labels import Label
 from rieszreg.exceptions import RieszError
-from rieszreg.functionals.labels import Label
 from rieszreg.inference import hypotheses
 from rieszreg.inference.hypotheses import JointTest, delta_method
 from rieszreg.inference.intervals import Inference
@@ -248,7 +248,7 @@ class Parameters(Portable, Summarized, TableInterop):
 
     def _kind_of_row(self, label: Label) -> tuple[bool, ...] | None:
         """Give a key that the means of one outcome share, and another for the effects on it."""
-        if label.point is not None or label.panel:
+        if label.point is not None or label.subtable:
             return None
         outcomes = self._description.outcomes
         return label.level, *(label.text.startswith(f"{outcome}: ") for outcome in outcomes)

@@ -13,8 +13,9 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import show
+from rieszreg.estimand.labels import Label, Section
+from rieszreg.estimand.means import mixing_of
 from rieszreg.exceptions import RieszError, SizeError, listing, suggest
-from rieszreg.functionals.labels import Label, Section
 from rieszreg.inference.mixing import Unmixed, hats, indicators
 from rieszreg.inference.notes import Note, VariableName, separated
 from rieszreg.inference.scores import Score, averaged
@@ -42,11 +43,11 @@ def _actions(effects: list[RowEffects]) -> tuple[str, list[Any]]:
         same = effect.estimand.call == first.estimand.call
         if not same or not np.array_equal(effect.pool.score.masses, first.pool.score.masses):
             raise choose_one(effects, "policy()")
-        pieces = effect.estimand.row_effect().form(effect.study.pilot_rows)
+        pieces = effect.row_effect().form(effect.study.pilot_rows)
         levels.append([value for piece in pieces for value in piece.changes.values()])
     are_contrasts = all(len(pair) == 2 and all(map(np.isscalar, pair)) for pair in levels)
-    if are_contrasts and len(first.estimand.moves) == 1:
-        return first.estimand.moves[0], [levels[0][1], *(pair[0] for pair in levels)]
+    if are_contrasts and len(first.estimand.nuisances.moves) == 1:
+        return first.estimand.nuisances.moves[0], [levels[0][1], *(pair[0] for pair in levels)]
     return "", [False, True]
 
 
@@ -79,7 +80,9 @@ def _variables(effect: RowEffects, using: str | Sequence[str] | None) -> list[Va
         *(v for e in reader.derived for v in e.variables),
     ]
     adjusted = {name for factor in study.dictionary.factors for name in factor.variables}
-    controls = [n for n in dict.fromkeys(read) if n in adjusted and n not in effect.estimand.moves]
+    controls = [
+        n for n in dict.fromkeys(read) if n in adjusted and n not in effect.estimand.nuisances.moves
+    ]
     if isinstance(using, str):
         using = [using] if using in controls else [name.strip() for name in using.split("+")]
     variables: list[Variable] = []
@@ -122,7 +125,7 @@ def _unmixed(
     """With fixed effects, let each action's effect vary with a rule's actions and its variables."""
     unmixed, n = {}, len(actions)
     for action, effect in enumerate(effects, start=1):
-        mixing = effect.pool.mixing()
+        mixing = mixing_of(effect.pool)
         if mixing is not None:
             splines = [hats(bins, np.arange(n), n) for bins in codes]
             basis = np.vstack([indicators(actions), *splines])
@@ -161,13 +164,13 @@ class Policy(Parameters):
                 "where predict() exceeds the cost."
             )
         first = effects[0]
-        sampling, split = first.pool.sampling, first.split
+        variance, split = first.pool.variance, first.split
         self._treatment, self._actions = _actions(effects)
         costs = _costs(cost, self._actions)
         scores = _net_scores(effects, costs)
         self._reader, self._variables = first.reader, _variables(first, using)
         codes = binned(first.study.sample, self._variables)
-        rewards = np.array([sampling.weighted(averaged(score.numerator)) for score in scores])
+        rewards = np.array([variance.weighted(averaged(score.numerator)) for score in scores])
         ordered = np.array([each.ordered for each in self._variables], bool)
         self._tree = best_tree(codes, rewards, ordered, depth)
         self._assigned = self._tree.assign(codes)
@@ -178,9 +181,9 @@ class Policy(Parameters):
                 for rows in split.train[:, split.fold]
             ]
         by_fold = np.array([tree.assign(codes) for tree in trees])
-        held_out = by_fold[split.fold, np.arange(sampling.n)]
+        held_out = by_fold[split.fold, np.arange(variance.n)]
         unmixed = _unmixed(effects, scores, held_out, codes[self._used])
-        gains = rule_gains(scores, sampling, self._assigned, by_fold, held_out, unmixed)
+        gains = rule_gains(scores, variance, self._assigned, by_fold, held_out, unmixed)
 
         texts = [f"{self._treatment} = {show(action)}" for action in self._actions]
         names = [f"gain over {text} for everyone" for text in texts]
@@ -188,10 +191,10 @@ class Policy(Parameters):
             names = ["gain over treating nobody", "gain over treating everyone"]
             levels = [f" ({text})" if self._treatment else "" for text in texts]
             texts = [f"do not treat{levels[0]}", f"treat{levels[1]}"]
-        self.rule = self._leaves(codes, sampling.weighted(scores[0].masses), texts)
+        self.rule = self._leaves(codes, variance.weighted(scores[0].masses), texts)
         labels = [Label(name) for name in names]
         sections = [Section([label], gain) for label, gain in zip(labels, gains, strict=True)]
-        assembly = assemble(sections[::-1], sampling)
+        assembly = assemble(sections[::-1], variance)
         facts = {"Cost": ", ".join(map(show, costs)), "Greatest depth": str(depth)}
         notes = [
             *first.population,

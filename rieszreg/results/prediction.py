@@ -10,32 +10,32 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rieszreg.crossfit.passes import Wanted
-from rieszreg.crossfit.progress import Progress
+from rieszreg.crossfit.graph import cross_fit
 from rieszreg.crossfit.study import Study
-from rieszreg.crossfit.within import fitter_for
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
 from rieszreg.dictionary.dictionary import Dictionary
+from rieszreg.estimand.checks import ignores_a_constant
+from rieszreg.estimand.contract import Estimand, Pool
+from rieszreg.estimand.design import NO_ROW_EFFECTS, filled
+from rieszreg.estimand.protocols import HasRowEffects
 from rieszreg.exceptions import RieszError, listing, suggest
-from rieszreg.functionals.checks import ignores_a_constant
-from rieszreg.functionals.estimand import Estimand, Pool
 from rieszreg.inference.scores import averaged
 from rieszreg.learners.blocks import Block, FittedFunction, cut_into_blocks
 from rieszreg.learners.estimators import EstimatorFunction, is_estimator
 from rieszreg.learners.folds import Split
-from rieszreg.learners.nuisances import Functional, Piece
+from rieszreg.learners.graph import Wanted
+from rieszreg.learners.nuisances import AS_OBSERVED, Functional, Piece
 from rieszreg.results.new_rows import Reader, check_replayable, on_every_row
 from rieszreg.specification.specification import Specification
 
 _TARGET, _MASS = columns.internal("score"), columns.internal("mass")
-_AS_IT_IS = Functional.of(Piece(1.0, {}))
 
 
 def averages_among(pools: Sequence[Pool]) -> dict[str, Pool]:
     """Name the pools whose score is one average's. by= and along= leave that score alone."""
-    averages = [pool for pool in pools if pool.heading.point is None and not pool.heading.panel]
+    averages = [pool for pool in pools if pool.heading.point is None and not pool.heading.subtable]
     if not averages:
         raise RieszError("These results are a curve, which has no effect for each row.")
     return {pool.label().text: pool for pool in averages}
@@ -57,16 +57,18 @@ class RowEffects:
         chosen = [
             pool
             for text, pool in named.items()
-            if name in (None, text, pool.estimand.call) or f"{name}: " == pool.estimand.prefix
+            if name in (None, text, pool.estimand.call)
+            or f"{name}: " == pool.estimand.outcome.prefix
         ]
         if not chosen:
             raise RieszError(
                 f"effect={name!r} is not in these results. {suggest(str(name), named)}"
             )
         for pool in chosen:
-            reason = pool.estimand.why_unpredictable()
-            if reason:
-                raise RieszError(reason)
+            estimand = pool.estimand
+            if estimand.wording.no_row_effects or not isinstance(estimand, HasRowEffects):
+                reason = estimand.wording.no_row_effects or NO_ROW_EFFECTS
+                raise RieszError(filled(reason, call=estimand.call))
         return [cls(pool, specification) for pool in chosen]
 
     @property
@@ -97,7 +99,7 @@ class RowEffects:
         if self.pool.heading.level:
             raise RieszError(
                 f"{self.name} is a mean of the outcome, but {method} needs an effect. "
-                f"Fit ate({self.estimand.moves[0]})."
+                f"Fit ate({self.estimand.nuisances.moves[0]})."
             )
 
     @property
@@ -107,10 +109,14 @@ class RowEffects:
             return []
         return [f"Means and shares weight the rows as {self.estimand.call} does."]
 
+    def row_effect(self) -> Functional:
+        assert isinstance(self.estimand, HasRowEffects)
+        return self.estimand.row_effect()
+
     def _typical(self) -> Rows:
         """One row that holds a middling value of each treatment."""
         typical = {}
-        for name in self.estimand.moves:
+        for name in self.estimand.nuisances.moves:
             values = self.study.pilot_rows[name]
             typical[name] = values[np.argsort(values)[[len(values) // 2]]]
         return typical
@@ -119,7 +125,7 @@ class RowEffects:
         """Predict each of the fit's rows with the functions that were learned without its fold."""
         if learner is not None:
             return self._learned_out_of_fold(learner, self.split)
-        functional = self.estimand.row_effect()
+        functional = self.row_effect()
         values = self.pool.members[0]["regression"].at_pieces(functional).mean(axis=0)
         self.study.release()
         pieces = functional.form(self.study.sample.gather(functional.columns))
@@ -129,12 +135,11 @@ class RowEffects:
         """Learn afresh on another split, and predict each held-out row from its controls alone."""
         if learner is not None:
             return self._learned_out_of_fold(learner, split)
-        functional, options = self.estimand.row_effect(), self.specification.options
+        functional, options = self.row_effect(), self.specification.options
         functional = replace(functional, form=partial(_starting_at, self._typical(), functional))
         nuisance = self.pool.members[0]["regression"].nuisance
         wanted: Wanted = {nuisance: [functional]}
-        fitter = fitter_for(self.study, wanted, options.riesz, options.regression, Progress())
-        fit = fitter.fit([split], [options.seed])[nuisance]
+        fit = cross_fit([self.study], wanted, options.learners, [split])[nuisance]
         self.study.release()
         return fit.applied[functional][0]
 
@@ -142,21 +147,19 @@ class RowEffects:
         """Predict new rows with the mean of every fold's function."""
         study = self.study
         check_replayable(study.dictionary.factors)
-        if study.effects is not None and not ignores_a_constant(
-            study.sample, self.estimand.row_effect()
-        ):
+        if study.effects is not None and not ignores_a_constant(study.sample, self.row_effect()):
             raise RieszError(
                 f"{self.name} depends on the fixed effects, which are not kept for new rows. Call "
                 "predict() with no frame, or fit a contrast such as ate(d)."
             )
         if learner is None:
-            functional, dictionary = self.estimand.row_effect(), study.dictionary
+            functional, dictionary = self.row_effect(), study.dictionary
             functions = self.pool.members[0]["regression"].functions
             sample, reads = self._read(frame, functional)
         else:
-            sample, reads = self._read(frame, _AS_IT_IS)
+            sample, reads = self._read(frame, AS_OBSERVED)
             function, block = self._learn(learner, self.split)
-            functional, dictionary, functions = _AS_IT_IS, block.dictionary, [function]
+            functional, dictionary, functions = AS_OBSERVED, block.dictionary, [function]
         predicting = partial(_mean_over_folds, functions, functional, dictionary)
         return on_every_row(sample, pd.Series(np.concatenate(list(sample.map(predicting, reads)))))
 
@@ -189,18 +192,18 @@ class RowEffects:
                 "learner= needs all rows in memory, so it cannot follow a fit on a Dask frame. "
                 "Leave it out, or fit on frame.compute()."
             )
-        moves = set(self.estimand.moves)
+        moves = set(self.estimand.nuisances.moves)
         controls = tuple(term for term in study.dictionary.features if not term.variables & moves)
         dictionary = replace(study.dictionary, features=controls)
         rows = study.sample.gather(study.reads)
         counted = np.flatnonzero(score.masses > 0)
-        masses = self.pool.sampling.weighted(score.masses)[counted]
+        masses = self.pool.variance.weighted(score.masses)[counted]
         targets = averaged(score.numerator)[counted] / score.masses[counted]
         own = columns.take(rows, counted) | {_TARGET: targets, _MASS: masses / masses.mean()}
         block = Block(dictionary, own, _MASS if np.ptp(masses) else None)
         split = Split(split.fold[counted], split.train)
         seed = self.specification.options.seed
-        return EstimatorFunction(learner, block, _TARGET, split, seed), Block(dictionary, rows)
+        return EstimatorFunction(learner, block, [_TARGET], split, seed), Block(dictionary, rows)
 
     def _learned_out_of_fold(self, learner: Any, split: Split) -> np.ndarray:
         function, block = self._learn(learner, split)

@@ -18,13 +18,14 @@ from rieszreg.dictionary.build import Layout, build_dictionary
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import FactorMaker
 from rieszreg.dictionary.matrices import dense
+from rieszreg.estimand.contract import Pool
+from rieszreg.estimand.design import OUTCOME
+from rieszreg.estimand.labels import Label, Section
+from rieszreg.estimand.means import mixing_of
 from rieszreg.exceptions import FormulaError, check_alpha
 from rieszreg.formula.expression import Expression, Scope
 from rieszreg.formula.terms import factors_of, parse_controls, unbent
 from rieszreg.formula.text import normalize
-from rieszreg.functionals.definition import OUTCOME
-from rieszreg.functionals.estimand import Pool
-from rieszreg.functionals.labels import Label, Section
 from rieszreg.inference.intervals import Inference, critical_values
 from rieszreg.inference.means import projection
 from rieszreg.results.new_rows import Reader, check_replayable, on_every_row
@@ -89,7 +90,8 @@ class Projection(Parameters):
 def project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section, Regressors]:
     """Regress the pool's score on some terms of the controls."""
     estimand, study = pool.estimand, pool.members[0].study
-    if not estimand.has_row_effects:
+    design = estimand.design
+    if design.is_local or design.own_axis or design.along or design.other_frames:
         raise FormulaError(f"{estimand.call} has no effect for each row to project. Use by=.")
     text = re.sub(r"^~\s*", "", normalize(terms, scope.columns))
     controls = parse_controls(text, [], MAX_TERMS)
@@ -97,7 +99,7 @@ def project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section,
     variables = sorted({name for e in expressions.values() for name in e.variables})
     held = {name for f in study.dictionary.factors for name in f.variables}
     for name in variables:
-        if name in estimand.moves:
+        if name in estimand.nuisances.moves:
             raise FormulaError(
                 f"{estimand.call} moves {name}, so it cannot be projected on it. "
                 f"Use along={name} or by= in the formula."
@@ -117,7 +119,7 @@ def project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section,
     layout = Layout(controls.terms, controls.intercept, expressions, "as_written", MAX_TERMS)
     maker = FactorMaker(sample, rows, np.arange(sample.n))
     dictionary = build_dictionary(layout, maker, rows[OUTCOME])
-    design = dense(dictionary.static.matrix(rows, sample.n))[dictionary.pairs[:, 1]]
+    matrix = dense(dictionary.static.matrix(rows, sample.n))[dictionary.pairs[:, 1]]
     names = dictionary.names()
     written = [":".join(expressions[unbent(t)].label for t in term) for term in controls.terms]
     rank = {label: i for i, label in enumerate(["Intercept", *written])}
@@ -125,8 +127,8 @@ def project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section,
         [rank.get(re.sub(r"\[[^]]*\]", "", n), len(rank)) for n in names], kind="stable"
     )
     names = [names[i] for i in order]
-    solve = partial(projection, sampling=pool.sampling, design=design[order], names=names)
-    mixing = pool.mixing()
-    estimates = solve(pool.score) if mixing is None else mixing.estimates(pool.score, design, solve)
+    solve = partial(projection, variance=pool.variance, design=matrix[order], names=names)
+    mixing = mixing_of(pool)
+    estimates = solve(pool.score) if mixing is None else mixing.estimates(pool.score, matrix, solve)
     section = Section([Label(prefix + name) for name in names], estimates)
     return section, Regressors(dictionary, order, maker.sample)

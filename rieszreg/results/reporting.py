@@ -8,14 +8,14 @@ from functools import partial
 
 import numpy as np
 
+from rieszreg.estimand.labels import FIRST_STAGE, Section
+from rieszreg.estimand.protocols import HasCautions
+from rieszreg.estimand.thin import left_out_note
 from rieszreg.exceptions import RieszError
-from rieszreg.functionals.labels import Section
-from rieszreg.functionals.ratios import FIRST_STAGE
-from rieszreg.functionals.thin import left_out_note
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.report.interop import TableColumn, read_estimates
 from rieszreg.report.summary import Summary
-from rieszreg.results import curves, description, panels
+from rieszreg.results import curves, description, subtables
 from rieszreg.results.fit import AssembledFit
 
 _ROWS_OF_A_CURVE = 7
@@ -28,17 +28,17 @@ def summary(fit: AssembledFit, alpha: float) -> Summary:
     stages = [s.denominators for s in fit.sections if s.denominators]
     unlisted = hidden + [text for section in stages for text in _unlisted(section)]
     tables = {}
-    for panel in dict.fromkeys([None, *(label.panel for label in fit.assembly.labels)]):
-        if panel is None or panel.summarized:
-            rows = fit.table(fit.assembly, panel)
+    for subtable in dict.fromkeys([None, *(label.subtable for label in fit.assembly.labels)]):
+        if subtable is None or subtable.summarized:
+            rows = fit.table(fit.assembly, subtable)
             table = rows._inference.table(rows._names, alpha)
-            if panel is None and len(fit.specification.outcomes) > 1:
+            if subtable is None and len(fit.specification.outcomes) > 1:
                 table.insert(4, "adj. P", main.adjusted_pvalues)
                 notes.append(
                     f"adj. P allows for testing all {len(table)} rows (Romano–Wolf). "
                     "conf_int(joint=True) gives simultaneous intervals."
                 )
-            tables[panel.title if panel else ""] = table[~table.index.isin(unlisted)]
+            tables[subtable.title if subtable else ""] = table[~table.index.isin(unlisted)]
     if hidden:
         notes.append(f"The table leaves out {len(hidden)} points; band() and plot() give all.")
     groups = [label for label in main._labels if label.group and label.point is None]
@@ -60,8 +60,8 @@ def table_columns(fit: AssembledFit, alpha: float) -> list[TableColumn]:
     for pool, sections in zip(fit.pools, fit.by_pool, strict=True):
         own = column.estimates.index.isin([p.text for each in sections for p in each.labels])
         unnamed = column.estimates["interval"] == ""
-        column.estimates.loc[own & unnamed, "interval"] = pool.estimand.intervals
-    if len(fit.assembly.panel(FIRST_STAGE)):
+        column.estimates.loc[own & unnamed, "interval"] = pool.estimand.wording.intervals
+    if len(fit.assembly.subtable(FIRST_STAGE)):
         stage = fit.table(fit.assembly, FIRST_STAGE)
         rows = read_estimates(stage, alpha)
         column = column._replace(first_stage=rows, instrumented=stage.outcome)
@@ -92,7 +92,8 @@ def _cautions(fit: AssembledFit, alpha: float) -> list[str]:
         labels = [label for section in sections for label in section.labels]
         inference = fit.assembly.inference.subset(start + np.arange(len(labels)))
         cautions += [left_out_note(pool.left_out)] if pool.left_out else []
-        cautions += pool.estimand.cautions(labels, inference, alpha)
+        if isinstance(pool.estimand, HasCautions):
+            cautions += pool.estimand.cautions(labels, inference, alpha)
         start += len(labels)
     return list(dict.fromkeys(cautions))
 
@@ -109,12 +110,10 @@ def _tests(fit: AssembledFit) -> list[str]:
         tests += [zero, constant]
     elif any(len(section.gaps) > 1 for section in fit.sections):
         tests.append(zero)
-    notes += map(repr, panels.pretrend_tests(fit))
     for test in tests:
         with suppress(RieszError):  # the table stands without it, and the method says why
             notes.append(repr(test()))
-    notes += map(repr, panels.overidentification_tests(fit))
-    return notes
+    return [repr(test) for own in subtables.tests(fit) for test in own.values()] + notes
 
 
 def _unlisted(section: Section) -> list[str]:

@@ -11,21 +11,19 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from rieszreg.data.threads import blas_threads
-from rieszreg.functionals.estimand import Pool
-from rieszreg.functionals.ratios import FIRST_STAGE
-from rieszreg.functionals.staggered.pools import BY_COHORT, BY_EVENT_TIME, BY_PERIOD, GROUP_TIME
+from rieszreg.estimand.contract import Pool
+from rieszreg.estimand.labels import BY_COHORT, BY_EVENT_TIME, BY_PERIOD, FIRST_STAGE, GROUP_TIME
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.scores import averaged
 from rieszreg.report import canvas
 from rieszreg.report.interop import TableColumn
 from rieszreg.report.summary import Summary
-from rieszreg.results import curves, nuisances, panels, reporting
+from rieszreg.results import curves, nuisances, reporting, subtables
 from rieszreg.results.assembly import assemble
 from rieszreg.results.description import Description
 from rieszreg.results.diagnostics import Diagnostics
 from rieszreg.results.distributions import distribution_bands, plot_distributions
 from rieszreg.results.fit import AssembledFit
-from rieszreg.results.own_diagnostics import OwnDiagnostics
 from rieszreg.results.parameters import Parameters
 from rieszreg.results.policy import Policy
 from rieszreg.results.prediction import RowEffects, averages_among, choose_one, predict
@@ -56,37 +54,42 @@ class Results(Parameters):
         super().__init__(main._labels, main._inference, main._scores, main._description)
 
     @property
+    def plan(self) -> pd.DataFrame:
+        """This lists each `choice` that the fit made itself, with its `reason` and `override`."""
+        return self._fit.plan.frame()
+
+    @property
     def first_stage(self) -> Parameters:
         """For `late`, `pliv` and a fuzzy `rd`: the instruments' or cut-off's effect on d."""
-        return panels.stored(self._fit, FIRST_STAGE, "late, pliv or a fuzzy rd")
+        return subtables.stored(self._fit, FIRST_STAGE, "late, pliv or a fuzzy rd")
 
     def test_overidentification(self) -> JointTest:
         """Test that the instruments of `pliv` all point to one effect, by Hansen's J."""
-        return panels.only_overidentification_test(self._fit)
+        return subtables.only_overidentification_test(self._fit)
 
     @property
     def group_time(self) -> Parameters:
         """For `did` with more than two periods: the effect for each cohort and period."""
-        return panels.further(self._fit, GROUP_TIME)
+        return subtables.further(self._fit, GROUP_TIME)
 
     @property
     def by_cohort(self) -> Parameters:
         """For `did`: each cohort's effect after adoption, and their mean weighted by size."""
-        return panels.further(self._fit, BY_COHORT)
+        return subtables.further(self._fit, BY_COHORT)
 
     @property
     def by_period(self) -> Parameters:
         """For `did`: the effect on those treated in each period, and the mean of those rows."""
-        return panels.further(self._fit, BY_PERIOD)
+        return subtables.further(self._fit, BY_PERIOD)
 
     @property
     def by_event_time(self) -> Parameters:
         """For `did`: the effect at each time from adoption on, and the mean of those rows."""
-        return panels.further(self._fit, BY_EVENT_TIME)
+        return subtables.further(self._fit, BY_EVENT_TIME)
 
     def test_pretrends(self) -> JointTest:
         """For `did`: test that every effect before adoption is zero."""
-        return panels.only_pretrend_test(self._fit)
+        return subtables.only_pretrend_test(self._fit)
 
     @property
     def by_outcome(self) -> dict[str, Results]:
@@ -99,7 +102,7 @@ class Results(Parameters):
     @property
     def riesz(self) -> pd.Series | pd.DataFrame:
         """This is α̂ on each row, with a column for each functional if several."""
-        return nuisances.by_row(self._fit, Pool.representer, shared=False)
+        return nuisances.by_row(self._fit, lambda pool, each: pool.representer(each), shared=False)
 
     @property
     def fittedvalues(self) -> pd.Series | pd.DataFrame:
@@ -129,14 +132,11 @@ class Results(Parameters):
         return nuisances.estimators(self._fit)
 
     @blas_threads(1)
-    def diagnostics(self) -> Diagnostics | OwnDiagnostics:
+    def diagnostics(self) -> Diagnostics:
         """Measure balance, the spread of α̂, influential rows, held-out fit and selected terms.
 
         For `rd`, test the density and each control for a jump, and vary the bandwidth.
         """
-        own = OwnDiagnostics.of(self._pools, self._description)
-        if own is not None:
-            return own
         return Diagnostics(self._pools, self._fit.assembly, self._description)
 
     @blas_threads(1)
@@ -176,7 +176,7 @@ class Results(Parameters):
             section, regressors[name] = project(pool, terms, scope, prefix)
             sections.append(section)
         calls = ", ".join(dict.fromkeys(pool.estimand.call for pool in pools.values()))
-        assembly = assemble(sections, self._fit.assembly.sampling)
+        assembly = assemble(sections, self._fit.assembly.variance)
         title = f"Best linear projection of {calls}"
         return Projection(self._fit.table(assembly, None, title), regressors)
 
@@ -230,7 +230,7 @@ class Results(Parameters):
 
     def _about(self, effect: RowEffects) -> Description:
         """Describe the fit for one effect, which has one outcome."""
-        outcome = effect.estimand.outcome_label
+        outcome = effect.estimand.outcome.label
         return self._fit.description.of_outcome(outcome) if outcome else self._fit.description
 
     def band(
@@ -274,7 +274,7 @@ class Results(Parameters):
         panel each, of which the first is returned.
         """
         rows = len(self.params) / len(self._specification.outcomes)
-        binned = any(pool.estimand.is_local for pool in self._pools)
+        binned = any(pool.estimand.design.is_local for pool in self._pools)
         height = 3.0 if binned or len(self._fit.on_curve) else 1.2 + 0.32 * rows
         drawn = [
             curves.plot(fit, alpha, panel, bandwidth, smoothness, label, color)

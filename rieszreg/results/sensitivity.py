@@ -11,10 +11,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from rieszreg.estimand.contract import Estimand, Fitted, Pool
+from rieszreg.estimand.design import filled
+from rieszreg.estimand.means import averages
+from rieszreg.estimand.protocols import HasSensitivity
 from rieszreg.estimation.pipeline import estimate
 from rieszreg.exceptions import RieszError, check_alpha, suggest
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool
-from rieszreg.inference.influence import Estimates, joint_spread
+from rieszreg.inference.influence import Estimates
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.sensitivity import Exposure, gains, strength
 from rieszreg.report.contours import plot_contours
@@ -202,7 +205,7 @@ def analyse(
         name: exposure(bounded_pools(estimate(short)), freedom, refine)
         for name, short in shorter.items()
     }
-    reasons = dict.fromkeys(pool.estimand.why_unbounded() for pool in pools)
+    reasons = dict.fromkeys(_why_unbounded(pool.estimand) for pool in pools)
     notes = [f"Left out: {why}" for why in reasons if why]
     if any(pool.score.instrumented for pool in chosen):
         notes.append(
@@ -214,10 +217,31 @@ def analyse(
     return Sensitivity(labels, exposure(chosen, freedom, refine), scenario, without, notes)
 
 
+def _why_unbounded(estimand: Estimand) -> str:
+    """Give the reason why omitted-variable bounds do not apply, if they do not."""
+    reason = estimand.wording.no_bounds
+    if not reason and estimand.localization.along is not None:
+        reason = (
+            "{call} is a curve, whose value at a point has no representer of finite variance, so "
+            "its bound is infinite. Fit the average, or groups with by=."
+        )
+    elif not reason and not isinstance(estimand, HasSensitivity):
+        reason = (
+            "{call} is no single linear functional of a regression, as a ratio or a nested mean is "
+            "not. Bound each of its parts, such as ate(d), in a call of its own."
+        )
+    return filled(reason, call=estimand.call)
+
+
+def _bounded(member: Fitted) -> HasSensitivity:
+    assert isinstance(member.estimand, HasSensitivity)
+    return member.estimand
+
+
 def bounded_pools(pools: Sequence[Pool]) -> list[Pool]:
-    chosen = [p for p in pools if not p.heading.panel and not p.estimand.why_unbounded()]
+    chosen = [p for p in pools if not p.heading.subtable and not _why_unbounded(p.estimand)]
     if not chosen:
-        raise RieszError(f"sensitivity() has nothing to bound: {pools[0].estimand.why_unbounded()}")
+        raise RieszError(f"sensitivity() has nothing to bound: {_why_unbounded(pools[0].estimand)}")
     return chosen
 
 
@@ -233,10 +257,10 @@ def _rows_of_scale(member: Fitted, tilt: np.ndarray, moments: np.ndarray) -> lis
     score = member.score().times(tilt)
     mass = total(score.masses)
     estimate = total(averaged(score.numerator)) / np.where(mass != 0, mass, np.inf)
-    residuals = member.estimand.unexplained(member, estimate) * (tilt > 0)
+    residuals = _bounded(member).unexplained(member, estimate) * (tilt > 0)
     squares, drift = residuals**2, np.zeros((2, study.sample.n))
     if score.instrumented:
-        slope = member.estimand.unexplained(member, estimate + 1) * (tilt > 0) - residuals
+        slope = _bounded(member).unexplained(member, estimate + 1) * (tilt > 0) - residuals
         drift = np.array([averaged(2 * residuals * slope), averaged(slope**2)])
     moments, plain = moments * tilt**2, (member["representer"].outcome_weights * tilt) ** 2
     moments = np.where(total(moments) > 0, moments, plain)
@@ -251,18 +275,18 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
     moments: dict[Estimand, np.ndarray] = {}
     estimates, scales, stages, sigma2 = [], [], [], []
     for pool in pools:
-        score, n = pool.score, pool.sampling.n
+        score, n = pool.score, pool.variance.n
         scale, noise, count = np.zeros_like(score.numerator), np.zeros((3, n)), np.zeros(n)
         for member in pool.members:
             estimand, study, tilt = member.estimand, member.study, pool.scale(member)[0]
             if estimand not in moments:
-                moments[estimand] = estimand.second_moments(member, refine)
+                moments[estimand] = _bounded(member).second_moments(member, refine)
             squares, rows = _rows_of_scale(member, tilt, moments[estimand])
             own = slice(None) if study.positions is None else study.positions
             scale[:, own] += rows
             noise[:, own] += squares
             count[own] += tilt > 0
-        section, below = pool.averages(), score.denominator
+        section, below = averages(pool), score.denominator
         stage = Estimates(
             np.ones_like(section.estimates.by_repeat),
             [(None, sparse.csr_array((len(section.labels), n)))],
@@ -278,7 +302,7 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
         sigma2.append([_ratios(pool, each, count) for each in noise])
     every, k = estimates + scales + stages, len(df)
     estimate, size, first = np.concatenate([each.values for each in every]).reshape(3, k)
-    covariance = joint_spread(every, pools[0].sampling).covariance.reshape(3, k, 3, k)
+    covariance = pools[0].variance.spread(every).covariance.reshape(3, k, 3, k)
     signs = np.array([np.ones(k), np.sign(size), 1 / first])
     covariance = np.einsum("akbk,ak,bk->abk", covariance, signs, signs)
     variance, *drift = np.hstack(sigma2)
@@ -287,7 +311,7 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
 
 def _group_totals(pool: Pool, values: np.ndarray) -> np.ndarray:
     group = pool.estimand.localization.group_codes(len(values))
-    return np.bincount(group, pool.sampling.weighted(values))
+    return np.bincount(group, pool.variance.weighted(values))
 
 
 def _ratios(pool: Pool, numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:

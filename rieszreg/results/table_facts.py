@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from rieszreg.data import columns
+from rieszreg.estimand.contract import Fitted
+from rieszreg.estimand.design import OUTCOME
+from rieszreg.estimand.inputs import Arms
+from rieszreg.estimand.wording import Phrase, phrase
 from rieszreg.exceptions import DataError
 from rieszreg.formula.expression import Expression
-from rieszreg.functionals.definition import OUTCOME
-from rieszreg.functionals.estimand import Fitted
-from rieszreg.functionals.inputs import Arms
-from rieszreg.functionals.wording import Phrase, phrase
 from rieszreg.report.numbers import decimals_for, format_number
 from rieszreg.specification.formula import BoundCall
 from rieszreg.specification.specification import Specification
@@ -47,9 +47,9 @@ def untreated_mean(
     specification: Specification, phrases: Iterable[Phrase | None], members: list[Fitted]
 ) -> dict[str, str]:
     """Give the outcome's mean on the untreated rows, where a fit has one outcome and such rows."""
-    if len(specification.outcomes) > 1 or any(m.estimand.is_local for m in members):
+    if len(specification.outcomes) > 1 or any(m.estimand.design.is_local for m in members):
         return {}
-    rows = members[0].estimand.untreated
+    rows = members[0].estimand.design.untreated
     if rows is None:
         rows = _reference_arm(specification, phrases, members)
     if rows is None:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from rieszreg.estimand.labels import Label, Section
+from rieszreg.estimand.means import mixing_of
 from rieszreg.exceptions import DataError, RieszError, suggest
-from rieszreg.functionals.labels import Label, Section
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.intervals import Inference, upper_tail
 from rieszreg.inference.notes import Advice, Note
@@ -51,8 +52,8 @@ class Targeting(Parameters):
         if not isinstance(groups, Integral) or not 2 <= groups <= MAX_GROUPS:
             raise RieszError(f"groups={groups!r} must be a whole number from 2 to {MAX_GROUPS}.")
         split, ranked = _in_sequence(effect.split)
-        sampling, score = effect.pool.sampling, effect.pool.score.times(ranked * 1.0)
-        masses = sampling.weighted(score.masses).clip(0)
+        variance, score = effect.pool.variance, effect.pool.score.times(ranked * 1.0)
+        masses = variance.weighted(score.masses).clip(0)
         fewest = min(np.count_nonzero(ranked & rows) for rows in [masses > 0, *effect.pool.arms])
         if fewest < MIN_ARM * groups:
             raise DataError(
@@ -69,10 +70,10 @@ class Targeting(Parameters):
         labels = [Label(name, effect.name, name, local=True) for name in names]
         labels += [Label(f"top {share:.0%}", local=True) for share in SHARES]
         labels.append(Label(AREA, local=True))
-        mixing = effect.pool.mixing()
-        estimates = ranked_effects(effect.pool.score, sampling, ranking, ranked, groups, mixing)
+        mixing = mixing_of(effect.pool)
+        estimates = ranked_effects(effect.pool.score, variance, ranking, ranked, groups, mixing)
         sections = [Section([label], each) for label, each in zip(labels, estimates, strict=True)]
-        assembly = assemble(sections, sampling)
+        assembly = assemble(sections, variance)
         self._curve: Inference = assembly.inference.subset(groups + np.arange(len(SHARES)))
 
         source = "the regression" if learner is None else type(learner).__name__

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from rieszreg.limits import ROWS_PER_COLUMN
 from rieszreg.search.fit import Fit
 from rieszreg.search.growing import Grower
 from rieszreg.search.indexes import first_index, turn_indexes
@@ -19,7 +20,6 @@ from rieszreg.search.terms import ControlIndex, Modifier, Product
 
 FEWEST_SEARCHED = 100
 _MOST_FOUND = 200
-_ROWS_PER_FOUND = 10
 _ROUNDS, _SHORT_ROUNDS = 24, 2
 _MANY_FOUND = 6
 _SMOOTH_COLUMNS = 700
@@ -100,7 +100,7 @@ def find_terms(
 
 
 def _treatment_fit(space: Space, treatment: np.ndarray) -> Fit:
-    """Two values get a logit. A straight line would leave an S, for needless terms to mend."""
+    """Two values get a logit. A straight line would leave an S, for needless terms to fit."""
     nothing = np.empty((0, space.n))
     if space.absorb is None and is_binary(treatment):
         return Fit(space, (treatment == treatment.max()) * 1.0, True, nothing, [])
@@ -182,7 +182,7 @@ def _steady(space: Space, found: list[Found]) -> list[Found]:
         return True
 
     found = [each for each in found if joins(space.column(each.product))]
-    return found[: min(_MOST_FOUND, space.n // _ROWS_PER_FOUND)]
+    return found[: min(_MOST_FOUND, space.n // ROWS_PER_COLUMN)]
 
 
 def is_spread(values: np.ndarray) -> bool:

@@ -9,19 +9,21 @@ from typing import NamedTuple
 import numpy as np
 
 from rieszreg.search.model import Model, Trial
-from rieszreg.search.prices import Prices, known_price
 from rieszreg.search.space import FEWEST_ROWS, Space
 from rieszreg.search.terms import ControlIndex, Modifier, Product, Variable
+from rieszreg.search.thresholds import Thresholds, known_threshold
 
 _SHORTLIST = 64
-STAY = 0.8  # the share of its price that keeps a term in, so that it cannot come and go for ever
+STAY = (
+    0.8  # the share of its threshold that keeps a term in, so that it cannot come and go for ever
+)
 
 
-def shortlist(rough: np.ndarray, price: float) -> np.ndarray:
+def shortlist(rough: np.ndarray, threshold: float) -> np.ndarray:
     """The columns worth a close look. `rough` is their t² with no allowance for the model's other
     columns, which can only raise it."""
     best = np.argsort(-rough)[:_SHORTLIST]
-    return best[rough[best] > price / 3]
+    return best[rough[best] > threshold / 3]
 
 
 class Known(NamedTuple):
@@ -53,7 +55,7 @@ class Fit:
             trial = self.model.trial(column)
             if trial.square:
                 self.model.add(f"fixed {i}", trial)
-        self.known_price = known_price(len(space.known))
+        self.known_threshold = known_threshold(len(space.known))
         self.indexes: list[ControlIndex] = []
         self.given: list[Product] = []  # found for another target, and so as good as known
         self.borrows = False  # whether it tries the given terms only once, at the start
@@ -80,11 +82,11 @@ class Fit:
     def known(self) -> list[Known]:
         return [key for key in self.model.keys if isinstance(key, Known)]
 
-    def prices(self) -> Prices:
+    def thresholds(self) -> Thresholds:
         owners = self.space.owners[[known.position for known in self.known]]
         active = owners[owners >= 0].tolist()
         sizes = len(self.space.controls), len(self.modifiers)
-        return Prices(self.terms, active, self.given, *sizes, self.known_price)
+        return Thresholds(self.terms, active, self.given, *sizes, self.known_threshold)
 
     def column(self, product: Product) -> np.ndarray:
         return self.space.absorbed(self.space.column(product)[None])[0]
@@ -92,8 +94,8 @@ class Fit:
     def trial(self, product: Product) -> Trial:
         return self.model.trial(self.column(product))
 
-    def passes(self, product: Product, trial: Trial, price: float) -> bool:
-        if trial.gain <= price or self.model.evidence(trial) <= price:
+    def passes(self, product: Product, trial: Trial, threshold: float) -> bool:
+        if trial.gain <= threshold or self.model.evidence(trial) <= threshold:
             return False
         return bool(np.count_nonzero(self.space.column(product)) >= FEWEST_ROWS)
 
@@ -111,11 +113,11 @@ class Fit:
         """Add the given terms that help. Outcomes that share them then need no search."""
         if not (self.borrows and self.given):
             return
-        price = self.prices().of(self.given[0])
+        threshold = self.thresholds().of(self.given[0])
         columns = np.array([self.column(term) for term in self.given])
-        for j in self.model.choose(columns, price, self.space.n // 10)[0]:
+        for j in self.model.choose(columns, threshold, self.space.n // 10)[0]:
             trial = self.model.trial(columns[j])
-            if self.passes(self.given[j], trial, price):
+            if self.passes(self.given[j], trial, threshold):
                 self.model.add(self.given[j], trial)
 
     def add_known(self, crossed: bool = True) -> None:
@@ -131,10 +133,10 @@ class Fit:
                 if known.modifier is not None:
                     column *= known.modifier.values
             columns, count = space.absorbed(columns), len(model.keys)
-            for j in model.choose(columns, self.known_price, space.n // 5 - count)[0]:
+            for j in model.choose(columns, self.known_threshold, space.n // 5 - count)[0]:
                 trial = model.trial(columns[j])
                 evidence = model.evidence(trial) if space.clusters else np.inf
-                if trial.square and evidence > self.known_price:
+                if trial.square and evidence > self.known_threshold:
                     model.add(listed[j], trial)
             if len(model.keys) == count:
                 return
@@ -146,25 +148,29 @@ class Fit:
         values = np.array([space.ones if each is None else each.values for each in crossed])
         rough = ((values * model.score) @ space.known.T) ** 2 / space.known_squares
         rough /= model.noise * (values**2 @ model.weights / space.n)[:, None]
-        places = (divmod(j, len(space.known)) for j in shortlist(rough.ravel(), self.known_price))
+        places = (
+            divmod(j, len(space.known)) for j in shortlist(rough.ravel(), self.known_threshold)
+        )
         return [Known(int(position), crossed[i]) for i, position in places]
 
-    def _column_prices(self) -> np.ndarray:
-        prices = self.prices()
-        each: dict[Hashable, float] = dict.fromkeys(self.known, self.known_price)
-        each |= {term: prices.of(term, term) for term in self.terms}
+    def _column_thresholds(self) -> np.ndarray:
+        thresholds = self.thresholds()
+        each: dict[Hashable, float] = dict.fromkeys(self.known, self.known_threshold)
+        each |= {term: thresholds.of(term, term) for term in self.terms}
         return np.array([each.get(key, 0.0) for key in self.model.keys])
 
     def prune(self) -> None:
         """Drop the columns that later ones have made needless, the weakest first."""
         while True:
-            margins = self.model.losses() - STAY * self._column_prices()
+            margins = self.model.losses() - STAY * self._column_thresholds()
             if margins.min() >= 0:
                 return
             self.model.remove(self.model.keys[int(margins.argmin())])
 
     def length(self) -> float:
-        """Deviance plus prices. Of two fits, the one with less is the better account."""
+        """Deviance plus thresholds. Of two fits, the one with less is the better account."""
         used = {piece.variable for term in self.terms for piece in term.pieces}
         weights = sum(len(index.parts) for index in self.indexes if index in used)
-        return self.model.deviance() + self._column_prices().sum() + self.known_price * weights
+        return (
+            self.model.deviance() + self._column_thresholds().sum() + self.known_threshold * weights
+        )

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rieszreg.limits import ROWS_PER_COLUMN, TINY
 from rieszreg.search.fit import Fit, shortlist
 from rieszreg.search.terms import ControlIndex, Form, Product, Scale, ShapedPiece, Variable
 
-_ROWS_PER_WEIGHT = 10
 _STEPS = 4
 _LEAST_GAIN = 3.0
 
@@ -43,14 +43,14 @@ def _best_weights(
         rough = np.append(
             rough, (space.probes.values[1] @ (slope * model.score).astype(np.float32)) ** 2
         )
-    rough /= slope**2 @ model.weights * model.noise + 1e-300
-    price = 1 + np.log(len(parts))
-    listed = list(dict.fromkeys([*used, *(parts[j] for j in shortlist(rough, price / 2))]))
+    rough /= slope**2 @ model.weights * model.noise + TINY
+    threshold = 1 + np.log(len(parts))
+    listed = list(dict.fromkeys([*used, *(parts[j] for j in shortlist(rough, threshold / 2))]))
     if not listed:
         return {}
-    least = np.where(np.arange(len(listed)) < len(used), 0.5, price)
+    least = np.where(np.arange(len(listed)) < len(used), 0.5, threshold)
     columns = space.absorbed(np.array([space.piece(part) for part in listed]) * slope)
-    chosen, coefficients = model.choose(columns, least, space.n // _ROWS_PER_WEIGHT)
+    chosen, coefficients = model.choose(columns, least, space.n // ROWS_PER_COLUMN)
     return {listed[j]: weight for j, weight in zip(chosen, coefficients, strict=True)}
 
 

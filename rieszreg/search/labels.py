@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rieszreg.limits import MOST_NOTES
 from rieszreg.search.surfaces import Surface
 from rieszreg.search.terms import Control, Form, Product, Reader, ShapedPiece
 
-_NAMED_IN_INDEX = 3
 _POWERS = ["", *"²³⁴⁵⁶⁷⁸"]
 
 
@@ -49,8 +49,8 @@ def _piece_label(piece: ShapedPiece, names: Sequence[Name], reader: Reader) -> s
             return f"({sides[1]})" if name.sides else text
     else:
         ranked = list(dict.fromkeys(names[control.position].text for control in variable.controls))
-        listed = ranked[:_NAMED_IN_INDEX]
-        listed += ["…"] * (len(ranked) > _NAMED_IN_INDEX)
+        listed = ranked[:MOST_NOTES]
+        listed += ["…"] * (len(ranked) > MOST_NOTES)
         text = f"{'distance' if variable.is_bowed else 'index'}({', '.join(listed)})"
         values, knot, spread = variable.read(reader), piece.knot, 1.0
     if piece.shape in (Form.LINE, Form.SQUARE):

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit
 
+from rieszreg.limits import ROUNDING, TINY
 from rieszreg.search.space import FEWEST_ROWS, Space
+from rieszreg.solvers.links import LOGIT
 
 SPANNED = 1e-5  # a column with less of its square left than this adds nothing but instability
 MOST_LEVERAGE = 0.4
@@ -63,10 +64,8 @@ class Model:
 
     def _linearize(self, logits: np.ndarray) -> None:
         logits = logits.clip(-_SUREST_LOGIT, _SUREST_LOGIT)
-        chance = expit(logits)
-        variance = chance * (1 - chance)
-        self.weights = self.space.weights * variance
-        self._working = logits + (self.target - chance) / variance
+        slope, self._working = LOGIT.linearized(self.target, logits)
+        self.weights = self.space.weights * slope
 
     def _weigh_arms(self, residuals: np.ndarray) -> None:
         """Unweighted, a quiet arm could not object to a term that belongs only in a noisy one."""
@@ -94,7 +93,7 @@ class Model:
             self._weigh_arms(self._working - columns @ self.coefficients)
         rooted = columns * np.sqrt(self.weights)[:, None]
         gram = rooted.T @ rooted
-        self.inverse = np.linalg.inv(gram + np.diag(1e-11 * gram.diagonal()))
+        self.inverse = np.linalg.inv(gram + np.diag(ROUNDING * gram.diagonal()))
         self.coefficients = self.inverse @ ((self.weights * self._working) @ columns)
         self.score = self.weights * (self._working - columns @ self.coefficients)
         self._measure_noise()
@@ -130,7 +129,7 @@ class Model:
     def _shared(self, cluster: sparse.csc_array, trial: Trial) -> float:
         """The variance of a column's moment if each cluster has a random effect. A few clusters
         may agree by chance, which their own spread does not show."""
-        sizes, totals = cluster @ self.weights + 1e-300, cluster @ (self.weights * trial.left)
+        sizes, totals = cluster @ self.weights + TINY, cluster @ (self.weights * trial.left)
         if (totals**2 / sizes).max() > MOST_LEVERAGE / 2 * trial.square:
             return np.inf
         sums = cluster @ (self.columns * self.weights[:, None])
@@ -193,7 +192,7 @@ class Model:
 
     def misfit(self) -> float:
         """The weighted sum of squared residuals."""
-        return float(self.score @ (self.score / np.maximum(self.weights, 1e-300)))
+        return float(self.score @ (self.score / np.maximum(self.weights, TINY)))
 
     def losses(self) -> np.ndarray:
         """Each column's t²."""
@@ -215,7 +214,7 @@ class Model:
         Returns the chosen positions and their joint coefficients."""
         weighted = columns * self.weights
         cross, gram = weighted @ self.columns, weighted @ columns.T
-        raw = gram.diagonal() + 1e-300
+        raw = gram.diagonal() + TINY
         gram -= cross @ self.inverse @ cross.T
         moments = columns @ self.score
         left, rest, noise = gram.copy(), moments.copy(), self.noise

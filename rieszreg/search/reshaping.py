@@ -1,4 +1,4 @@
-"""Mending early choices, once later terms have made the residual quieter."""
+"""Revising early choices, once later terms have made the residual quieter."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from rieszreg.search.fit import STAY, Fit
-from rieszreg.search.scan import openings_in, scan, sharpened
+from rieszreg.search.scan import extensions_in, scan, sharpened
 from rieszreg.search.terms import Product
 
 _LEAST_GAIN = 0.5
@@ -17,10 +17,10 @@ def reshape(fit: Fit, terms: Sequence[Product]) -> None:
     """Give each term's pieces their best shapes and knots, or drop a piece."""
     for term in terms:
         if term in fit.model.keys and term not in fit.given:
-            openings = openings_in(term)
-            others = [scan(fit, opening, [term])[0] for opening in openings]
+            extensions = extensions_in(term)
+            others = [scan(fit, extension, [term])[0] for extension in extensions]
             term = _replace(
-                fit, term, others + [opening.parent for opening in openings], _LEAST_GAIN
+                fit, term, others + [extension.parent for extension in extensions], _LEAST_GAIN
             )
             for piece in term.pieces:
                 if piece.is_cut and piece in term.pieces:
@@ -34,13 +34,13 @@ def _replace(fit: Fit, term: Product, others: Sequence[Product], least: float) -
     others = [other for other in others if other.pieces and other not in model.keys]
     if not others:
         return term
-    prices = fit.prices()
+    thresholds = fit.thresholds()
     best, kept = term, model.remove(term)
-    margin = kept.gain - prices.of(term, term) + least
+    margin = kept.gain - thresholds.of(term, term) + least
     for other in others:
-        trial, price = fit.trial(other), prices.of(other, term)
-        if trial.gain - price > margin and fit.passes(other, trial, STAY * price):
-            best, kept, margin = other, trial, trial.gain - price + _ROUNDING
+        trial, threshold = fit.trial(other), thresholds.of(other, term)
+        if trial.gain - threshold > margin and fit.passes(other, trial, STAY * threshold):
+            best, kept, margin = other, trial, trial.gain - threshold + _ROUNDING
     model.add(best, kept)
     return best
 
@@ -60,26 +60,26 @@ def _mergers(fit: Fit, first: Product, second: Product) -> list[Product]:
         return []
     if first.pieces == second.pieces:
         return [Product(first.pieces, modifier) for modifier in (None, *fit.modifiers)]
-    own, others = openings_in(first), openings_in(second)
+    own, others = extensions_in(first), extensions_in(second)
     shared = [each for each in own if each in others or each.parent == second]
     if not shared:
         return []
     merged, gain = scan(fit, shared[0], [first, second])
     loss = fit.model.joint_loss([first, second])
-    return [merged] if 1.1 * gain + fit.prices().of(second, second) > loss else []
+    return [merged] if 1.1 * gain + fit.thresholds().of(second, second) > loss else []
 
 
 def _exchange(fit: Fit, pair: Sequence[Product], merged: Product) -> bool:
-    """Put a term in the place of two, if it fits as well for the price that it saves."""
+    """Put a term in the place of two, if it fits as well for the threshold that it saves."""
     if merged in fit.model.keys:
         return False
-    prices, tried = fit.prices(), fit.branch()
-    price = prices.of(merged, pair[0])
-    saving = sum(prices.of(term, term) for term in pair) - price
+    thresholds, tried = fit.thresholds(), fit.branch()
+    threshold = thresholds.of(merged, pair[0])
+    saving = sum(thresholds.of(term, term) for term in pair) - threshold
     for term in pair:
         tried.model.remove(term)
     trial = tried.trial(merged)
-    if not tried.passes(merged, trial, price):
+    if not tried.passes(merged, trial, threshold):
         return False
     tried.model.add(merged, trial)
     reshape(tried, [merged])

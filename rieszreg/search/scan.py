@@ -8,25 +8,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rieszreg.limits import CHUNK_CELLS, ROUNDING, TINY
 from rieszreg.search.fit import Fit
 from rieszreg.search.model import SPANNED
-from rieszreg.search.prices import SHAPES
 from rieszreg.search.space import FEWEST_ROWS, Probes
 from rieszreg.search.terms import CONSTANT, Form, Product, ShapedPiece, Variable
+from rieszreg.search.thresholds import SHAPES
 
-_CELLS = 1 << 19
 
-
-class Opening(NamedTuple):
+class Extension(NamedTuple):
     """A product that lacks one piece, in this variable."""
 
     parent: Product
     variable: Variable
 
 
-def openings_in(term: Product) -> list[Opening]:
+def extensions_in(term: Product) -> list[Extension]:
     """The term without each of its pieces in turn."""
-    return [Opening(term.without(i), piece.variable) for i, piece in enumerate(term.pieces)]
+    return [Extension(term.without(i), piece.variable) for i, piece in enumerate(term.pieces)]
 
 
 def screen(fit: Fit, parents: Sequence[Product]) -> np.ndarray:
@@ -40,7 +39,7 @@ def screen(fit: Fit, parents: Sequence[Product]) -> np.ndarray:
         groups.append(Probes.of(np.array([space.values(index) for index in fit.indexes])))
     score = model.score.astype(np.float32)
     noise = ((model.score**2 + model.noise * model.weights) / 2).astype(np.float32)
-    values = np.empty((min(max(_CELLS // space.n, 16), len(parents)), space.n), np.float32)
+    values = np.empty((min(max(CHUNK_CELLS // space.n, 16), len(parents)), space.n), np.float32)
     scored, results = np.empty_like(values), []
     for start in range(0, len(parents), len(values)):
         some = parents[start : start + len(values)]
@@ -64,20 +63,20 @@ def _design_effects(fit: Fit, parents: Sequence[Product]) -> np.ndarray:
     variables = fit.variables
     effects = np.ones((len(parents), len(variables)))
     for kind, cluster in enumerate(space.clusters):
-        excess = np.sum((cluster @ score) ** 2) / (score @ score + 1e-300) - 1
+        excess = np.sum((cluster @ score) ** 2) / (score @ score + TINY) - 1
         between = [[space.between(piece.variable)[kind] for piece in p.pieces] for p in parents]
         shares = np.outer([*map(prod, between)], [space.between(v)[kind] for v in variables])
         effects = np.maximum(effects, 1 + excess * shares)
     return effects
 
 
-def scan(fit: Fit, opening: Opening, without: Sequence[Product] = ()) -> tuple[Product, float]:
-    """The opening's best product and its t², were the terms `without` out of the model.
+def scan(fit: Fit, extension: Extension, without: Sequence[Product] = ()) -> tuple[Product, float]:
+    """The extension's best product and its t², were the terms `without` out of the model.
 
     Shapes are taken as constant within bins, so that one sum by bin scores them all.
     """
     space, model = fit.space, fit.model
-    parent, bins = space.column(opening.parent), space.bins(opening.variable)
+    parent, bins = space.column(extension.parent), space.bins(extension.variable)
     by_bin = bins.summer(parent * model.weights)
     cross = (by_bin @ model.storage)[:, : len(model.keys)]
     squares = by_bin @ parent
@@ -94,13 +93,15 @@ def scan(fit: Fit, opening: Opening, without: Sequence[Product] = ()) -> tuple[P
     raw, left = (table * table) @ squares, np.vecdot(table @ gram, table)
     usable = (left > 10 * SPANNED * raw) & (support >= FEWEST_ROWS)
     gains = (table @ moments) ** 2 / np.where(usable, left, np.inf) / model.noise
-    prices = 0.5 * (bins.shapes == Form.LINE) if opening.variable.binary else SHAPES[bins.shapes]
-    # Of shapes that would add the same, such as a step up and a step down, the smaller wins.
-    best = (gains * (1 - 1e-4 * raw / (raw[0] + raw + 1e-300)) - prices).argmax()
-    piece = ShapedPiece(
-        opening.variable, Form(bins.shapes[best]), bins.knots[best], bins.rates[best]
+    thresholds = (
+        0.5 * (bins.shapes == Form.LINE) if extension.variable.binary else SHAPES[bins.shapes]
     )
-    return opening.parent.times(piece), float(gains[best])
+    # Of shapes that would add the same, such as a step up and a step down, the smaller wins.
+    best = (gains * (1 - 1e-4 * raw / (raw[0] + raw + TINY)) - thresholds).argmax()
+    piece = ShapedPiece(
+        extension.variable, Form(bins.shapes[best]), bins.knots[best], bins.rates[best]
+    )
+    return extension.parent.times(piece), float(gains[best])
 
 
 def sharpened(fit: Fit, product: Product, i: int) -> Product:
@@ -115,7 +116,7 @@ def sharpened(fit: Fit, product: Product, i: int) -> Product:
     places = np.flatnonzero(np.diff(ordered) > 1e-7)
     totals = -piece.rate * np.cumsum(worth[order])[places]
     # Rows outside the other pieces leave a stretch of cuts equally good. Take its middle.
-    best = places[totals >= totals.max() - 1e-9 * np.ptp(totals)]
+    best = places[totals >= totals.max() - ROUNDING * np.ptp(totals)]
     middle = (ordered[best[0]] + ordered[best[-1] + 1]) / 2
     cuts = (ordered[best] + ordered[best + 1]) / 2
     knot = cuts[np.argmin(np.abs(cuts - middle) + 1e-6 * np.abs(cuts))]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from rieszreg.limits import ROUNDING, TINY
 from rieszreg.search.terms import Control, Form, Product, Scale, ShapedPiece, Variable, shaped
 
 FEWEST_ROWS = 12  # on which a term is not zero
@@ -151,7 +152,7 @@ class Space:
         # Each takes sums by cluster.
         self.clusters = [sparse.csc_array((self.ones, codes, starts)) for codes in clusters]
         self.known, within = known, self.absorbed(known)
-        self.known_squares = np.vecdot(within, within) + 1e-9 * np.vecdot(known, known) + 1e-300
+        self.known_squares = np.vecdot(within, within) + ROUNDING * np.vecdot(known, known) + TINY
         self.controls = [
             Control(i, Scale.of(x), is_binary(x), families[i]) for i, x in enumerate(controls)
         ]
@@ -169,7 +170,9 @@ class Space:
         if self.absorb is None or not len(columns):
             return columns
         within = self.absorb(columns)
-        return within * (np.vecdot(within, within) > 1e-10 * np.vecdot(columns, columns))[:, None]
+        return (
+            within * (np.vecdot(within, within) > ROUNDING * np.vecdot(columns, columns))[:, None]
+        )
 
     @cached_property
     def probes(self) -> Probes:

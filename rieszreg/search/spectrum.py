@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rieszreg.limits import ROUNDING
+
 MOST_ORDER = 4  # controls in one product
 _SHARED = 3 + MOST_ORDER  # slopes that belong to no one control
 _ROUGHNESS = slice(1, 3)
@@ -53,7 +55,9 @@ class Spectrum:
             grown, larger = totals[:, None] + added, orders[:, None] + (own > 0)
             scores = (grown + levels[larger]).ravel()
             # Ties stay or go together, so that the order of the controls does not matter.
-            cut = np.partition(scores, -count)[-count] + 1e-9 if len(scores) > count else -np.inf
+            cut = (
+                np.partition(scores, -count)[-count] + ROUNDING if len(scores) > count else -np.inf
+            )
             parent, degree = np.divmod(np.flatnonzero(scores > cut), len(own))
             degrees, totals, orders = degrees[parent], grown[parent, degree], larger[parent, degree]
             degrees[:, j] = degree

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rieszreg.limits import PILOT_ROWS, ROUNDING, TINY
 from rieszreg.search.fit import Fit
 from rieszreg.search.space import Space
 from rieszreg.search.spectrum import Spectrum
@@ -23,11 +24,10 @@ MOST_COLUMNS = 1000
 _ROWS_PER_COLUMN = 3
 _MOST_WORK = 1e11  # rows × columns²
 _FEWEST_CONTROLS, _MOST_CONTROLS = 12, 40
-_FEW_ROWS = 20_000  # with more, controls that matter together would have shown a term alone
 # For each round: the columns tried, their highest degree, and the share of the evidence to go on.
 _ROUNDS = ((400, 6, 0.25), (1000, 16, 0.75), (2000, MOST_DEGREE, 1.0))
 _TESTED = 300  # columns
-_STRONG = 4  # times its price
+_STRONG = 4  # times its threshold
 _EVIDENCE = 12  # in log likelihood
 _NEGLIGIBLE, _WANTED = 0.02, 0.05  # a column's prior variance, over that of its estimate
 _VARIES = 3.0  # standard deviations
@@ -65,7 +65,7 @@ class Surface:
 
 def best_surface(fits: Sequence[Fit], total_rows: int) -> Surface | None:
     """Give one surface for what the outcomes' searches leave, if that could bias an estimate."""
-    fits = [fit for fit in fits if fit.found or fit.space.n <= _FEW_ROWS]
+    fits = [fit for fit in fits if fit.found or fit.space.n <= PILOT_ROWS]
     if not fits:
         return None
     space, relevance = fits[0].space, _relevance(fits)
@@ -108,7 +108,7 @@ def _relevance(fits: Sequence[Fit]) -> np.ndarray:
         strength = (space.z @ fit.model.target) ** 2 / space.n**2
         relevance = np.maximum(relevance, strength.round(9) / 2)
     for fit in fits:
-        rank[[j for j in fit.prices().active if j < len(rank)]] = 1
+        rank[[j for j in fit.thresholds().active if j < len(rank)]] = 1
     rank[[j for fit in fits for term in fit.found for j in term.positions]] = 2
     return rank + relevance
 
@@ -116,14 +116,14 @@ def _relevance(fits: Sequence[Fit]) -> np.ndarray:
 def _residuals(fit: Fit) -> tuple[np.ndarray, float]:
     """Give weighted residuals from the strong terms alone. The weak ones were picked from among
     many like them, and would leave what looks like noise. Also give their χ² beyond chance."""
-    model, prices = fit.model.copy(), fit.prices()
+    model, thresholds = fit.model.copy(), fit.thresholds()
     strengths = dict(zip(model.keys, model.losses(), strict=True))
     explained = 0.0
     for term in fit.found:
-        price = prices.of(term, term)
-        if strengths[term] < _STRONG * price:
+        threshold = thresholds.of(term, term)
+        if strengths[term] < _STRONG * threshold:
             model.remove(term)
-            explained += max(strengths[term] - price, 0)
+            explained += max(strengths[term] - threshold, 0)
     return model.score, explained
 
 
@@ -140,9 +140,9 @@ def _moments(
             sums[3, span] = np.maximum(sums[3, span], np.vecdot(totals.T, totals.T))
         sums[1:3, span] = (np.square(batch, out=batch) @ lines).T
     moment, size, robust, clustered = sums
-    size += 1e-9 * weights.sum()
+    size += ROUNDING * weights.sum()
     variance = np.max([robust, clustered, size * (score @ score) / weights.sum()], axis=0)
-    return np.array([moment / size, (variance + 1e-300) / size**2, size])
+    return np.array([moment / size, (variance + TINY) / size**2, size])
 
 
 def _gram(table: np.ndarray, degrees: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -156,7 +156,7 @@ def _confirmed(gram: np.ndarray, statistics: np.ndarray, ratios: np.ndarray) -> 
 
     Correlated controls make many columns repeat one finding, which the spectrum counts many times.
     """
-    sizes = np.sqrt(ratios / (gram.diagonal() + 1e-300))
+    sizes = np.sqrt(ratios / (gram.diagonal() + TINY))
     roots, vectors = np.linalg.eigh(gram * sizes * sizes[:, None])
     kept = roots > 1e-4 * roots[-1]
     squares = ((np.sqrt(ratios) * statistics) @ vectors[:, kept]) ** 2

@@ -86,14 +86,14 @@ class DantzigProgram:
             fitted = gram.times(support, t[support])
             violation = np.maximum(lower - fitted, fitted - upper)
             violation[self._rows] = 0
-            prices = gram.times(self._rows, duals)
-            saving = np.where(included, np.abs(prices) - costs, 0.0)
-            saving[self._columns[self._signs == np.sign(prices[self._columns])]] = 0
+            multipliers = gram.times(self._rows, duals)
+            saving = np.where(included, np.abs(multipliers) - costs, 0.0)
+            saving[self._columns[self._signs == np.sign(multipliers[self._columns])]] = 0
             rows, columns = self._largest(violation), self._largest(saving)
             dearest = costs[support].max(initial=0.0)
             if rows.size or columns.size:
                 self._add_rows(rows)
-                self._add_columns(columns, np.sign(prices[columns]))
+                self._add_columns(columns, np.sign(multipliers[columns]))
             elif 0 < dearest < _MAGNITUDE / 100:
                 # The columns in use are so cheap that the tolerance could hide a saving.
                 cost_unit *= dearest / _MAGNITUDE

@@ -13,10 +13,10 @@ import pandas as pd
 from scipy import sparse
 
 from rieszreg.exceptions import DataError
+from rieszreg.limits import ROUNDING
 
 _FEW_LEVELS = 400  # a system of this size is inverted, and a larger one iterated
 _DENSE = 4  # entries for each row
-_NULL = 1e-11
 _TOLERANCE = 1e-11
 _MOST_STEPS = 20_000
 
@@ -130,8 +130,8 @@ class FixedEffects:
         first, rest = np.split(mass, [self.finest])
         schur = (own - shared.T @ (shared * (1 / first))) @ np.eye(len(rest))
         roots, vectors = np.linalg.eigh(schur / np.sqrt(rest * rest.T))
-        vectors = vectors[:, roots > _NULL] / np.sqrt(rest)
-        return vectors / roots[roots > _NULL] @ vectors.T
+        vectors = vectors[:, roots > ROUNDING] / np.sqrt(rest)
+        return vectors / roots[roots > ROUNDING] @ vectors.T
 
     def solve(self, totals: np.ndarray) -> np.ndarray:
         """Give effects A with D′WD·A = totals. Both are over (levels, columns)."""

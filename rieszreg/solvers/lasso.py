@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from rieszreg.exceptions import RieszError
+from rieszreg.limits import ROUNDING
 from rieszreg.solvers.gram import (
     NOISE,
     Factorization,
@@ -182,7 +183,7 @@ class LassoProgram:
             vector = null[:, k] * np.sign(slope)
             slopes[k] = 0
             length = np.abs(vector).max()
-            shrinking = (vector * sign < -1e-9 * length).nonzero()[0]
+            shrinking = (vector * sign < -ROUNDING * length).nonzero()[0]
             if 4 * penalties[shrinking] @ np.abs(vector[shrinking]) < abs(slope):
                 # Crossing zero would not stop the fall, so it is endless or it is rounding.
                 gram.check_bounded(columns, vector[:, None], bounds)

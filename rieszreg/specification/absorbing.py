@@ -11,17 +11,20 @@ import numpy as np
 
 from rieszreg.data import columns
 from rieszreg.data.sample import Sample
+from rieszreg.estimand.checks import ignores_a_constant
+from rieszreg.estimand.contract import Estimand
+from rieszreg.estimand.queries import takes_fixed_effects
 from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.learners.folds import combine
 from rieszreg.learners.selectors import Selector
-from rieszreg.limits import MIN_DEFAULT_CLUSTERS, MIN_ROWS, SMALL_LEVEL
+from rieszreg.limits import FEW_VALUES, MIN_DEFAULT_CLUSTERS, MIN_ROWS, SMALL_LEVEL
+from rieszreg.plan import Choice
 from rieszreg.specification.differences import with_own_slopes
 from rieszreg.specification.formula import NAMED_LIKE_ID
 from rieszreg.specification.specification import Specification
 from rieszreg.specification.units import label_of, repeats_evenly, with_units
 
-_MANY_LEVELS = 20
 _MANY_CELLS = 100  # of crossed factors
 _MOST_DUMMIES = 2_000
 _SMALL_SHARE = 0.2  # of the rows
@@ -68,7 +71,10 @@ def without_singletons(specification: Specification) -> Specification:
             "level says nothing. Absorb a coarser factor, or list a continuous variable among the "
             "controls."
         )
-    return specification.keeping(kept, "singletons")
+    left = specification.keeping(kept, "singletons")
+    reason = "Each is alone in a level of a fixed effect, which fits it exactly."
+    count = f"{left.dropped['singletons']:,}"
+    return left.choosing(Choice("Dropped, singletons", count, reason, "a coarser fixed effect"))
 
 
 def _numbers_units(specification: Specification, name: str) -> bool:
@@ -127,7 +133,7 @@ def _names_units(sample: Sample, name: str, others: Sequence[str]) -> bool:
         return False
     codes = columns.identifier_codes(values, name)
     sizes = np.bincount(codes)
-    if len(sizes) < _MANY_LEVELS or not 1 / _IDENTIFYING < sizes.mean() < SMALL_LEVEL:
+    if len(sizes) < FEW_VALUES or not 1 / _IDENTIFYING < sizes.mean() < SMALL_LEVEL:
         return False
     if repeats_evenly(sizes):
         return True
@@ -194,7 +200,7 @@ def _crowded(
     sample, small, large = specification.sample, {}, []
     for term, parts in terms.items():
         sizes = _level_sizes(sample, parts)
-        if len(sizes) < (_MANY_LEVELS if len(term) == 1 else _MANY_CELLS):
+        if len(sizes) < (FEW_VALUES if len(term) == 1 else _MANY_CELLS):
             continue
         if len(term) == 1:
             _check_is_a_factor(sample, parts[0], len(sizes), in_c=parts[0].text not in term)
@@ -246,9 +252,9 @@ def _two_way(
     """
     sample = specification.sample
     found: dict[Term, list[Expression]] = {}
-    estimands = [e for call in specification.estimands() for e in call if e.takes_fixed_effects]
-    partialled = [e.excluded[0] for e in estimands if e.excluded and not e.moves]
-    moved = [name for e in estimands for name in e.moves if name not in e.columns]
+    estimands = [e for call in specification.estimands() for e in call if takes_fixed_effects(e)]
+    partialled = [e.design.partialled for e in estimands if e.design.partialled]
+    moved = [name for e in estimands for name in e.nuisances.moves if name not in e.design.columns]
     head = sample.subset(np.arange(min(sample.n, _FIRST_LOOK)))
     written = {(name,): [Expression.column(name)] for name in specification.absorbed}
     for name in dict.fromkeys([*partialled, *moved]):
@@ -285,9 +291,9 @@ def _absorbing_controls(
     if not small and not large:
         return specification, [], False
     estimands = [estimand for call in specification.estimands() for estimand in call]
-    moved = {name for estimand in estimands for name in estimand.moves}
+    moved = {name for estimand in estimands for name in estimand.nuisances.moves}
     chosen = dict.fromkeys([*small, *large, *(term for term in terms if len(term) == 1)])
-    if not all(estimand.takes_fixed_effects for estimand in estimands) or moved.intersection(
+    if not all(takes_fixed_effects(estimand) for estimand in estimands) or moved.intersection(
         formula.variables_of(chosen)
     ):
         return specification, [], False
@@ -302,7 +308,21 @@ def _absorbing_controls(
         sample=sample,
         absorbed=tuple(dict.fromkeys([*specification.absorbed, *labels])),
     )
-    return specification, [terms[term] for term in chosen], bool(small)
+    reason = "They have too many levels for a penalty to suit, or they fix the treatment together."
+    choice = Choice(
+        "Absorbed controls", ", ".join(labels), reason, "dictionary='as_written'", False
+    )
+    return specification.choosing(choice), [terms[term] for term in chosen], bool(small)
+
+
+def _check_takes_fixed_effects(estimand: Estimand, sample: Sample) -> None:
+    """Refuse a formula's third part, unless the fixed effects cancel in θ."""
+    if estimand.design.effects_cancel:
+        return
+    cancel = (ignores_a_constant(sample, each) for each in estimand.nuisances.functionals)
+    if not takes_fixed_effects(estimand) or not all(cancel):
+        reason = estimand.wording.without_fixed_effects
+        raise FormulaError(f"{estimand.call} takes no fixed effects: {reason}")
 
 
 def absorbing(specification: Specification) -> Specification:
@@ -312,7 +332,7 @@ def absorbing(specification: Specification) -> Specification:
         _check_trends_are_of_factors(specification)
         for call in specification.estimands():
             for estimand in call:
-                estimand.check_takes_fixed_effects(specification.sample)
+                _check_takes_fixed_effects(estimand, specification.sample)
     given = specification.formula.controls.terms
     specification, listed, has_small_levels = _absorbing_controls(specification)
     if not specification.absorbed:

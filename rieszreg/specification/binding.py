@@ -12,15 +12,15 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values, show
-from rieszreg.data.gaps import with_gaps_filled
+from rieszreg.data.missing import with_gaps_filled
 from rieszreg.data.sample import Sample, complete_rows, every_row
 from rieszreg.data.sources import Source, as_series, open_source
+from rieszreg.estimand.design import outcome_column
+from rieszreg.estimand.inputs import Arms
 from rieszreg.exceptions import DataError, FormulaError, RieszError
 from rieszreg.formula.expression import Expression, Scope, shape_of
 from rieszreg.formula.parse import parse_formula
 from rieszreg.formula.text import names_in, normalize, on_one_line
-from rieszreg.functionals.definition import outcome_column
-from rieszreg.functionals.inputs import Arms
 from rieszreg.learners.selectors import Selector
 from rieszreg.specification.absorbing import with_factors
 from rieszreg.specification.derived import with_derived_columns

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from rieszreg.estimand.registry import COLUMN_PARAMETERS
 from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression, Scope
 from rieszreg.formula.terms import Terms, unbent
 from rieszreg.formula.text import identifier, parse_python
 from rieszreg.functionals.instruments import one_at_a_time
-from rieszreg.functionals.registry import COLUMN_PARAMETERS
 from rieszreg.functionals.staggered.estimand import ONE_DOSE_AT_A_TIME
 from rieszreg.specification.formula import BoundCall, BoundFormula
 

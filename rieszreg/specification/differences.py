@@ -13,11 +13,10 @@ from rieszreg.data.columns import Values
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.terms import BEND, Terms
 from rieszreg.learners.folds import combine
-from rieszreg.limits import MIN_DEFAULT_CLUSTERS
+from rieszreg.limits import FEW_VALUES, MIN_DEFAULT_CLUSTERS
 from rieszreg.specification.specification import Specification
 
 _MOST_CONTROLS = 50  # to multiply, and a fifth as many to bend as well
-_MANY_VALUES = 20
 
 
 def _fix(treatment: Values, *factors: np.ndarray) -> bool:
@@ -58,7 +57,7 @@ def with_own_slopes(specification: Specification, given: Terms) -> Specification
                     continue
                 codes = [pd.factorize(values)[0] for values in sample.gather(reads).values()]
                 cell = combine(codes, sample.n)
-                if cell.max() >= _MANY_VALUES:
+                if cell.max() >= FEW_VALUES:
                     if any(name in specification.absorbed for name in reads):
                         continue
                     if 5 * len(lone) <= _MOST_CONTROLS and expressions[text].plain:

@@ -14,16 +14,16 @@ import numpy as np
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
-from rieszreg.data.gaps import marker
+from rieszreg.data.missing import marker
+from rieszreg.estimand import registry
+from rieszreg.estimand.localization import Combinations
+from rieszreg.estimand.options import VARIABLE_OPTIONS
+from rieszreg.estimand.registry import OPTIONS
 from rieszreg.exceptions import DataError, FormulaError, RieszWarning, SizeError, listing
 from rieszreg.formula.expression import Expression, Scope, shape_of
 from rieszreg.formula.parse import Call, Formula
 from rieszreg.formula.terms import Controls, Terms, factors_of, parse_controls
 from rieszreg.formula.text import identifier, parse_python, readable
-from rieszreg.functionals import registry
-from rieszreg.functionals.localization import Combinations
-from rieszreg.functionals.options import VARIABLE_OPTIONS
-from rieszreg.functionals.registry import OPTIONS
 
 _TAKE_TEXT = ("ref", "control")
 _UNLABELLED = ("ref", "time", "unit", "group", "smoothness")
@@ -169,6 +169,14 @@ class BoundFormula:
         terms = self.controls.terms.items()
         left = {t: kept for t, kept in terms if set(names).isdisjoint(self.variables_of([t]))}
         return replace(self, controls=replace(self.controls, terms=left))
+
+    def with_controls(self, more: Sequence[Expression]) -> BoundFormula:
+        """Add a term for each expression."""
+        terms = self.controls.terms | {(e.text,): False for e in more}
+        named = self.controls.named | {e.text for e in more}
+        expressions = self.expressions | {e.text: e for e in more}
+        controls = replace(self.controls, terms=terms, named=named)
+        return replace(self, controls=controls, expressions=expressions)
 
     def marking_gaps(self, names: Iterable[str]) -> BoundFormula:
         """Add each column's marker as a control. It also takes that column's place in products,

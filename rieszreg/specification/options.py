@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from rieszreg.crossfit.passes import Learners
 from rieszreg.dictionary.build import STYLES
+from rieszreg.estimand.registry import OPTIONS
 from rieszreg.exceptions import RieszError, suggest
-from rieszreg.functionals.registry import OPTIONS
 from rieszreg.learners.estimators import check_learner
 from rieszreg.learners.selectors import Selector
 from rieszreg.limits import MAX_FOLDS
@@ -87,6 +88,10 @@ class Options:
     @property
     def has_given_folds(self) -> bool:
         return isinstance(self.folds, str) or np.ndim(self.folds) > 0
+
+    @property
+    def learners(self) -> Learners:
+        return Learners(self.riesz, self.regression, self.seed)
 
     @property
     def fits_all_rows(self) -> bool:

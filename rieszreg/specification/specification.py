@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,14 +11,15 @@ import numpy as np
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
+from rieszreg.estimand.contract import Estimand
+from rieszreg.estimand.design import OUTCOME, Outcome, outcome_column
+from rieszreg.estimand.inputs import Inputs
+from rieszreg.estimand.options import localize
 from rieszreg.exceptions import DataError, FormulaError
-from rieszreg.functionals.definition import OUTCOME, outcome_column
-from rieszreg.functionals.estimand import Estimand
-from rieszreg.functionals.inputs import Inputs
-from rieszreg.functionals.options import localize
-from rieszreg.inference.influence import Sampling
+from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import is_nested
 from rieszreg.learners.selectors import Selector
+from rieszreg.plan import Choice, Plan
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.options import Options
 
@@ -41,6 +42,10 @@ class Specification:
     panel: str | None = None  # the absorbed column whose levels the folds keep whole
     candidates: tuple[str, ...] = ()  # to cluster by unasked; the first is in use
     unclustered: bool = False  # whether the user turned default clustering off
+    plan: Plan = field(default_factory=Plan)
+
+    def choosing(self, *choices: Choice) -> Specification:
+        return replace(self, plan=self.plan.with_choices(choices))
 
     @cached_property
     def fixed_effects(self) -> dict[str, np.ndarray]:
@@ -71,11 +76,9 @@ class Specification:
         calls, outcomes = self._calls(), self.outcomes
         copies = []
         for column, label in outcomes.items():
-            prefix = f"{label}: " if len(outcomes) > 1 else ""
+            outcome = Outcome(column, label if len(outcomes) > 1 else "")
             for call in calls:
-                named = [
-                    replace(e, call=prefix + e.call, outcome=column, prefix=prefix) for e in call
-                ]
+                named = [replace(e, call=outcome.prefix + e.call, outcome=outcome) for e in call]
                 copies.append([estimand.for_outcome(self.sample) for estimand in named])
         return copies
 
@@ -83,13 +86,14 @@ class Specification:
         """Give the columns that the estimands move or partial out, over all rows."""
         found: Rows = {}
         for e in (estimand for call in self.estimands() for estimand in call):
-            names = [*e.moves, *e.excluded]
-            found |= self.sample.gather(name for name in names if name not in e.columns)
-            found |= {name: e.columns[name] for name in names if name in e.columns}
+            names = [*e.nuisances.moves, *e.design.excluded]
+            found |= self.sample.gather(name for name in names if name not in e.design.columns)
+            found |= {name: e.design.columns[name] for name in names if name in e.design.columns}
         return found
 
     def _calls(self) -> list[list[Estimand]]:
-        formula, calls = self.formula, []
+        formula = self.formula
+        calls: list[list[Estimand]] = []
         rough = not isinstance(self.options.regression, Selector)
         controls = tuple(dict.fromkeys(formula.variables_of(formula.controls.terms)))
         named = frozenset(formula.variables_of([tuple(formula.controls.named)]))
@@ -97,29 +101,32 @@ class Specification:
         for call in formula.calls:
             inputs = Inputs(self.sample, formula.scope, self.weight_values, call.label, rough)
             inputs = replace(inputs, controls=controls, absorbs=bool(self.absorbed))
-            inputs = replace(inputs, beside_dot=beside_dot)
+            inputs = replace(inputs, beside_dot=beside_dot, earlier=tuple(c[0] for c in calls))
             built = call.entry.build(inputs, *call.arguments, **call.keywords)
             for outcome in formula.outcomes:
-                if set(outcome.variables) <= set(built[0].moves):
+                if set(outcome.variables) <= set(built[0].nuisances.moves):
                     raise FormulaError(
                         f"{call.label} changes the outcome {outcome.label}, which is no "
                         "argument of the regression. Change a treatment or a control."
                     )
-            for name in (n for e in built for f in e.functionals for n in f.columns):
+            for name in (n for e in built for f in e.nuisances.functionals for n in f.columns):
                 if name in self.sample.fills:
                     raise DataError(
                         f"{call.label} needs the values of {name!r}, which has gaps, so "
                         "missing='indicator' cannot keep those rows. Drop them first."
                     )
             calls.append(localize(built, call.options, inputs))
-            for earlier in calls[:-1]:
-                calls[-1][0].check_beside(earlier[0])
         return calls
 
-    def sampling(self, estimands: Sequence[Estimand]) -> Sampling:
+    def variance(self, estimands: Sequence[Estimand]) -> Variance:
         """Say how the rows were drawn. Those of one unit of an estimand are never independent."""
-        units = list(dict.fromkeys(filter(None, (estimand.cluster for estimand in estimands))))
-        defaults = [*(e.default_cluster for e in estimands if e.default_cluster), *self.candidates]
+        units = list(
+            dict.fromkeys(filter(None, (estimand.design.cluster for estimand in estimands)))
+        )
+        defaults = [
+            *(e.design.default_cluster for e in estimands if e.design.default_cluster),
+            *self.candidates,
+        ]
         names = self.clusters or tuple((units or ([] if self.unclustered else defaults))[:1])
         clusters = tuple(map(self._cluster_codes, names))
         for unit in units:
@@ -131,8 +138,8 @@ class Specification:
                         "by variables that are constant within it."
                     )
         named = tuple(self.sample.gather(names).items())
-        sampling = Sampling(self.sample.n, self.weight_values, clusters, self.sample.index, named)
-        return replace(sampling, absorbed=self._degrees_absorbed(clusters))
+        variance = Variance(self.sample.n, self.weight_values, clusters, self.sample.index, named)
+        return replace(variance, absorbed=self._degrees_absorbed(clusters))
 
     def _degrees_absorbed(self, clusters: Sequence[np.ndarray]) -> int:
         """Count as fixest does: a constant, and the other levels of factors that span clusters."""

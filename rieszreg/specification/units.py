@@ -18,18 +18,19 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Values
 from rieszreg.formula.expression import Expression
 from rieszreg.learners.folds import combine, is_nested
-from rieszreg.limits import MIN_DEFAULT_CLUSTERS
+from rieszreg.limits import MANY_ROWS, MIN_DEFAULT_CLUSTERS
+from rieszreg.plan import Choice
 from rieszreg.solvers.effects import FixedEffects, in_fixed_order
 from rieszreg.specification.specification import Specification
 
 _FEWEST_UNITS = 5  # to cluster by, where the outcome is seen to persist in them
 _SHORT = 15  # rows in a level; clustering by shorter ones costs little
-_ROWS = 50_000
 _MOST_DATES = 20  # controls to try as the time
 _STRAY = 0.02  # the share of rows, or of the treatment's variance, that may break a pattern
 _CHANCE, _UNEVEN_NOISE = 1e-3, 1.25  # the level of an F test, and a margin on its limit
 _BETWEEN, _BETWEEN_IF_WRITTEN = 0.25, 0.1  # shares of the treatment's variance
 _CLEARLY = 0.1  # a serial correlation, beyond three standard errors
+CLUSTERED_BY = "Clustered by"
 
 
 def repeats_evenly(sizes: np.ndarray) -> bool:
@@ -89,7 +90,7 @@ class _Layout:
     def _some_levels(self, name: str) -> np.ndarray:
         """Give the rows of enough whole levels to show a pattern."""
         codes = self.codes[name]
-        step = min(len(codes) // _ROWS, self.count(name) // MIN_DEFAULT_CLUSTERS)
+        step = min(len(codes) // MANY_ROWS, self.count(name) // MIN_DEFAULT_CLUSTERS)
         return np.flatnonzero(codes % max(step, 1) == 0)
 
     def _noise(self, rows: np.ndarray, factors: Sequence[np.ndarray]) -> np.ndarray:
@@ -155,7 +156,7 @@ class _Layout:
             return bool(sizes.mean() < _SHORT or repeats_evenly(sizes))
         # Even levels may be blocks too, but one slope loses little by clustering on those.
         calls = self.specification.estimands() if repeats_evenly(sizes) else []
-        return bool(calls) and not any(e.varies_by_level for call in calls for e in call)
+        return bool(calls) and not any(e.localization.by_level for call in calls for e in call)
 
     def _has_cells(self, a: str, b: str) -> bool:
         """Tell whether two factors' pairs were sampled or treated as such, as states in each year
@@ -210,7 +211,7 @@ def with_units(
     many = [name for name in ordered if layout.count(name) >= MIN_DEFAULT_CLUSTERS]
     possible = [name for name in ordered if layout.count(name) >= _FEWEST_UNITS]
     if specification.clusters or not layout.is_panel(many or possible):
-        return replace(specification, panel=many[0] if many and crowded else None)
+        return _unclustered(replace(specification, panel=many[0] if many and crowded else None))
     # Units mostly outnumber periods. Where they do not, the outcome's lasting shocks show it.
     units = many[:1]
     if len(possible) > 1:
@@ -219,4 +220,15 @@ def with_units(
         if lasting[best] > _CLEARLY + max([0.0, *(lasting[name] for name in units)]):
             units = [best]
     candidates = () if specification.unclustered else tuple(dict.fromkeys([*units, *many]))
-    return replace(specification, panel=units[0] if units else None, candidates=candidates)
+    specification = replace(specification, panel=units[0] if units else None, candidates=candidates)
+    return specification if candidates else _unclustered(specification)
+
+
+def _unclustered(specification: Specification) -> Specification:
+    """Record why the absorbed factors are no clusters, where a user might expect them to be."""
+    is_expected = specification.panel is not None or bool(specification.formula.absorbed)
+    if specification.clusters or specification.unclustered or not is_expected:
+        return specification
+    why = "have too few levels" if specification.panel is None else "do not look like units"
+    reason = f"Errors are not clustered, since the absorbed factors {why}."
+    return specification.choosing(Choice(CLUSTERED_BY, "nothing", reason, "cluster=", False))

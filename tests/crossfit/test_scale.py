@@ -10,10 +10,10 @@ import pandas as pd
 import pytest
 
 from rieszreg import Lasso, dml
-from rieszreg.crossfit.passes import CrossFitter
+from rieszreg.crossfit.passes import StudyFitter
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import dense
-from rieszreg.functionals.definition import OUTCOME
+from rieszreg.estimand.design import OUTCOME
 from rieszreg.inference import influence
 from rieszreg.learners.blocks import Block
 
@@ -47,18 +47,18 @@ def fit_in_pieces(monkeypatch, data, case, partition, block):
     monkeypatch.setattr("rieszreg.data.sources.PARTITION_ROWS", partition)
     for limit in ("_FEWEST_BLOCK_ROWS", "_MOST_BLOCK_ROWS"):
         monkeypatch.setattr(f"rieszreg.learners.blocks.{limit}", block)
-    monkeypatch.setattr("rieszreg.specification.absorbing._MANY_LEVELS", ROWS)  # keeps the dummies
-    calls, sums = [], CrossFitter.sums
+    monkeypatch.setattr("rieszreg.specification.absorbing.FEW_VALUES", ROWS)  # keeps the dummies
+    calls, sums = [], StudyFitter._sums
     formula, options = CASES[case]
     with monkeypatch.context() as patch:
-        patch.setattr(CrossFitter, "sums", lambda *given: calls.append(given[:2]) or sums(*given))
+        patch.setattr(StudyFitter, "_sums", lambda *given: calls.append(given[:2]) or sums(*given))
         results = dml(formula, data, context={"other": data[data.x1 > 0]}, repeats=1, **options)
     return results, *calls[0]
 
 
 @pytest.mark.parametrize("rest", ["", " + C(many)", " | many"])
 def test_scoring_only_the_selected_columns_changes_no_score(monkeypatch, data, rest):
-    monkeypatch.setattr("rieszreg.specification.absorbing._MANY_LEVELS", ROWS)
+    monkeypatch.setattr("rieszreg.specification.absorbing.FEW_VALUES", ROWS)
     noise = pd.DataFrame(np.random.default_rng(1).standard_normal((ROWS, 30))).add_prefix("z")
     formula = f"y ~ ate(d) | I(x1**2) + x1 + x1:x2 + bs(x2, df=4) + {' + '.join(noise)}{rest}"
     fit = partial(dml, formula, data.join(noise), dictionary="linear", repeats=1, riesz=Lasso())
@@ -94,7 +94,7 @@ def test_sums_are_those_of_the_whole_matrix(monkeypatch, data, case):
     block = Block(dictionary, rows)
     b = dense(dictionary.product(block.moving, block.static))
     weights = study.weights
-    sums = fitter.sums(split)
+    sums = fitter._sums(split, list(fitter.wanted))
     grams, moments = sums.fold_grams(dictionary), sums.fold_moments(dictionary)
     for k in range(split.count):
         own = split.fold == k
@@ -138,7 +138,7 @@ def test_overlapping_windows_give_the_covariance_of_dense_influences(monkeypatch
     data = data.assign(x2=data.x2.mask(data.x2.abs() < heap, 0.0))
 
     def fit(many_rows):
-        monkeypatch.setattr(influence, "_MANY_ROWS", many_rows)
+        monkeypatch.setattr(influence, "MANY_ROWS", many_rows)
         return dml("y ~ ate(d, along=x2) | x1", data, weights="w", repeats=1)
 
     expected = fit(ROWS)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from rieszreg import RieszError, dml
+from rieszreg.estimand.registry import REGISTRY
 from rieszreg.formula.expression import Expression, Scope
 from rieszreg.formula.terms import parse_controls
 from rieszreg.formula.text import normalize
-from rieszreg.functionals.registry import REGISTRY
 
 X = np.array([1.0, 2, 4, 7, 11, 16])
 Z = np.array([9.0, 1, 5, 3, 12, 2])

@@ -8,11 +8,12 @@ from scipy.optimize import brentq
 
 from rieszreg import RieszError, dml, table
 from rieszreg.crossfit import passes
-from rieszreg.functionals.definition import OUTCOME
+from rieszreg.estimand.design import OUTCOME, Wording
+from rieszreg.estimand.labels import Heading
+from rieszreg.estimand.ratios import Ratio
+from rieszreg.estimand.registry import REGISTRY, Entry
 from rieszreg.functionals.discrete import mean_at
-from rieszreg.functionals.labels import Heading
-from rieszreg.functionals.ratios import Ratio
-from rieszreg.functionals.registry import REGISTRY, Entry
+from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import Functional, Piece, Regression, Representer
 
 
@@ -26,11 +27,11 @@ def ratio_of_means(data, d, ref=None):
         "untreated": Representer(Functional.of(Piece(1.0, {arms.name: untreated}))),
     }
     estimand = Ratio(
-        nuisances=nuisances,
+        nuisances=Nuisances(**nuisances),
         denominator=("regression", "untreated"),
         stage_name="untreated mean",
         headings=(Heading(contrast),),
-        note="A ratio of one means no effect.",
+        wording=Wording("A ratio of one means no effect."),
     )
     return [estimand]
 

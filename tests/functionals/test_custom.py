@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from rieszreg import FormulaError, RieszError, dml, register
 from rieszreg.datasets import simulate_binary, simulate_continuous
-from rieszreg.functionals.registry import REGISTRY
+from rieszreg.estimand.registry import REGISTRY
 
 DATA = simulate_binary(800, 2, seed=1).data.eval("w = exp(x2 / 3)").eval("g = x2 > 0")
 

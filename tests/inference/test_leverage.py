@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 from statsmodels.regression.linear_model import OLS
 
 from rieszreg import DataError, dml
-from rieszreg.inference.influence import Sampling, joint_spread, reference_df
 from rieszreg.inference.intervals import critical_values
 from rieszreg.inference.means import group_means, overall_mean
 from rieszreg.inference.scores import Score
+from rieszreg.inference.variance import Variance
 
 
-def mean_of(values, sampling):
-    estimates = overall_mean(Score(values[None], None), sampling, "mean")
-    spread = joint_spread([estimates], sampling)
-    df = reference_df([estimates], sampling, spread, np.array([False]))
+def mean_of(values, variance):
+    estimates = overall_mean(Score(values[None], None), variance, "mean")
+    spread = variance.spread([estimates])
+    df = variance.reference_df([estimates], spread, np.array([False]))
     return estimates.values.item(), spread.covariance.item(), df
 
 
@@ -41,8 +41,8 @@ def test_the_variance_is_that_of_leaving_each_unit_out(seed, clustered):
     rng, n = np.random.default_rng(seed), 120
     y, weights = rng.standard_normal(n), np.r_[60, rng.uniform(1, 3, n - 1)]
     unit = np.arange(n) % 12 if clustered else np.arange(n)
-    sampling = Sampling(n, weights / weights.mean(), (unit,) * clustered)
-    estimate, variance, _ = mean_of(y, sampling)
+    variance = Variance(n, weights / weights.mean(), (unit,) * clustered)
+    estimate, variance, _ = mean_of(y, variance)
     without = np.array([np.average(y[unit != g], weights=weights[unit != g]) for g in set(unit)])
     assert variance == pytest.approx((1 - 1 / len(without)) * np.sum((without - estimate) ** 2))
 
@@ -52,16 +52,16 @@ def test_similar_clusters_and_plain_sampling_give_crv1(largest, plain):
     cluster = np.repeat(np.arange(20), [largest] + [10] * 19)
     y = np.random.default_rng(0).standard_normal(len(cluster))
     expected = OLS(y, np.ones(len(y))).fit(cov_type="cluster", cov_kwds={"groups": cluster})
-    _, variance, _ = mean_of(y, Sampling(len(y), None, (cluster,), plain=plain))
+    _, variance, _ = mean_of(y, Variance(len(y), None, (cluster,), plain=plain))
     assert variance == pytest.approx(expected.bse.item() ** 2)
 
 
 def test_a_group_of_a_few_clusters_gets_its_own_t_interval():
     cluster = np.repeat(np.arange(40), 5)
-    y, sampling = np.random.default_rng(0).standard_normal(200), Sampling(200, None, (cluster,))
-    estimates = group_means(Score(y[None], None), sampling, 1 * (cluster >= 4), ["a", "b"])
+    y, variance = np.random.default_rng(0).standard_normal(200), Variance(200, None, (cluster,))
+    estimates = group_means(Score(y[None], None), variance, 1 * (cluster >= 4), ["a", "b"])
     means = y.reshape(40, 5).mean(axis=1)[:4]
-    variance = joint_spread([estimates], sampling).covariance[0, 0]
+    variance = variance.spread([estimates]).covariance[0, 0]
     assert variance == pytest.approx(means.var(ddof=1) / 4)
     assert estimates.corrections[0].df == pytest.approx(3)
 
@@ -69,11 +69,11 @@ def test_a_group_of_a_few_clusters_gets_its_own_t_interval():
 @pytest.mark.parametrize("largest", [50, 200])
 def test_intervals_cover_with_one_large_cluster(largest):
     rng, cluster = np.random.default_rng(0), np.repeat(np.arange(26), [largest] + [2] * 25)
-    sampling, covered = Sampling(len(cluster), None, (cluster,)), []
+    variance, covered = Variance(len(cluster), None, (cluster,)), []
     for _ in range(300):
         y = rng.standard_normal(26)[cluster] + rng.standard_normal(len(cluster))
-        estimate, variance, df = mean_of(y, sampling)
-        covered.append(abs(estimate) < critical_values(0.025, df) * np.sqrt(variance))
+        estimate, square, df = mean_of(y, variance)
+        covered.append(abs(estimate) < critical_values(0.025, df) * np.sqrt(square))
     assert np.mean(covered) > 0.93
 
 

@@ -6,10 +6,10 @@ from scipy.special import expit
 
 from rieszreg import dml
 from rieszreg.inference import influence
-from rieszreg.inference.influence import Sampling, joint_spread
 from rieszreg.inference.roughness import Roughness
 from rieszreg.inference.scores import Score
 from rieszreg.inference.smoothing import Smoother, local_fit
+from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import Axis, Bandwidths
 
 
@@ -21,10 +21,10 @@ def axis_of(v):
     return Axis.of("v", v, np.arange(len(v)), [], moved=False)
 
 
-def steps_of(v, y, **sampling):
+def steps_of(v, y, **variance):
     """Give the places that a step may follow."""
     rule = Bandwidths.choose(axis_of(v), y, None, 0.0)
-    found = Roughness.of(rule, Score(y[None], None), Sampling(len(v), **sampling))
+    found = Roughness.of(rule, Score(y[None], None), Variance(len(v), **variance))
     return found.bins.values[found.sizes.any(axis=0)]
 
 
@@ -163,7 +163,7 @@ def test_a_one_sided_window_is_weighted_least_squares():
     data = sample()
     v, y = data.v.to_numpy(), data.y.to_numpy()
     window = local_fit(
-        axis_of(v).between(0.3, np.inf), Score(y[None], None), Sampling(3000), 0.3, 0.4
+        axis_of(v).between(0.3, np.inf), Score(y[None], None), Variance(3000), 0.3, 0.4
     )
     near = (v >= 0.3) & (v < 0.7)
     u = (v[near] - 0.3) / 0.4
@@ -174,12 +174,12 @@ def test_a_one_sided_window_is_weighted_least_squares():
 
 def test_the_shortcut_for_many_rows_takes_windows_of_any_width(monkeypatch):
     data = sample(n=40_000)
-    score, sampling = Score(data.y.to_numpy()[None], None), Sampling(len(data))
+    score, variance = Score(data.y.to_numpy()[None], None), Variance(len(data))
     points, widths = np.array([0.1, 0.2, 0.4, 0.5]), np.array([0.4, 0.05, 0.1, 0.4])
-    smoother = Smoother(axis_of(data.v.to_numpy()), points, widths, sampling)
-    plain = joint_spread([smoother.estimates(score)], sampling).covariance
-    monkeypatch.setattr(influence, "_MANY_ROWS", 0)
-    assert joint_spread([smoother.estimates(score)], sampling).covariance == pytest.approx(plain)
+    smoother = Smoother(axis_of(data.v.to_numpy()), points, widths, variance)
+    plain = variance.spread([smoother.estimates(score)]).covariance
+    monkeypatch.setattr(influence, "MANY_ROWS", 0)
+    assert variance.spread([smoother.estimates(score)]).covariance == pytest.approx(plain)
 
 
 def test_one_jump_does_not_hide_the_others():

@@ -22,7 +22,7 @@ def check(formula, data, **options):
     """Run the overlap check without the fit that follows it."""
     specification = DML.from_formula(formula, data, **options)._specification
     estimands = [estimand for call in specification.estimands() for estimand in call]
-    list(checked_studies(specification, estimands, specification.sampling(estimands)))
+    list(checked_studies(specification, estimands, specification.variance(estimands)))
 
 
 @pytest.mark.parametrize("functional", ["ate(d)", "att(d)", "atu(d)", "apo(d)", "ato(d)"])

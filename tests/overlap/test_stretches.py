@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rieszreg.overlap.gaps import without_an_arm
+from rieszreg.overlap.support import without_an_arm
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

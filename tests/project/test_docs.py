@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from matplotlib import pyplot
 
-from rieszreg.functionals.registry import REGISTRY
+from rieszreg.estimand.registry import REGISTRY
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

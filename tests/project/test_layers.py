@@ -54,5 +54,8 @@ def test_only_functionals_know_the_kinds_of_estimand():
         kinds |= {name for name, own in bases.items() if own & kinds}
     assert len(kinds) > 5
     outside = (tree for module, tree in TREES.items() if ".functionals." not in module)
+    bases_of_all = {c.name for m, t in TREES.items() if ".estimand." in m for c in classes(t)}
     used = {name.rpartition(".")[2] for tree in outside for name in imports(tree)}
-    assert used & kinds == {"Estimand"}
+    assert used & kinds <= bases_of_all
+    beyond = (t for m, t in TREES.items() if ".functionals." not in m and ".estimand." not in m)
+    assert {n.rpartition(".")[2] for t in beyond for n in imports(t)} & kinds == {"Estimand"}

@@ -16,7 +16,8 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from rieszreg import dml, table
 from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.factors import Factor
-from rieszreg.functionals import textbook
+from rieszreg.estimand import textbook
+from rieszreg.learners.nuisances import Regression
 from rieszreg.results.omitted_terms import parts_of_gap, plain_name
 
 CONTROLS = "x + w + C(k)"
@@ -229,7 +230,7 @@ def test_the_parts_add_up_as_in_gelbach(data, formula, monkeypatch):
     result = dml(formula, data, dictionary="as_written", weights="wt", repeats=1)
     member = result._pools[0].members[0]
     long = textbook_estimates(result)
-    wanted = {n: [] for n in member.estimand.nuisances.values() if hasattr(n, "outcome")}
+    wanted = {n: [] for n in member.estimand.nuisances.values() if isinstance(n, Regression)}
     regressions = list(textbook._unpenalized(member.study, wanted).values())
     dictionary = member.study.dictionary
     kept = tuple(term for term in dictionary.features if term.label in ("d", "x", "w"))

@@ -167,7 +167,7 @@ def test_a_clusters_id_as_a_number_is_given_its_spellings():
 
 
 def test_too_many_totals_are_refused(monkeypatch):
-    monkeypatch.setattr("rieszreg.crossfit.within.MAX_TOTALS", 100)
+    monkeypatch.setattr("rieszreg.crossfit.within.MAX_VALUES", 100)
     with pytest.raises(SizeError, match="past the limit of 100"):
         dml("y ~ plr(t) | x | unit", PANEL, **QUICK)
 

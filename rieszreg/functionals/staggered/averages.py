@@ -12,13 +12,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from rieszreg.functionals.localization import Localization
+from rieszreg.estimand.localization import Localization
+from rieszreg.estimand.thin import MERGE
 from rieszreg.functionals.staggered.comparisons import CellFit, Comparisons
 from rieszreg.functionals.staggered.timing import Cell
-from rieszreg.functionals.thin import MERGE
-from rieszreg.inference.influence import Estimates, Sampling
+from rieszreg.inference.influence import Estimates
 from rieszreg.inference.means import group_means, overall_mean, why_unmeasurable
 from rieszreg.inference.scores import Score
+from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import combine
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
 
@@ -28,7 +29,7 @@ _MOST_NUMBERS = 1 << 23  # in the scores that are held at once
 Shares = Mapping[Cell, float]
 
 
-class Average(NamedTuple):
+class CellAverage(NamedTuple):
     groups: np.ndarray  # the codes of the by= groups with enough treated rows, or 0 for all rows
     estimates: Estimates | None
     thin: dict[int, str]  # why each other group has none
@@ -38,22 +39,16 @@ class _Total(NamedTuple):
     """The score of one average, to which its cells are added."""
 
     score: Score
-    reach: np.ndarray | None  # the slots that it is over, in order, if not all
-
-
-def effective_count(weights: np.ndarray, clusters: list[np.ndarray]) -> float:
-    """Give Kish's number of equal clusters, or else of equal rows, that would be as precise."""
-    each: list[np.ndarray] = [np.bincount(cluster, weights) for cluster in clusters]
-    return min(float(w.sum() ** 2 / (w @ w or 1.0)) for w in each or [weights])
+    reach: np.ndarray | None  # the records that it is over, in order, if not all
 
 
 @dataclass(eq=False)
 class Averages:
-    """A *slot* holds the rows of a unit that agree in weight, tilt and group."""
+    """A *record* holds the rows of a unit that agree in weight, tilt and group."""
 
     comparisons: Comparisons
     localization: Localization
-    sampling: Sampling
+    variance: Variance
     uncompared: Mapping[str, str]  # why a group lacks a comparison
     remedy: str  # for too few clusters
 
@@ -61,24 +56,24 @@ class Averages:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     @cached_property
-    def _slot(self) -> np.ndarray:
-        unit, local, n = self.comparisons.timing.unit, self.localization, self.sampling.n
+    def _record(self) -> np.ndarray:
+        unit, local, n = self.comparisons.timing.unit, self.localization, self.variance.n
         if unit is None:
             return np.arange(n)
-        varying = [self.sampling.weights, local.tilt, local.by and local.by.codes]
+        varying = [self.variance.weights, local.tilt, local.by and local.by.codes]
         return combine([unit, *(pd.factorize(v)[0] for v in varying if v is not None)], n)
 
     @cached_property
     def _heads(self) -> np.ndarray:
-        """The first row of each slot, which carries its influence."""
-        return np.unique(self._slot, return_index=True)[1]
+        """The first row of each record, which carries its influence."""
+        return np.unique(self._record, return_index=True)[1]
 
     @cached_property
-    def _slots(self) -> Sampling:
-        return self.sampling.of(self._heads)
+    def _records(self) -> Variance:
+        return self.variance.of(self._heads)
 
     def _reach(self, cells: Shares) -> np.ndarray | None:
-        """Give the slots that these cells can touch, or None for all.
+        """Give the records that these cells can touch, or None for all.
 
         A cross-section's are the rows of the cells' periods, which are few of a long series.
         """
@@ -88,7 +83,7 @@ class Averages:
             return None
         return np.sort(np.concatenate([timing.by_period[t] for t in periods]), kind="stable")
 
-    def of(self, wanted: Mapping[str, Shares]) -> dict[str, Average]:
+    def of(self, wanted: Mapping[str, Shares]) -> dict[str, CellAverage]:
         """Estimate each named average, in the groups where it rests on enough treated rows."""
         return {name: self._mean(name, total) for name, total in self._totals(wanted)}
 
@@ -99,7 +94,7 @@ class Averages:
             while names and held < _MOST_NUMBERS:
                 name = names.popleft()
                 reach = self._reach(wanted[name])
-                n = self._slots.n if reach is None else len(reach)
+                n = self._records.n if reach is None else len(reach)
                 outcome = np.zeros(n) if len(wanted[name]) == 1 else None
                 zeros = np.zeros((repeats, n)), np.zeros((1, n))
                 totals[name] = _Total(
@@ -118,48 +113,47 @@ class Averages:
             alpha = arm.part.sign * arm.alpha
             residuals = (arm.outcome - arm.held_out) * self._inflation(arm.part.rows)
             # A cluster's two periods cancel, so the later one stands for it in the corrections.
-            cancels = self.sampling.clusters and arm.part.arm.endswith("before")
+            cancels = self.variance.clusters and arm.part.arm.endswith("before")
             terms.append((arm.part, arm.outcome, alpha * residuals, 0.0 if cancels else alpha))
         for part, outcome, numerator, representer in terms:
-            own = self._slot[part.rows]
+            own = self._record[part.rows]
             for (score, reach), share in takers:
-                slots = own if reach is None else reach.searchsorted(own)
+                records = own if reach is None else reach.searchsorted(own)
                 assert score.denominator is not None and score.representer is not None
                 for total, values in zip(score.numerator, numerator, strict=True):
-                    total[slots] += share * values
-                score.representer[slots] += share * representer
+                    total[records] += share * values
+                score.representer[records] += share * representer
                 if part is fit.treated:
-                    score.denominator[0, slots] += share
+                    score.denominator[0, records] += share
                 if score.outcome is not None:
-                    score.outcome[slots] = outcome
+                    score.outcome[records] = outcome
 
     def _inflation(self, rows: np.ndarray) -> float:
         """Residuals from an arm's own mean are too small by one degree of freedom."""
-        if self.sampling.plain or not self.comparisons.in_sample:
+        if self.variance.plain or not self.comparisons.in_sample:
             return 1.0
-        whole = self.sampling
+        whole = self.variance
         weights = np.ones(len(rows)) if whole.weights is None else whole.weights[rows]
-        count = effective_count(weights, [cluster[rows] for cluster in whole.clusters])
+        count = whole.effective_count(rows, weights)
         return float(np.sqrt(count / (count - 1))) if count > 1.5 else 1.0
 
-    def _mean(self, name: str, total: _Total) -> Average:
+    def _mean(self, name: str, total: _Total) -> CellAverage:
         (score, reach), local = total, self.localization
-        slots, heads = self._slots, self._heads
+        records, heads = self._records, self._heads
         if reach is not None:
-            slots, heads = slots.of(reach), heads[reach]
+            records, heads = records.of(reach), heads[reach]
         if local.tilt is not None:
             score = score.times(local.tilt[heads])
-        codes = np.zeros(slots.n, int) if local.by is None else local.by.codes[heads]
-        masses, labels = slots.weighted(score.masses), local.group_labels
+        codes = np.zeros(records.n, int) if local.by is None else local.by.codes[heads]
+        masses, labels = records.weighted(score.masses), local.group_labels
         treated = np.flatnonzero(masses)
         members = (treated[codes[treated] == i] for i in range(len(labels)))
         names = [f"{name}, {group}" if group else name for group in labels]
-        reasons = why_unmeasurable(score, slots, codes, names)
+        reasons = why_unmeasurable(score, records, codes, names)
         for code, (group, own) in enumerate(zip(labels, members, strict=True)):
-            clusters = [cluster[own] for cluster in slots.clusters]
             if group in self.uncompared:
                 reasons[code] = self.uncompared[group]
-            elif len(own) < MIN_ARM or any(len(np.unique(c)) < MIN_ARM_CLUSTERS for c in clusters):
+            elif len(own) < MIN_ARM or any(c < MIN_ARM_CLUSTERS for c in records.counts_among(own)):
                 reasons[code] = (
                     f"Too few clusters or rows: {names[code]} averages over too few treated rows, "
                     f"and needs {MIN_ARM} in {MIN_ARM_CLUSTERS} clusters. "
@@ -167,20 +161,20 @@ class Averages:
                 )
         groups = np.setdiff1d(np.arange(len(labels)), list(reasons))
         if not len(groups):
-            return Average(groups, None, reasons)
+            return CellAverage(groups, None, reasons)
         if local.by is None:
-            estimates = overall_mean(score, slots, name)
+            estimates = overall_mean(score, records, name)
         else:
             codes = np.where(np.isin(codes, groups), np.searchsorted(groups, codes), -1)
-            estimates = group_means(score, slots, codes, [names[code] for code in groups])
+            estimates = group_means(score, records, codes, [names[code] for code in groups])
         part = sparse.csr_array(estimates.parts[0][1])
         entries = part.data, heads[part.indices], part.indptr
-        on_rows = sparse.csr_array(entries, shape=(len(groups), self.sampling.n))
+        on_rows = sparse.csr_array(entries, shape=(len(groups), self.variance.n))
         corrections = estimates.corrections
-        if not slots.clusters:  # their units are then slots, and must become rows
+        if not records.clusters:  # their units are then records, and must become rows
             corrections = [
                 replace(c, factors={way: (heads[u], f) for way, (u, f) in c.factors.items()})
                 for c in corrections
             ]
         estimates = replace(estimates, parts=[(None, on_rows)], corrections=corrections)
-        return Average(groups, estimates, reasons)
+        return CellAverage(groups, estimates, reasons)

@@ -1,25 +1,32 @@
-"""Every cell's fits and scores. Cells that have the same rows in an arm share its G."""
+"""Every cell's fits and scores, as a batch of problems. Cells with the same rows in an arm share G.
+
+The default learners solve a batch by ridge. Any other is cross-fitted on each problem's rows.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rieszreg.crossfit.splits import Learning, learner_seeds
+from rieszreg.crossfit.graph import cross_fit
+from rieszreg.crossfit.passes import Learners
 from rieszreg.crossfit.study import Study
+from rieszreg.data.columns import Rows, internal
 from rieszreg.dictionary.matrices import dense
-from rieszreg.functionals.definition import OUTCOME
+from rieszreg.estimand.design import OUTCOME
 from rieszreg.functionals.staggered import sharing
-from rieszreg.functionals.staggered.ridge import Ridge
 from rieszreg.functionals.staggered.timing import Cell, Part, Timing
-from rieszreg.learners.blocks import Block
-from rieszreg.learners.estimators import EstimatorFunction
 from rieszreg.learners.folds import Split
+from rieszreg.learners.linear import LinearFunction
+from rieszreg.learners.nuisances import Functional, Given, Nuisance, Piece, Regression, Representer
+from rieszreg.learners.ridge import Ridge
 from rieszreg.learners.selectors import Selector
+
+_IN_ARM = internal("in the arm")
 
 
 class ArmFit(NamedTuple):
@@ -55,12 +62,12 @@ class Comparisons:
     y: np.ndarray
     chosen: np.ndarray  # the static columns in use
     splits: list[Split]  # over all rows; one fold that trains on itself if nothing is learned
-    learning: Learning
-    _estimators: dict[Any, list[EstimatorFunction]] = field(default_factory=dict)
+    learners: Learners
+    _learned: dict[Any, Any] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         stored = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        return stored | {"_estimators": {}}
+        return stored | {"_learned": {}}
 
     @property
     def in_sample(self) -> bool:
@@ -145,38 +152,48 @@ class Comparisons:
                 if isinstance(fitted, np.ndarray):
                     on_treated = self._averaging @ fitted @ columns
                 else:
-                    block = self._block(treated.rows)
+                    block = self._study(treated.rows, {}).whole_block()
                     on_treated = np.array([f.by_fold(block, {}).mean(axis=0) for f in fitted])
-                rho = ridge.representer(columns @ self._weights[treated.rows])
-                alpha = rho @ ridge.columns
+                alpha, rho = self._representer(ridge, part, treated, columns)
                 arms.append(ArmFit(part, outcome, held_out, on_treated, alpha, rho, fitted))
             yield CellFit(cell, treated, treated.outcome(self.y), arms)
 
     def _regression(self, ridge: Ridge, part: Part, y: np.ndarray) -> tuple[np.ndarray, Any]:
-        learner = self.learning.regression
-        if self.in_sample or isinstance(learner, Selector):
+        learner = self.learners.regression
+        if self.in_sample or (isinstance(learner, Selector) and learner.is_dense):
             coefficients = ridge.regression(y)
             folds = self._folds.take(part.rows, axis=1)
-            return (coefficients @ ridge.columns).take(
-                folds * len(y) + np.arange(len(y))
-            ), coefficients
-        block, splits = self._block(part.rows), self._on(part.rows)
-        block.rows[OUTCOME] = y
+            places = folds * len(y) + np.arange(len(y))
+            return (coefficients @ ridge.columns).take(places), coefficients
         key = part.rows.tobytes(), y.tobytes()
-        if key not in self._estimators:
-            seeds = learner_seeds(self.learning.seed, len(splits))
-            self._estimators[key] = [
-                EstimatorFunction(learner, block, OUTCOME, split, seed)
-                for split, seed in zip(splits, seeds, strict=True)
-            ]
-        functions = self._estimators[key]
-        held_out = [f.held_out(block, s.fold)({}) for f, s in zip(functions, splits, strict=True)]
-        return np.array(held_out), functions
+        if key not in self._learned:
+            self._learned[key] = self._cross_fit(Regression(OUTCOME), part.rows, {OUTCOME: y})
+        return self._learned[key]
 
-    def _block(self, rows: np.ndarray) -> Block:
-        """Give rows to an estimator. It is fitted within one arm, so they all show the same."""
-        study = self.study
-        whole = study.sample.gather(study.reads)
-        arms = {factor.label for factor in study.dictionary.arms}
-        taken = {name: v[0 * rows if name in arms else rows] for name, v in whole.items()}
-        return Block(study.dictionary, taken, study.weight)
+    def _representer(
+        self, ridge: Ridge, part: Part, treated: Part, columns: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Give an arm's weights, and their coefficients. `columns` are those of the treated."""
+        if self.in_sample or self.learners.riesz.is_dense:
+            rho = ridge.representer(columns @ self._weights[treated.rows])
+            return rho @ ridge.columns, rho
+        rows = np.union1d(part.rows, treated.rows)
+        in_arm = np.isin(rows, part.rows)
+        functional = Functional(lambda rows: [Piece(1 - rows[_IN_ARM], {})], reads=(_IN_ARM,))
+        nuisance = Representer(functional, Given(rows=_IN_ARM))
+        values, coefficients = self._cross_fit(nuisance, rows, {_IN_ARM: 1.0 * in_arm})
+        return values.mean(axis=0)[in_arm], coefficients.mean(axis=0)
+
+    def _cross_fit(self, nuisance: Nuisance, rows: np.ndarray, own: Rows) -> tuple[np.ndarray, Any]:
+        """Give held-out values, and what `ArmFit.fitted` holds."""
+        study = replace(self._study(rows, own), given=nuisance.given)
+        fit = cross_fit([study], {nuisance: []}, self.learners, self._on(rows))[nuisance]
+        linear = [each.coefficients for each in fit.functions if isinstance(each, LinearFunction)]
+        return fit.values, np.vstack(linear) * self.scales if linear else fit.functions
+
+    def _study(self, rows: np.ndarray, own: Rows) -> Study:
+        """Give some rows the chosen columns. A fit is of one arm, so all rows show the same."""
+        whole, pairs = self.study, np.column_stack([0 * self.chosen, self.chosen])
+        dictionary = replace(whole.dictionary, pairs=pairs, free=~self.penalized)
+        arms = {arm.label: whole.sample.column(arm.label)[0 * rows] for arm in dictionary.arms}
+        return replace(whole, dictionary=dictionary).on(rows, arms | own)

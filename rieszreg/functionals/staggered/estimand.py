@@ -1,36 +1,42 @@
-"""The estimand of `did`, which fits all of its comparisons itself."""
+"""The estimand of `did`, whose comparisons are one batch of problems."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
-from rieszreg.crossfit.splits import Learning, draw_splits
+from rieszreg.crossfit.splits import Learning
 from rieszreg.crossfit.study import Study
 from rieszreg.data.sample import Sample
+from rieszreg.estimand import checks
+from rieszreg.estimand.average import LinearFunctional
+from rieszreg.estimand.contract import Fitted, Pool
+from rieszreg.estimand.design import Wording
+from rieszreg.estimand.labels import PRETRENDS, Diagnosis, Heading, Label, Marks, Section, Subtable
+from rieszreg.estimand.protocols import FurtherTable, Tabulate
+from rieszreg.estimand.queries import with_wording
+from rieszreg.estimand.thin import MERGE
 from rieszreg.exceptions import DataError, listing
-from rieszreg.functionals import checks
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool
-from rieszreg.functionals.labels import Heading, Section
 from rieszreg.functionals.staggered import sharing
 from rieszreg.functionals.staggered.averages import Averages
 from rieszreg.functionals.staggered.comparisons import Comparisons
 from rieszreg.functionals.staggered.pools import CellPool, Effects, event_heading
+from rieszreg.functionals.staggered.pretrends import pretrend_test
 from rieszreg.functionals.staggered.timing import Cell, Timing
-from rieszreg.functionals.thin import MERGE
-from rieszreg.inference.influence import Sampling
+from rieszreg.inference.hypotheses import JointTest
+from rieszreg.inference.intervals import Inference
 from rieszreg.inference.notes import Advice, Note, VariableName, separated
+from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import Split
 from rieszreg.learners.selectors import Selector
-from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
-from rieszreg.overlap.gaps import Need
+from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, MOST_NAMED, ROWS_FOR_A_RULE
 from rieszreg.overlap.requirements import ArmsMeet, Requirement
+from rieszreg.overlap.support import Need
 
-_CHECKED_COHORT = 20  # pilot rows, below which a cohort's overlap is checked only with the others
-_MOST_NAMED = 5
 ONE_DOSE_AT_A_TIME = (
     "If it is a dose, no untreated unit shares it: for the effect of a range of doses, fit the "
     "units in that range together with the untreated ones."
@@ -40,6 +46,25 @@ _IF_DECIDED = (
     f"of by=, along= and tilt=. {ONE_DOSE_AT_A_TIME}"
 )
 
+WORDING = Wording(
+    without_overlap="Otherwise keep only the units that have counterparts in the other arm.",
+    without_fixed_effects=(
+        "its differences already take out those of units, groups and periods. Remove the third "
+        "part, and list any factor whose levels have trends of their own among the controls."
+    ),
+    # Adoption is decided for whole clusters, so finer ones would only hide the noise.
+    with_few_clusters=(
+        "Fewer cannot tell an effect from their own shocks, and finer clusters would hide that. "
+        "Add clusters, or use a method made for one or two, such as synthetic control. If "
+        "groups have no shocks of their own, cluster=False treats cross-sections' rows as "
+        "independent."
+    ),
+    no_row_effects=(
+        "{call} compares rows across periods, so it has no effect for each row. "
+        'Use by=, or project("x1 + x2"), whose result predicts.'
+    ),
+)
+
 
 def headings_of(cell: Cell, timing: Timing) -> list[Heading]:
     overall = [Heading()] if cell.event_time >= 0 else []
@@ -47,52 +72,30 @@ def headings_of(cell: Cell, timing: Timing) -> list[Heading]:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Staggered(Estimand):
+class Staggered(LinearFunctional):
     """The effects on the treated in each cohort and period.
 
-    Its nuisances and subsample are those of one typical comparison, which settles the dictionary.
+    Its nuisances are those of one typical comparison, which settles the dictionary.
     """
 
     treatment: str
     timing: Timing
     cells: list[Cell]
     changing: list[str]  # the controls that vary within a unit
-
-    stands_alone = True
-    onset = "Adoption"
-    without_overlap = "Otherwise keep only the units that have counterparts in the other arm."
-    without_fixed_effects = (
-        "its differences already take out those of units, groups and periods. Remove the third "
-        "part, and list any factor whose levels have trends of their own among the controls."
-    )
-    # Adoption is decided for whole clusters, so finer ones would only hide the noise.
-    with_few_clusters = (
-        "Fewer cannot tell an effect from their own shocks, and finer clusters would hide that. "
-        "Add clusters, or use a method made for one or two, such as synthetic control. If "
-        "groups have no shocks of their own, cluster=False treats cross-sections' rows as "
-        "independent."
-    )
-
-    @property
-    def reference(self) -> float | None:
-        return -1.0 if self.timing.universal else None
-
-    @property
-    def untreated(self) -> np.ndarray:
-        return self.timing.period < self.timing.cohort
+    comparisons: Comparisons | None = None
 
     def check(self, study: Study) -> None:
-        checks.check_functional(study, self.functionals[0], self.call, "")
+        checks.check_functional(study, self.nuisances.functionals[0], self.call, "")
 
     def requirements(self, study: Study) -> Iterator[Requirement]:
         """Require counterparts for the treated as a whole, and for each cohort of some size."""
         timing, rows = self.timing, study.pilot_positions
         cohort, period, weights = timing.cohort[rows], timing.period[rows], study.weights[rows]
-        overall = ArmsMeet.of(study, self.functionals[0], self.without_overlap)
+        overall = ArmsMeet.of(study, self.nuisances.functionals[0], self.wording.without_overlap)
         yield replace(overall, if_decided=_IF_DECIDED)
         for g in timing.cohorts if len(timing.periods) > 2 else ():
             own, compared = cohort == g, timing.compared(cohort, Cell(g - 1, g, g))
-            if own.sum() < _CHECKED_COHORT:
+            if own.sum() < ROWS_FOR_A_RULE:
                 continue
             whose = f" of those who adopt in {timing.name} {timing.shown[g]}"
             arms = {"the part of a comparison" + whose * timing.not_yet: compared}
@@ -100,35 +103,42 @@ class Staggered(Estimand):
                 arms["the untreated periods" + whose] = own & (period < g)
                 own = own & (period >= g)
             needs = [Need(label, members, own) for label, members in arms.items()]
-            remedy = f"These are the rows{whose}. {self.without_overlap}"
+            remedy = f"These are the rows{whose}. {self.wording.without_overlap}"
             yield ArmsMeet(needs, own * weights, remedy, if_decided=_IF_DECIDED)
 
-    def own_pools(
-        self, study: Study, sample: Sample, sampling: Sampling, learning: Learning
-    ) -> list[Pool]:
-        timing, local, headings = self.timing, self.localization, set(self.headings)
+    def prepared(
+        self, study: Study, sample: Sample, variance: Variance, learning: Learning
+    ) -> Self:
+        """Keep the cells that have clusters to compare, and settle how all are to be fitted."""
+        timing, headings = self.timing, set(self.headings)
         cells = [cell for cell in self.cells if headings.intersection(headings_of(cell, timing))]
-        counts = {cell: self._compared(cell, sampling) for cell in cells}
+        counts = {cell: self._compared(cell, variance) for cell in cells}
         kept = [cell for cell in cells if counts[cell] >= MIN_ARM_CLUSTERS]
         if not any(cell.event_time >= 0 for cell in kept):
             found = max(count for cell, count in counts.items() if cell not in kept)
             raise DataError(
                 f"Too few clusters in an arm: {self.call} compares the treated with {found}, and "
-                f"needs {MIN_ARM_CLUSTERS}. {self.with_few_clusters}"
+                f"needs {MIN_ARM_CLUSTERS}. {self.wording.with_few_clusters}"
             )
         typical = float(np.median([counts[cell] for cell in kept]))
         comparisons = self._comparisons(study, sample, learning, typical)
-        notes = [self.note, _columns_used(comparisons)]
+        notes = [self.wording.note, _columns_used(comparisons)]
         if len(kept) < len(cells):
             skipped = [timing.label(cell) for cell in cells if counts[cell] < MIN_ARM_CLUSTERS]
             notes.append(f"It has too few clusters to compare for {listing(skipped, 3)}.")
-        if not sampling.clusters:
+        if not variance.clusters:
             notes.append("Rows count as independent, so errors omit any shock to a whole group.")
-        noted = replace(self, note=" ".join(filter(None, notes)))
-        averages = Averages(comparisons, local, sampling, self.uncompared, self.with_few_clusters)
-        effects = Effects(noted, self.treatment, kept, averages, sample)
+        noted = with_wording(self, note=" ".join(filter(None, notes)))
+        return replace(noted, cells=kept, comparisons=comparisons)
+
+    def pools(self, fitted: Fitted, sample: Sample, variance: Variance) -> Sequence[Pool]:
+        assert self.comparisons is not None
+        timing, local, headings = self.timing, self.localization, set(self.headings)
+        remedy = self.wording.with_few_clusters
+        averages = Averages(self.comparisons, local, variance, self.uncompared, remedy)
+        effects = Effects(self, self.treatment, self.cells, averages, sample)
         wanted: dict[Heading, dict[Cell, float]] = {heading: {} for heading in self.headings}
-        for cell in kept:
+        for cell in self.cells:
             for heading in headings.intersection(headings_of(cell, timing)):
                 wanted[heading][cell] = 1.0
         pools = effects.pools({heading: cells for heading, cells in wanted.items() if cells})
@@ -136,13 +146,13 @@ class Staggered(Estimand):
             raise DataError(
                 f"{self.call} has too few treated rows or clusters at those points. Change at=."
             )
-        return list(pools)
+        return pools
 
-    def _compared(self, cell: Cell, sampling: Sampling) -> int:
+    def _compared(self, cell: Cell, variance: Variance) -> int:
         """Count the clusters in a cell's comparison, or without clusters its rows."""
         parts = self.timing.parts(cell)
         compared = [part.rows for part in parts[: len(parts) // 2]]
-        counts = [np.count_nonzero(np.bincount(c[r])) for c in sampling.clusters for r in compared]
+        counts = [count for rows in compared for count in variance.counts_among(rows)]
         return int(min(counts or map(len, compared)))
 
     def too_few(self, study: Study) -> dict[str, str]:
@@ -171,39 +181,53 @@ class Staggered(Estimand):
         self, study: Study, sample: Sample, learning: Learning, compared: float
     ) -> Comparisons:
         """Settle the columns and the folds. Means need no folds, and so ignore the seed."""
-        assert self.subsample is not None and self.subsample.pilot is not None
-        timing, rows, width = self.timing, self.subsample.pilot, study.dictionary.static.width
+        assert self.design.batch is not None
+        timing, rows, width = self.timing, self.design.batch.rows, study.dictionary.static.width
         chosen, splits = np.arange(width), [Split.none(sample.n)] * learning.repeats
         by = self.localization.by
         if width > 1 and (by is None or _variables(study) != {by.name}):
             typical = sharing.narrowed(study, rows, timing)
-            drawn = list(draw_splits(typical, learning.folds, learning.seed, learning.repeats))
+            drawn, nuisances = learning.splits(typical), self.nuisances.values()
             chosen = sharing.chosen_columns(
-                typical, self.nuisances.values(), drawn[0], learning, compared
+                typical, nuisances, drawn[0], learning.learners, compared
             )
             owner = np.arange(sample.n) if timing.unit is None else timing.unit
             place = np.zeros(owner.max() + 1, int)
             place[owner[rows]] = np.arange(len(rows))
             splits = [Split(split.fold[place[owner]], split.train) for split in drawn]
-        return Comparisons(timing, study, sample.column(self.outcome), chosen, splits, learning)
+        y = sample.column(self.outcome.column)
+        return Comparisons(timing, study, y, chosen, splits, learning.learners)
 
     def notes(self, fitted: Fitted) -> Iterator[str]:
-        yield from super().notes(fitted)
         if self.changing:
             yield Note.of(
                 "Controls that change over time (",
-                separated(map(VariableName, self.changing[:_MOST_NAMED]), ", "),
-                ", ..." * (len(self.changing) > _MOST_NAMED),
+                separated(map(VariableName, self.changing[:MOST_NAMED]), ", "),
+                ", ..." * (len(self.changing) > MOST_NAMED),
                 ") are read only at each comparison's base period, so their later changes are "
                 "not held fixed.",
                 Advice(" To hold them fixed, use att(d) with the units and periods absorbed."),
             )
 
-    def why_unpredictable(self) -> str:
-        return (
-            f"{self.call} compares rows across periods, so it has no effect for each row. "
-            'Use by=, or project("x1 + x2"), whose result predicts.'
-        )
+    def table(self, pool: Pool, subtable: Subtable) -> FurtherTable:
+        assert isinstance(pool, CellPool)
+        return pool.effects.table(subtable)
+
+    def tests(self, pool: Pool, labels: list[Label], inference: Inference) -> dict[str, JointTest]:
+        assert isinstance(pool, CellPool)
+        rows = np.flatnonzero([label.point is not None and label.point < 0 for label in labels])
+        if not len(rows) or self.localization.along:
+            return {}
+        cells = [cell for cell in self.cells if cell.event_time < 0]
+        hypothesis = f"the pre-trends of {self.call} are parallel"
+        test = pretrend_test(pool.effects.averages, cells, inference.subset(rows), hypothesis)
+        return {PRETRENDS: test}
+
+    def figure(self, pool: Pool) -> Marks:
+        return Marks("Adoption", -1.0 if self.timing.universal else None)
+
+    def diagnoses(self, pool: Pool, tabulate: Tabulate) -> list[Diagnosis]:
+        return []
 
     def sections(self, pool: Pool) -> Iterator[Section]:
         if self.localization.along is None and isinstance(pool, CellPool):
@@ -218,12 +242,14 @@ class Staggered(Estimand):
 
 
 def _method(comparisons: Comparisons) -> str:
-    learner = comparisons.learning.regression
     if comparisons.in_sample:
         return "means"
-    return (
-        "DML (ridge)" if isinstance(learner, Selector) else f"DML (ridge; {type(learner).__name__})"
-    )
+    riesz, regression, _ = comparisons.learners
+    if not isinstance(regression, Selector):
+        own = type(regression).__name__
+    else:
+        own = "ridge" if regression.is_dense else str(regression)
+    return f"DML ({'; '.join(dict.fromkeys(['ridge' if riesz.is_dense else str(riesz), own]))})"
 
 
 def _columns_used(comparisons: Comparisons) -> str:

@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 
 from rieszreg.crossfit.fits import CrossFit
-from rieszreg.crossfit.pilot import draw_pilot
-from rieszreg.crossfit.study import Study
 from rieszreg.dictionary.dictionary import Dictionary
-from rieszreg.functionals.estimand import Estimand, Fitted
+from rieszreg.estimand.contract import Estimand, Fitted
 from rieszreg.functionals.staggered.comparisons import CellFit, Comparisons
 from rieszreg.learners.folds import Split
 from rieszreg.learners.linear import LinearFunction
+from rieszreg.limits import ROUNDING
 
 
 def _dictionary(comparisons: Comparisons) -> Dictionary:
@@ -31,13 +30,14 @@ def _coefficients(comparisons: Comparisons, by_arm: list[np.ndarray]) -> np.ndar
     patterns = comparisons.study.dictionary.patterns
     assert patterns is not None
     grid = np.einsum("am,akc->kmc", np.linalg.pinv(patterns), by_arm) / comparisons.scales
-    grid[np.abs(grid) <= 1e-12 * np.abs(grid).max()] = 0
+    grid[np.abs(grid) <= ROUNDING * np.abs(grid).max()] = 0
     return grid.reshape(len(grid), -1)
 
 
 def member(comparisons: Comparisons, fit: CellFit, estimand: Estimand) -> Fitted:
     """Gather a cell's arms into one study, with a cross-fit for each of its two nuisances."""
-    whole, (arm,), (functional,) = comparisons.study, estimand.moves, estimand.functionals
+    whole, (functional,) = comparisons.study, estimand.nuisances.functionals
+    (arm,) = functional.moves
     parts = [*(each.part for each in fit.arms), fit.treated]
     order = np.argsort(np.concatenate([part.rows for part in parts]))
 
@@ -48,15 +48,9 @@ def member(comparisons: Comparisons, fit: CellFit, estimand: Estimand) -> Fitted
     codes = np.repeat(np.arange(len(parts)), [len(part.rows) for part in parts])[order]
     own = {
         arm: pd.Categorical.from_codes(codes, list(comparisons.timing.arms)),
-        estimand.outcome: joined([each.outcome for each in fit.arms], fit.outcome),
+        estimand.outcome.column: joined([each.outcome for each in fit.arms], fit.outcome),
     }
-    sample = whole.sample.subset(rows).assign(own)
-    positions, pilot = draw_pilot(sample, whole.reads, [arm], [])
-    clusters = [pd.factorize(cluster[rows])[0] for cluster in whole.clusters]
-    dictionary = _dictionary(comparisons)
-    study = Study(
-        dictionary, sample, rows, whole.reads, whole.weight, pilot, positions, clusters, []
-    )
+    study = replace(whole, dictionary=_dictionary(comparisons)).on(rows, own)
 
     # Nothing is learned from the treated, whose fit is the untreated one plus the mean effect.
     effect = np.average(fit.effects, axis=1, weights=whole.weights[fit.treated.rows])

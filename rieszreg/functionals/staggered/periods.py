@@ -10,8 +10,8 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Values, folded, show
+from rieszreg.estimand.inputs import in_order_of_words
 from rieszreg.exceptions import DataError, listing
-from rieszreg.functionals.inputs import in_order_of_words
 
 _YEAR_FIRST = re.compile(r"(\d{4})[\W_]*([qmhw]?)(\d{1,2})")
 _MONTHS_IN = {"": 1, "m": 1, "q": 3, "h": 6}

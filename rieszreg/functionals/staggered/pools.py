@@ -12,21 +12,25 @@ import numpy as np
 
 from rieszreg.crossfit.fits import CrossFit
 from rieszreg.data.sample import Sample
+from rieszreg.estimand.contract import Estimand, Fitted, Pool, unprefixed
+from rieszreg.estimand.labels import (
+    BY_COHORT,
+    BY_EVENT_TIME,
+    BY_PERIOD,
+    GROUP_TIME,
+    Heading,
+    Label,
+    Section,
+    Subtable,
+)
+from rieszreg.estimand.protocols import FurtherTable
+from rieszreg.estimand.queries import with_wording
+from rieszreg.estimand.thin import left_out_note
 from rieszreg.exceptions import DataError, SizeError
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool
-from rieszreg.functionals.labels import Heading, Label, Panel, Section
 from rieszreg.functionals.staggered.averages import Averages, Shares
 from rieszreg.functionals.staggered.members import member
-from rieszreg.functionals.staggered.pretrends import pretrend_test
 from rieszreg.functionals.staggered.timing import Cell
-from rieszreg.functionals.thin import left_out_note
-from rieszreg.inference.hypotheses import JointTest
-from rieszreg.inference.intervals import Inference
 
-GROUP_TIME = Panel("Group-time effects", summarized=False)
-BY_COHORT = Panel("Effects by cohort", summarized=False)
-BY_PERIOD = Panel("Effects by period", summarized=False)
-BY_EVENT_TIME = Panel("Effects by event time", summarized=False)
 MAX_LISTED_CELLS = 2_000
 
 
@@ -60,15 +64,17 @@ class Effects:
         comparisons = self.averages.comparisons
         for fit in comparisons.fit(set(cells) - set(self._members)):
             title = f"{self.name} ({comparisons.timing.label(fit.cell)})"
-            self._members[fit.cell] = member(comparisons, fit, replace(self.estimand, title=title))
+            self._members[fit.cell] = member(
+                comparisons, fit, with_wording(self.estimand, title=title)
+            )
         return [self._members[cell] for cell in cells]
 
     def pools(self, wanted: Mapping[Heading, Shares]) -> list[CellPool]:
         """Give a pool for each heading that has an estimate. The overall effect must have one."""
-        sampling, groups = self.averages.sampling, self.estimand.localization.group_labels
+        variance, groups = self.averages.variance, self.estimand.localization.group_labels
         pools = {}
         for heading, shares in wanted.items():
-            pool = CellPool(heading, Members(self, list(shares)), self.sample, sampling, self)
+            pool = CellPool(heading, Members(self, list(shares)), self.sample, variance, self)
             pools[pool.label().text] = pool
         shares_by_name = {name: wanted[pool.heading] for name, pool in pools.items()}
         found = self.averages.of(shares_by_name)
@@ -83,36 +89,38 @@ class Effects:
                 estimated.append(replace(pools[name], section=section, reported=codes))
         return [replace(first, left_out=reasons) for first in estimated[:1]] + estimated[1:]
 
-    def table(self, panel: Panel) -> tuple[list[Section], dict[Label, list[Label]]]:
+    def table(self, subtable: Subtable) -> FurtherTable:
         """Give a further table's sections, and the rows that each of its plain means is over."""
         timing, local = self.averages.comparisons.timing, self.estimand.localization
         if len(timing.periods) == 2 or local.given.get("along"):
             return [], {}
         after = [cell for cell in self.cells if cell.event_time >= 0]
-        if panel == GROUP_TIME:
+        if subtable == GROUP_TIME:
             if len(self.cells) > MAX_LISTED_CELLS:
                 raise SizeError(
                     f"{len(self.cells):,} group-time effects are more than the "
                     f"{MAX_LISTED_CELLS:,} that can be listed. Use by_cohort or by_period."
                 )
             wanted = grouped(self.cells, lambda cell: Heading(timing.label(cell)))
-        elif panel == BY_COHORT:
+        elif subtable == BY_COHORT:
             counts = Counter(cell.cohort for cell in after)
             wanted = {Heading("mean over cohorts"): {c: 1 / counts[c.cohort] for c in after}}
             wanted |= grouped(after, lambda c: Heading(f"cohort {timing.shown[c.cohort]}"))
-        elif panel == BY_PERIOD:
+        elif subtable == BY_PERIOD:
             after.sort(key=lambda cell: cell.period)
             names = [f"{timing.name} {period}" for period in timing.shown]
             wanted = grouped(after, lambda cell: Heading(names[cell.period]))
-        elif panel == BY_EVENT_TIME:
+        elif subtable == BY_EVENT_TIME:
             wanted = grouped(sorted(after, key=lambda cell: cell.event_time), event_heading)
         else:
             return [], {}
-        pools = self.pools({h._replace(panel=panel): shares for h, shares in wanted.items()})
+        pools = self.pools({h._replace(subtable=subtable): shares for h, shares in wanted.items()})
         means: dict[Label, list[Label]] = defaultdict(list)
-        over = {BY_PERIOD: "mean over periods", BY_EVENT_TIME: "mean over event times"}.get(panel)
+        over = {BY_PERIOD: "mean over periods", BY_EVENT_TIME: "mean over event times"}.get(
+            subtable
+        )
         for pool in pools if over else ():
-            mean = replace(pool, heading=Heading(str(over), panel=panel))
+            mean = replace(pool, heading=Heading(str(over), subtable=subtable))
             for label in pool.estimates.labels:
                 means[mean.label(label.group)].append(label)
         notes = [left_out_note(pool.left_out) for pool in pools if pool.left_out]
@@ -170,25 +178,14 @@ class CellPool(Pool):
 
     @cached_property
     def arms(self) -> list[np.ndarray]:
-        treated = np.zeros(self.sampling.n, bool)
+        treated = np.zeros(self.variance.n, bool)
         for each in self.members:
             treated |= each.study.spread(np.asarray(each["representer"].direct) > 0, len(treated))
         return [*super().arms, treated]
 
     def without_prefix(self, done: dict[object, Any]) -> Pool:
-        plain = replace(self.effects, estimand=self.estimand.unprefixed(), _members={})
+        plain = replace(self.effects, estimand=unprefixed(self.estimand), _members={})
         effects = done.setdefault(self.effects, plain)
         pool = replace(self, members=Members(effects, self.members.cells), effects=effects)
         labels = [pool.label(label.group) for label in self.estimates.labels]
         return replace(pool, section=replace(self.estimates, labels=labels))
-
-    def further(self, panel: Panel) -> tuple[list[Section], dict[Label, list[Label]]]:
-        return self.effects.table(panel)
-
-    def test_pretrends(self, labels: list[Label], inference: Inference) -> JointTest | None:
-        rows = np.flatnonzero([label.point is not None and label.point < 0 for label in labels])
-        if not len(rows) or self.estimand.localization.along:
-            return None
-        cells = [cell for cell in self.effects.cells if cell.event_time < 0]
-        hypothesis = f"the pre-trends of {self.estimand.call} are parallel"
-        return pretrend_test(self.effects.averages, cells, inference.subset(rows), hypothesis)

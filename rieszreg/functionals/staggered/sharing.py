@@ -12,25 +12,23 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from rieszreg.crossfit.passes import CrossFitter
-from rieszreg.crossfit.progress import Progress
-from rieszreg.crossfit.splits import Learning
+from rieszreg.crossfit.graph import cross_fit
+from rieszreg.crossfit.passes import Learners
 from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import dense
-from rieszreg.functionals.definition import Subsample
-from rieszreg.functionals.inputs import indicator
+from rieszreg.estimand.design import Batch
+from rieszreg.estimand.inputs import indicator
 from rieszreg.functionals.staggered.timing import NEVER, UNKNOWN, Cell, Timing
 from rieszreg.learners.blocks import cut_into_blocks
 from rieszreg.learners.folds import Split, combine
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.nuisances import Functional, Nuisance, Piece
 from rieszreg.learners.selectors import Lasso, Selector
-from rieszreg.limits import MIN_ARM_CLUSTERS
+from rieszreg.limits import MIN_ARM_CLUSTERS, MIN_ROWS_PER_COLUMN
 
-_ROWS_PER_COLUMN = 5
 _FEW_COLUMNS = 60
 
 
@@ -42,7 +40,7 @@ def effect_on_the_treated(timing: Timing, arm: str) -> Functional:
     return replace(Functional.of(*pieces, weight=weight), direct=weight)
 
 
-def typical_comparison(timing: Timing, cells: list[Cell]) -> tuple[Subsample, pd.Categorical]:
+def typical_comparison(timing: Timing, cells: list[Cell]) -> tuple[Batch, pd.Categorical]:
     """Give the rows, outcome and arms of the comparison that stands for all.
 
     In a panel it has one row for each unit. Those never treated take the cohorts' bases in turn.
@@ -62,8 +60,7 @@ def typical_comparison(timing: Timing, cells: list[Cell]) -> tuple[Subsample, pd
             distance[timing.no_base] += len(timing.periods)
         rows = rows[np.argsort(distance[rows], kind="stable")]
         rows = np.sort(rows[np.unique(timing.unit[rows], return_index=True)[1]])
-    subsample = Subsample(np.arange(len(cohort)), partial(_trend, timing), rows)
-    return subsample, pd.Categorical.from_codes(code, list(timing.arms))
+    return Batch(rows, partial(_trend, timing)), pd.Categorical.from_codes(code, list(timing.arms))
 
 
 def _trend(timing: Timing, y: np.ndarray) -> np.ndarray:
@@ -107,25 +104,24 @@ def unpenalized(dictionary: Dictionary) -> np.ndarray:
 
 
 def chosen_columns(
-    study: Study, nuisances: Iterable[Nuisance], split: Split, learning: Learning, compared: float
+    study: Study, nuisances: Iterable[Nuisance], split: Split, learners: Learners, compared: float
 ) -> np.ndarray:
     """Give the static columns that every comparison uses. A typical one has `compared` units.
 
     Few columns all stay. Of many, those stay that the regression or the representer selects.
     """
     dictionary, static = study.dictionary, study.dictionary.static
-    room = min(compared / _ROWS_PER_COLUMN, _FEW_COLUMNS)
+    room = min(compared / MIN_ROWS_PER_COLUMN, _FEW_COLUMNS)
     if static.width <= room:
         return np.arange(static.width)
     chosen = unpenalized(dictionary)
     written = [i for term in dictionary.written for i in static.positions(term)]
     if len(written) <= room:
         chosen[written] = True
-    own = learning.regression if isinstance(learning.regression, Selector) else learning.riesz
-    riesz, selector = (Lasso() if each.is_dense else each for each in (learning.riesz, own))
+    own = learners.regression if isinstance(learners.regression, Selector) else learners.riesz
+    riesz, selector = (Lasso() if each.is_dense else each for each in (learners.riesz, own))
     wanted: dict[Nuisance, list[Functional]] = {nuisance: [] for nuisance in nuisances}
-    fitter = CrossFitter(study, wanted, riesz, selector, Progress(False))
-    for fit in fitter.fit([split], [learning.seed]).values():
+    for fit in cross_fit([study], wanted, Learners(riesz, selector), [split]).values():
         (function,) = fit.functions
         assert isinstance(function, LinearFunction)
         chosen[dictionary.pairs[(function.coefficients != 0).mean(axis=0) > 0.5, 1]] = True

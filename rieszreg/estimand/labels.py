@@ -14,11 +14,11 @@ from rieszreg.inference.scores import Score
 from rieszreg.inference.smoothing import Smoother
 
 
-class Panel(NamedTuple):
+class Subtable(NamedTuple):
     """A table of estimates that is reported apart from `params`."""
 
     title: str
-    summarized: bool  # whether a summary prints it
+    summarized: bool = False  # whether a summary prints it
 
 
 class Heading(NamedTuple):
@@ -28,7 +28,7 @@ class Heading(NamedTuple):
     group: str = ""
     point: float | None = None  # its place on the axis
     axis: str = ""
-    panel: Panel | None = None
+    subtable: Subtable | None = None
     level: bool = False  # a mean of the outcome, as against an effect on it
 
 
@@ -40,7 +40,7 @@ class Label(NamedTuple):
     group: str = ""
     point: float | None = None
     axis: str = ""
-    panel: Panel | None = None
+    subtable: Subtable | None = None
     level: bool = False
     local: bool = False  # estimated from part of the rows
     dated: bool = False  # the point is in days since 1970
@@ -73,6 +73,13 @@ class Binned(NamedTuple):
     dated: bool = False
 
 
+class Marks(NamedTuple):
+    """What a plot adds to a curve in time."""
+
+    onset: str = ""  # what happens between the points −1 and 0
+    reference: float | None = None  # any point at which the estimate is zero by construction
+
+
 class Forest(NamedTuple):
     """A figure with an interval for each row, from the columns estimate, lower and upper."""
 
@@ -88,3 +95,13 @@ class Diagnosis(NamedTuple):
     table: pd.DataFrame
     figure: Binned | Forest
     note: str = ""
+
+
+# The tables and tests that `Results` has a member for.
+FIRST_STAGE = Subtable("First stage", summarized=True)
+DISTRIBUTIONS = Subtable("Distributions")
+GROUP_TIME = Subtable("Group-time effects")
+BY_COHORT = Subtable("Effects by cohort")
+BY_PERIOD = Subtable("Effects by period")
+BY_EVENT_TIME = Subtable("Effects by event time")
+PRETRENDS, OVERIDENTIFICATION = "pre-trends", "overidentification"

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from rieszreg.crossfit.fits import CrossFit, plug_in
 from rieszreg.data.columns import numbers
 from rieszreg.dictionary.dictionary import counterfactual
+from rieszreg.estimand.contract import Estimand, Pool
+from rieszreg.estimand.labels import Section
+from rieszreg.estimand.means import mixing_of
+from rieszreg.estimand.queries import changes
 from rieszreg.exceptions import DataError
 from rieszreg.formula.expression import Expression
-from rieszreg.inference.curves import Localized, Moved
-from rieszreg.inference.influence import Sampling
+from rieszreg.inference.curves import Localized, Moved, Unmoved
 from rieszreg.inference.roughness import Roughness
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.smoothing import Smoother
+from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import Axis, Bandwidths
 from rieszreg.limits import MIN_ARM
-from rieszreg.overlap.gaps import beyond
+from rieszreg.overlap.support import beyond, rows_per_cluster
 
 
 def _moves(representer: CrossFit, along: Expression) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -40,14 +45,26 @@ def leaves_the_data(representer: CrossFit, along: Expression) -> bool:
     return False
 
 
-def moved_curve(
-    regression: CrossFit,
-    representer: CrossFit,
-    score: Score,
-    along: Expression,
-    tilt: np.ndarray | float,
-) -> Moved:
-    """Gather what a curve needs where the functional moves v itself."""
+def axis_of(pool: Pool, group: str) -> Axis:
+    """Sort a group's rows along the curve's variable, as far as the arms meet there."""
+    along, arms, moved = pool.along, pool.arms, changes(pool.estimand, pool.along)
+    varying = np.array([arm for arm in arms if not arm.all()])
+    clusters = pool.variance.blocks
+    unit = max((rows_per_cluster(c, varying) for c in clusters if len(varying)), default=1.0)
+    name = along.label + (f" in {group}" if group else "")
+    axis = Axis.of(name, pool.v, np.flatnonzero(pool.rows_of(group)), arms, moved)
+    axis = replace(axis, dated=pool.is_dated, clusters=clusters).where_arms_meet(unit)
+    # A mass point's rows say nothing of a slope there, and may jump from their neighbours.
+    return replace(axis, mass_points={}) if moved and pool.estimand.design.stays_in_range else axis
+
+
+def _localized(pool: Pool, score: Score, group: str) -> Localized:
+    """Gather what a curve needs, which is more where the functional moves v itself."""
+    local, along = pool.estimand.localization, pool.along
+    if not changes(pool.estimand, along):
+        return Unmoved(score, mixing_of(pool), None if local.by is None else local.by.codes)
+    regression, representer = pool.members[0]["regression"], pool.members[0]["representer"]
+    tilt = 1.0 if local.tilt is None else local.tilt
     at_pieces = averaged(representer.at_pieces(representer.functional))
     moves = zip(_moves(representer, along), at_pieces, strict=True)
     pieces = [(coefficient, moved, alpha) for (coefficient, moved), alpha in moves]
@@ -68,10 +85,10 @@ def point_labels(axis: Axis, points: np.ndarray) -> list[str]:
 
 
 def _points(axis: Axis, arms: list[np.ndarray], at: np.ndarray | None, width: float) -> np.ndarray:
-    """Of its own accord, a curve skips the heaps that have too few rows in an arm."""
+    """Of its own accord, a curve skips the mass points that have too few rows in an arm."""
     usable = [
         value
-        for value, rows in axis.heaps.items()
+        for value, rows in axis.mass_points.items()
         if min([len(rows), *(arm[rows].sum() for arm in arms)]) >= MIN_ARM
     ]
     if at is not None:
@@ -79,8 +96,8 @@ def _points(axis: Axis, arms: list[np.ndarray], at: np.ndarray | None, width: fl
     elif len(axis.rows):
         points = np.union1d(axis.grid(width), usable)
     else:
-        points = np.array(usable or list(axis.heaps))
-    thin = [point for point in points if point in axis.heaps and point not in usable]
+        points = np.array(usable or list(axis.mass_points))
+    thin = [point for point in points if point in axis.mass_points and point not in usable]
     if thin:
         raise DataError(
             f"Too few rows in an arm at {axis.name} = {axis.show(thin[0])}: each needs {MIN_ARM}. "
@@ -95,30 +112,45 @@ def place_windows(
     arms: list[np.ndarray],
     at: np.ndarray | None,
     bandwidth: float | None,
-    sampling: Sampling,
+    variance: Variance,
 ) -> Smoother:
     if not len(axis.rows):
         points = _points(axis, arms, at, 0.0)
-        return Smoother(axis, points, np.zeros(len(points)), sampling)
+        return Smoother(axis, points, np.zeros(len(points)), variance)
     numerator, below = averaged(curve.score.numerator), curve.score.mean_denominator()
     if isinstance(curve, Moved):  # its scores have a local mean only with each point's representer
         axis, roughness = curve.within_the_data(axis), None
         rule = Bandwidths.choose(axis, numerator, below, curve.slope_noise(axis))
     else:
         rule = Bandwidths.choose(axis, numerator, below, 0.0)
-        roughness = Roughness.of(rule, curve.score, sampling)
+        roughness = Roughness.of(rule, curve.score, variance)
         if len(roughness.plain):  # a step is no bend, so it should narrow only the windows near it
             rule = Bandwidths.choose(axis, numerator, below, 0.0, roughness.plain)
-            roughness = Roughness.of(rule, curve.score, sampling)
+            roughness = Roughness.of(rule, curve.score, variance)
     if bandwidth is not None:
         rule = Bandwidths(axis, bandwidth, share=None)
     points = _points(axis, arms, at, rule.typical())
-    widths = np.where(np.isin(points, list(axis.heaps)), 0, axis.widened(points, rule.at(points)))
+    widths = np.where(
+        np.isin(points, list(axis.mass_points)), 0, axis.widened(points, rule.at(points))
+    )
     if roughness is None:
-        return Smoother(axis, points, widths, sampling)
+        return Smoother(axis, points, widths, variance)
     biases = np.zeros(len(points))
     for i in np.flatnonzero(widths):
         if bandwidth is None:
             widths[i] = roughness.best_width(points[i], widths[i])
         biases[i] = roughness.bias(points[i], widths[i])
-    return Smoother(axis, points, widths, sampling, biases)
+    return Smoother(axis, points, widths, variance, biases)
+
+
+def sections(
+    estimand: Estimand, pool: Pool, localized: Callable[[Pool, Score, str], Localized] = _localized
+) -> Iterator[Section]:
+    """Yield a curve for each group."""
+    local, score = estimand.localization, pool.score
+    for group in pool.group_labels:
+        axis, curve = axis_of(pool, group), localized(pool, score, group)
+        smoother = place_windows(axis, curve, pool.arms, local.at, local.bandwidth, pool.variance)
+        points = zip(smoother.points, point_labels(axis, smoother.points), strict=True)
+        labels = [pool.point_label(group, float(point), shown) for point, shown in points]
+        yield Section(labels, curve.estimates(smoother), smoother=smoother, score=curve.score)

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool
-from rieszreg.functionals.labels import Label, Panel, Section
+from rieszreg.estimand.average import Average
+from rieszreg.estimand.contract import Fitted, Pool
+from rieszreg.estimand.labels import FIRST_STAGE, Label, Section
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.scores import Score
 
-FIRST_STAGE = Panel("First stage", summarized=True)
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Ratio(Estimand):
+class Ratio(Average):
     """One debiased mean over another. The denominator is reported as the first stage, and
     intervals are Fieller's, which stay valid however weak it is."""
 
@@ -27,8 +26,8 @@ class Ratio(Estimand):
 
     weak: ClassVar = "denominator"  # what a summary calls the part that may be weak
 
-    def score(self, fitted: Fitted) -> Score:
-        return replace(fitted.over(fitted.term(*self.denominator)), instrumented=True)
+    def moments(self, fitted: Fitted) -> Sequence[Score]:
+        return [replace(fitted.over(fitted.term(*self.denominator)), instrumented=True)]
 
     def stage_score(self, fitted: Fitted) -> Score:
         representer = fitted[self.denominator[1]]
@@ -47,17 +46,17 @@ class Ratio(Estimand):
     def _stage_label(self, label: Label) -> Label:
         tilt = self.localization.given.get("tilt")
         # Outcomes share a first stage, unless each has a bandwidth of its own.
-        name = self.prefix + self.stage_name if self.is_local else self.stage_name
+        name = self.outcome.prefix + self.stage_name if self.design.is_local else self.stage_name
         name += "" if tilt is None else f", tilt={tilt.label}"
         return label._replace(
             text=name + label.text.removeprefix(self.call),
             family=name + label.family.removeprefix(self.call),
-            panel=FIRST_STAGE,
+            subtable=FIRST_STAGE,
             outcome=self.stage_outcome,
         )
 
     def cautions(self, labels: list[Label], inference: Inference, alpha: float) -> Iterator[str]:
-        call = self.call.removeprefix(self.prefix)
+        call = self.call.removeprefix(self.outcome.prefix)
         yield (
             f"Tests and intervals for {call} are Anderson–Rubin ones, which "
             f"stay valid with a weak {self.weak}. The standard error does not."
@@ -66,16 +65,3 @@ class Ratio(Estimand):
         for i in np.flatnonzero(~bounded)[:3]:
             found = "every value" if np.isnan(low[i]) else f"all but {low[i]:.4g} to {high[i]:.4g}"
             yield f"The {self.weak} is too weak to bound {labels[i].text}: the data allow {found}."
-
-    def why_unpredictable(self) -> str:
-        return super().why_unpredictable() or (
-            f"{self.call} is a ratio, so it has no reliable effect for each row: the {self.weak} "
-            'may be too weak at any one. Use by=, or project("x1 + x2"), whose result predicts.'
-        )
-
-    def why_unbounded(self) -> str:
-        remedy = f"fit ate({self.moves[0]})" if self.moves else "fit the numerator alone"
-        return super().why_unbounded() or (
-            f"{self.call} is a ratio of two effects, each with a bias of its own. It is zero where "
-            f"the reduced form is, so bound that: {remedy}."
-        )

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from rieszreg.estimand.contract import Pool
+from rieszreg.estimand.labels import OVERIDENTIFICATION, PRETRENDS, Label, Section, Subtable
+from rieszreg.estimand.protocols import HasTables, HasTests
 from rieszreg.exceptions import RieszError
-from rieszreg.functionals.estimand import Pool
-from rieszreg.functionals.labels import Label, Panel, Section
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
 from rieszreg.results.assembly import assemble
@@ -16,28 +18,29 @@ from rieszreg.results.fit import AssembledFit
 from rieszreg.results.parameters import Parameters
 
 
-def stored(fit: AssembledFit, panel: Panel, by: str) -> Parameters:
+def stored(fit: AssembledFit, subtable: Subtable, by: str) -> Parameters:
     """Give a table that the fit holds. `by` names the functionals that have it."""
-    if not len(fit.assembly.panel(panel)):
-        raise RieszError(f"These results have no {panel.title.lower()}, which only {by} gives.")
-    return fit.table(fit.assembly, panel)
+    if not len(fit.assembly.subtable(subtable)):
+        raise RieszError(f"These results have no {subtable.title.lower()}, which only {by} gives.")
+    return fit.table(fit.assembly, subtable)
 
 
-def further(fit: AssembledFit, panel: Panel) -> Parameters:
+def further(fit: AssembledFit, subtable: Subtable) -> Parameters:
     """Make a table that the result does not store."""
     sections: list[Section] = []
     means: dict[Label, list[Label]] = {}
     for pool in _first_pools(fit):
-        own, their_means = pool.further(panel)
-        sections += own
-        means |= their_means
+        if isinstance(pool.estimand, HasTables):
+            own, their_means = pool.estimand.table(pool, subtable)
+            sections += own
+            means |= their_means
     if not sections:
         raise RieszError(
-            f"These results have no {panel.title.lower()}. They need did() with more than two "
+            f"These results have no {subtable.title.lower()}. They need did() with more than two "
             f"periods and no along=, and {MIN_ARM} treated rows in {MIN_ARM_CLUSTERS} "
             "clusters for a row."
         )
-    table = fit.table(assemble(sections, fit.assembly.sampling), panel)
+    table = fit.table(assemble(sections, fit.assembly.variance), subtable)
     notes = dict.fromkeys(note for section in sections for note in section.notes)
     table._description = replace(table._description, notes=[*table._description.notes, *notes])
     if not means:
@@ -49,19 +52,23 @@ def further(fit: AssembledFit, panel: Panel) -> Parameters:
     return Parameters([*means, *labels], inference, lambda: matrix @ scores(), table._description)
 
 
-def pretrend_tests(fit: AssembledFit) -> list[JointTest]:
-    tests = []
+def tests(fit: AssembledFit) -> Iterator[Mapping[str, JointTest]]:
+    """Yield each call's tests of its own assumptions."""
+    sizes = [sum(len(section.labels) for section in each) for each in fit.by_pool]
     for first in _first_pools(fit):
-        own = [_call_of(p) == _call_of(first) for p in fit.pools]
-        sizes = [sum(len(section.labels) for section in each) for each in fit.by_pool]
-        rows = np.flatnonzero(np.repeat(own, sizes))
-        labels = [fit.assembly.labels[i] for i in rows]
-        tests.append(first.test_pretrends(labels, fit.assembly.inference.subset(rows)))
-    return [test for test in tests if test is not None]
+        if isinstance(first.estimand, HasTests):
+            own = [_call_of(pool) == _call_of(first) for pool in fit.pools]
+            rows = np.flatnonzero(np.repeat(own, sizes))
+            labels = [fit.assembly.labels[i] for i in rows]
+            yield first.estimand.tests(first, labels, fit.assembly.inference.subset(rows))
+
+
+def _of_kind(fit: AssembledFit, kind: str) -> list[JointTest]:
+    return [own[kind] for own in tests(fit) if kind in own]
 
 
 def only_pretrend_test(fit: AssembledFit) -> JointTest:
-    tests = pretrend_tests(fit)
+    tests = _of_kind(fit, PRETRENDS)
     if len(tests) > 1 and fit.description.outcomes:
         raise RieszError(
             "These results have a test of pre-trends for each outcome, which summary() prints. "
@@ -75,12 +82,8 @@ def only_pretrend_test(fit: AssembledFit) -> JointTest:
     return tests[0]
 
 
-def overidentification_tests(fit: AssembledFit) -> list[JointTest]:
-    return list(filter(None, (pool.estimand.overidentification() for pool in fit.pools)))
-
-
 def only_overidentification_test(fit: AssembledFit) -> JointTest:
-    tests = overidentification_tests(fit)
+    tests = _of_kind(fit, OVERIDENTIFICATION)
     if len(tests) > 1:
         raise RieszError("These results have several such tests, which summary() prints.")
     if not tests:
@@ -97,4 +100,4 @@ def _first_pools(fit: AssembledFit) -> list[Pool]:
 
 
 def _call_of(pool: Pool) -> object:
-    return pool.estimand.localization, pool.estimand.outcome
+    return pool.estimand.localization, pool.estimand.outcome.column

@@ -15,31 +15,34 @@ from typing import NamedTuple
 import numpy as np
 
 from rieszreg.crossfit.fits import CrossFit, debiased
+from rieszreg.crossfit.graph import cross_fit
 from rieszreg.crossfit.partialling import net_of_controls
-from rieszreg.crossfit.passes import Wanted
-from rieszreg.crossfit.progress import Progress
+from rieszreg.crossfit.passes import Learners
 from rieszreg.crossfit.study import Study
-from rieszreg.crossfit.within import fitter_for
 from rieszreg.data.columns import Rows, internal
 from rieszreg.dictionary.matrices import pseudo_inverse
+from rieszreg.estimand.contract import Estimand, Fitted, Pool
+from rieszreg.estimand.inputs import indicator
+from rieszreg.estimand.instruments import Instrument, width_of
+from rieszreg.estimand.queries import is_average, unstratified
+from rieszreg.estimand.textbook_design import GROUP, TILT, TextbookDesign
 from rieszreg.exceptions import SizeError
-from rieszreg.functionals.definition import wanted_by
-from rieszreg.functionals.estimand import Estimand, Fitted, Pool
-from rieszreg.functionals.inputs import indicator
-from rieszreg.functionals.instruments import MAX_CELLS, Instrument, width_of
-from rieszreg.functionals.partially_linear import partialling_out
-from rieszreg.functionals.pliv import PartiallyLinearIV
-from rieszreg.functionals.textbook_design import GROUP, TILT, TextbookDesign, with_columns
 from rieszreg.inference.scores import averaged
 from rieszreg.learners.folds import Split
-from rieszreg.learners.nuisances import Functional, Nuisance, Regression, Representer
+from rieszreg.learners.graph import Wanted, wanted_by
+from rieszreg.learners.nuisances import (
+    Functional,
+    Nuisance,
+    Regression,
+    Representer,
+    partialling_out,
+)
 from rieszreg.learners.selectors import Lasso
+from rieszreg.limits import HELD_VALUES, MAX_VALUES, ROUNDING
 
 _NET_OUTCOME = internal("outcome less the effects")
-_SPANNED = 1e-11  # as a share of a column's sum of squares
 # Past these, least squares may take longer than the fit did.
 _CHEAP_SOLVING = 4e9  # columns³, over all nuisances
-_CHEAP_CELLS = 2e7
 _FEW_GROUPS = 5
 
 
@@ -58,7 +61,9 @@ class TextbookEstimates(NamedTuple):
 def has_textbook_estimate(pool: Pool) -> bool:
     """An average over the fit's own rows has one. Curves and comparisons of subsamples do not."""
     estimand = pool.estimand
-    return estimand.is_average and estimand.subsample is None and len(pool.members) == 1
+    return is_average(estimand) and not (
+        estimand.design.batch or estimand.nuisances.is_staged or pool.members[1:]
+    )
 
 
 @dataclass(frozen=True)
@@ -69,15 +74,15 @@ class Textbook:
 
     @cached_property
     def design(self) -> TextbookDesign:
-        moves = dict.fromkeys(name for member in self.members for name in member.estimand.moves)
+        moves = dict.fromkeys(
+            name for member in self.members for name in member.estimand.nuisances.moves
+        )
         first = self.members[0]
         return TextbookDesign(first.study, list(moves), first.estimand.localization)
 
     @property
     def _instruments(self) -> Sequence[Instrument]:
-        """These are the instruments that are not in the dictionary."""
-        estimand = self.members[0].estimand
-        return estimand.instruments if isinstance(estimand, PartiallyLinearIV) else ()
+        return self.members[0].estimand.design.instruments
 
     @property
     def is_cheap(self) -> bool:
@@ -90,12 +95,12 @@ class Textbook:
         lines = design.groups * (1 + sum(term.width for term in design.moving))
         dictionary = design.source.dictionary
         room = _FEW_GROUPS * dictionary.moving.width + dictionary.static.dense_width
-        return lines * n <= _CHEAP_CELLS or (design.groups <= _FEW_GROUPS and lines <= room)
+        return lines * n <= HELD_VALUES or (design.groups <= _FEW_GROUPS and lines <= room)
 
     def estimates(self) -> Iterator[TextbookEstimates]:
         """Yield each member's. Raise a `RieszError` where least squares has no answer."""
         study, estimands = self._by_group()
-        fits = _unpenalized(study, wanted_by(each for own in estimands for each in own))
+        fits = _unpenalized(study, wanted_by(each.nuisances for own in estimands for each in own))
         for member, own in zip(self.members, estimands, strict=True):
             groups = [Fitted(e, study, {k: fits[n] for k, n in e.nuisances.items()}) for e in own]
             yield _solved(member, groups)
@@ -105,11 +110,13 @@ class Textbook:
         one's estimate puts weight on the others' rows, and needs a representer of its own."""
         design, local = self.design, self.design.localization
         cells = design.source.sample.n * design.groups * max(width_of(self._instruments), 1)
-        if design.groups > 1 and cells > MAX_CELLS:
+        if design.groups > 1 and cells > MAX_VALUES:
             raise SizeError(f"Least squares by group needs {cells:,} values. Merge groups.")
         study, functionals = design.study(), {}
         for each in dict.fromkeys(
-            f for member in self.members for f in member.estimand.pooled().functionals
+            f
+            for member in self.members
+            for f in unstratified(member.estimand).nuisances.functionals
         ):
             # Partialling out fits one slope, whose mean is the same under any tilt.
             tilts = local.tilt is not None and each.direct is None
@@ -118,7 +125,7 @@ class Textbook:
             functionals[each] = [tilted] if local.by is None else list(confined)
         if self._instruments:
             stages = self._first_stages(study)
-            study = with_columns(study, stages)
+            study = study.with_columns(stages)
             own = [partialling_out(itemgetter(name), name) for name in stages]
             functionals = dict.fromkeys(functionals, own)
 
@@ -128,11 +135,11 @@ class Textbook:
                 for name, each in estimand.nuisances.items()
                 if isinstance(each, Representer)
             }
-            return replace(estimand, nuisances={**estimand.nuisances, **nuisances})
+            return replace(estimand, nuisances=estimand.nuisances | nuisances)
 
         groups = range(design.groups)
         return study, [
-            [in_group(member.estimand.pooled(), g) for g in groups] for member in self.members
+            [in_group(unstratified(member.estimand), g) for g in groups] for member in self.members
         ]
 
     def _first_stages(self, study: Study) -> Rows:
@@ -143,10 +150,10 @@ class Textbook:
         raw -= raw.mean(axis=1, keepdims=True)
         raw = (members[:, None] * raw).reshape(-1, n)
         net, _ = net_of_controls(study, np.arange(n), weights, raw, len(raw))
-        varies = net**2 @ weights > _SPANNED * (raw**2 @ weights)
+        varies = net**2 @ weights > ROUNDING * (raw**2 @ weights)
         raw, net = raw[varies], net[varies]
         weighted, treatment = net * weights, members * self.members[0]["treatment"].outcome
-        slopes = treatment @ weighted.T @ pseudo_inverse(weighted @ net.T, _SPANNED)
+        slopes = treatment @ weighted.T @ pseudo_inverse(weighted @ net.T, ROUNDING)
         return {internal(f"first stage {g}"): line for g, line in enumerate(slopes @ raw)}
 
 
@@ -159,8 +166,7 @@ def _within(functional: Functional, group: int) -> Functional:
 
 
 def _unpenalized(study: Study, wanted: Wanted) -> dict[Nuisance, CrossFit]:
-    fitter = fitter_for(study, wanted, Lasso(0), Lasso(0), Progress())
-    return fitter.fit([Split.none(study.sample.n)], [0])
+    return cross_fit([study], wanted, Learners(Lasso(0), Lasso(0)), [Split.none(study.sample.n)])
 
 
 def _solved(member: Fitted, groups: list[Fitted]) -> TextbookEstimates:
@@ -202,5 +208,5 @@ def _net_scores(groups: list[Fitted], effects: np.ndarray) -> np.ndarray:
     net = {_NET_OUTCOME: first["regression"].outcome - by_row * first["treatment"].outcome}
     representers = [each["representer"] for each in groups]
     wanted: Wanted = {regression: [each.functional for each in representers]}
-    fit = _unpenalized(with_columns(study, net), wanted)[regression]
+    fit = _unpenalized(study.with_columns(net), wanted)[regression]
     return np.array([averaged(debiased(fit, each)) for each in representers])

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import eigh
 
+from rieszreg.limits import ROUNDING
+
 _PENALTIES = np.geomspace(1e4, 1e-2, 7)  # in rows, on columns of unit variance
 _CAUTION = 1.4  # plain generalized cross-validation overfits small samples
-_JITTER = 1e-10
 
 
 class Ridge:
@@ -24,7 +25,7 @@ class Ridge:
         self._penalty = np.diag(penalized * weights.mean())
         self._count = int(penalized.sum())
         # An unpenalized dummy may have no row here.
-        jitter = _JITTER * weights.sum() * np.eye(len(columns))
+        jitter = ROUNDING * weights.sum() * np.eye(len(columns))
         gram = (columns * weights) @ columns.T + jitter
         self._grams = np.array([(columns * own) @ columns.T for own in self._training]) + jitter
         # With V the vectors and μ the roots, (G + λ·penalty)⁻¹ = V diag(1/(1 − μ + λμ)) V′.
@@ -55,4 +56,6 @@ class Ridge:
         shares = (1 - self._roots) * inverse
         error = total - (inverse * (2 - shares)) @ (moments @ self._vectors) ** 2
         freedom = len(self._weights) - _CAUTION * shares.sum(axis=1)
-        return int(np.where(freedom > 0, error / np.maximum(freedom, 1e-9) ** 2, np.inf).argmin())
+        return int(
+            np.where(freedom > 0, error / np.maximum(freedom, ROUNDING) ** 2, np.inf).argmin()
+        )

@@ -15,8 +15,7 @@ from rieszreg.data.columns import Rows, Values
 from rieszreg.data.sample import Sample
 from rieszreg.data.sources import Source
 from rieszreg.exceptions import DataError
-
-_PROBED_ROWS = 50_000
+from rieszreg.limits import MANY_ROWS
 
 
 def marker(name: str) -> str:
@@ -99,7 +98,7 @@ def with_gaps_filled(sample: Sample, names: Iterable[str]) -> Sample:
     if not names:
         return sample
     counts = np.sum(list(sample.map(_gap_counts, names)), axis=0)
-    probed = sample.subset(np.arange(0, sample.n, sample.n // _PROBED_ROWS + 1)).gather(names)
+    probed = sample.subset(np.arange(0, sample.n, sample.n // MANY_ROWS + 1)).gather(names)
     fills = {}
     for name, count in zip(names, counts, strict=True):
         if count == sample.n:

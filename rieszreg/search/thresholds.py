@@ -17,14 +17,15 @@ INDEX = 4.0
 FDR = 2.0
 
 
-def known_price(count: int) -> float:
+def known_threshold(count: int) -> float:
     """For one of `count` columns that the dictionary holds anyway, where a mistake is harmless."""
     return 2 + log(count + 1)
 
 
-class Prices:
-    """Prices given a model's terms. The variables and pieces that those use are fewer than all,
-    so they cost less. Every price falls as terms are found, as in control of the false discovery
+class Thresholds:
+    """Thresholds given a model's terms. The variables and pieces that those use are fewer than all,
+    so theirs are lower. Every threshold falls as terms are found, as in control of the
+    false discovery
     rate: data with many true terms are likely to have one more."""
 
     def __init__(
@@ -50,13 +51,13 @@ class Prices:
         return self._old if self.active[position] > own else self._new
 
     def of(self, term: Product, replaced: Product = CONSTANT) -> float:
-        """`replaced` is a term of the model that is not to count, as when it is the one priced."""
+        """`replaced` is a term of the model that is not to count, as when it is the one tested."""
         if term.is_plain or term in self._given:
             return self._known + 2
         return max(self.stem(term, replaced), self._known + 2)
 
     def stem(self, term: Product, replaced: Product = CONSTANT) -> float:
-        """The price of a term as a part of a longer one."""
+        """The threshold of a term as a part of a longer one."""
         total = ENTRY - FDR * log(1 + self.count - (not replaced.is_plain))
         if term.modifier is not None:
             total += self._modifier
@@ -65,11 +66,11 @@ class Prices:
     def _piece(self, piece: ShapedPiece, replaced: Product) -> float:
         variable = piece.variable
         own = sum(other.variable is variable for other in replaced.pieces)
-        price = self.variable(variable.position, own)
+        threshold = self.variable(variable.position, own)
         if variable.binary:
-            price += 0.5 * (piece.shape == Form.LINE)  # a dummy reads better than a centred one
+            threshold += 0.5 * (piece.shape == Form.LINE)  # a dummy reads better than a centred one
         else:
-            price += SHAPES[piece.shape]
+            threshold += SHAPES[piece.shape]
         if self._pieces[piece] > replaced.pieces.count(piece):
-            price = min(price, self._reused)
-        return price + INDEX * isinstance(variable, ControlIndex)
+            threshold = min(threshold, self._reused)
+        return threshold + INDEX * isinstance(variable, ControlIndex)

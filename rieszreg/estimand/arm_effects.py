@@ -19,11 +19,11 @@ import pandas as pd
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
-from rieszreg.inference.influence import Sampling
 from rieszreg.inference.mixing import Mixing
+from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import is_nested
 from rieszreg.learners.nuisances import Functional
-from rieszreg.limits import MAX_NUMERIC_ARMS
+from rieszreg.limits import MAX_NUMERIC_ARMS, ROUNDING, TINY
 from rieszreg.solvers.effects import FixedEffects
 
 _ESTIMABLE = 1e-5  # the error with which standard normal effects must come back
@@ -173,7 +173,7 @@ class ArmEffects:
         self,
         functional: Functional,
         rows: Rows,
-        sampling: Sampling,
+        variance: Variance,
         weight: np.ndarray,
         residuals: np.ndarray,
     ) -> Mixing:
@@ -185,7 +185,7 @@ class ArmEffects:
             return self._on_levels(functional, rows, fits) + weight * self.crossed.within(changes)
 
         change, left = 1.0 * (self.arm == arm), self.pooled.within(residuals)
-        return Mixing(self.pooled, sampling, change, response, weight, left, None, gain)
+        return Mixing(self.pooled, variance, change, response, weight, left, None, gain)
 
     @property
     def leave_room(self) -> bool:
@@ -213,8 +213,8 @@ class ArmEffects:
         """
         level, h = self.pooled.factors[0], self._leverage
         shown = 1 / np.maximum(np.bincount(level, counted), 1)[level]
-        noise = (alpha * self.crossed.within(residuals)) ** 2 / np.maximum(1 - h, 1e-9)
+        noise = (alpha * self.crossed.within(residuals)) ** 2 / np.maximum(1 - h, ROUNDING)
         # A row alone in its arm has no residual, so it takes its share of its level's departure.
-        share = alpha**2 / np.maximum(np.bincount(level, alpha**2), 1e-300)[level]
-        noise = np.where(h > 1 - 1e-9, share * np.bincount(level, influence)[level] ** 2, noise)
+        share = alpha**2 / np.maximum(np.bincount(level, alpha**2), TINY)[level]
+        noise = np.where(h > 1 - ROUNDING, share * np.bincount(level, influence)[level] ** 2, noise)
         return float(np.maximum(h - shown, 0)[self._is_imputed] @ noise[self._is_imputed])

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rieszreg.limits import ROUNDING
+
 _END_EVIDENCE = 3.0
 _LEVEL_EVIDENCE = 7.0
 # Stretches between an arm's rows are many, so one counts only if it is long, or holds
@@ -31,7 +33,7 @@ class Need:
 
 def _surprise(share: float) -> float:
     """Give the evidence from one row that is outside an arm with this share of the rows."""
-    return float(-np.log1p(-min(share, 1 - 1e-9)))
+    return float(-np.log1p(-min(share, 1 - ROUNDING)))
 
 
 class Stretch(NamedTuple):

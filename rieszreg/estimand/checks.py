@@ -14,10 +14,10 @@ from rieszreg.dictionary.factors import treats_rows_alone
 from rieszreg.exceptions import FormulaError, OverlapError, span
 from rieszreg.learners.blocks import Block
 from rieszreg.learners.nuisances import Functional, Representer
+from rieszreg.limits import PROBE_ROWS, ROUNDING
 
 _OUTSIDE_SHARE = 0.25
 _FAR_SHARE = 0.01
-_PROBE_ROWS = 5_000
 
 
 def check_within_range(name: str, moved: np.ndarray, observed: np.ndarray, call: str) -> None:
@@ -78,8 +78,8 @@ def check_functional(study: Study, functional: Functional, call: str, group: str
 
 def ignores_a_constant(sample: Sample, functional: Functional) -> bool:
     """Tell whether adding a constant to the outcome leaves m as it is, on a spread of rows."""
-    rows = sample.subset(np.arange(0, sample.n, sample.n // _PROBE_ROWS + 1))
+    rows = sample.subset(np.arange(0, sample.n, sample.n // PROBE_ROWS + 1))
     values = rows.gather(functional.columns)
     terms = [piece.coefficient for piece in functional.pieces(values)]
     terms += [functional.direct(values)] if functional.direct else []
-    return bool(np.all(np.abs(sum(terms)) <= 1e-9 * sum(map(np.abs, terms))))
+    return bool(np.all(np.abs(sum(terms)) <= ROUNDING * sum(map(np.abs, terms))))

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from rieszreg.data.columns import Rows
+from rieszreg.estimand.contract import Estimand
 from rieszreg.exceptions import FormulaError, suggest
 from rieszreg.formula.parse import Call
-from rieszreg.functionals.estimand import Estimand
 
 OPTIONS = ("tilt", "by", "along", "at", "bandwidth")
 # A built-in's parameters with these names take a column, or an expression that becomes one.
@@ -69,7 +69,7 @@ def expand_short_form(call: Call) -> Call:
 def find_entry(name: str) -> Entry:
     if name not in REGISTRY:
         raise FormulaError(
-            f"There is no functional {name!r}. {suggest(name, [*REGISTRY, *SHORT_FORMS])} "
+            f"There is no functional {name!r}. {suggest(name, sorted([*REGISTRY, *SHORT_FORMS]))} "
             "Add one of your own with @rieszreg.register."
         )
     return REGISTRY[name]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import pandas as pd
 from rieszreg.data import columns
 from rieszreg.data.columns import Values, folded, show
 from rieszreg.data.sample import Sample
+from rieszreg.estimand.contract import Estimand
 from rieszreg.exceptions import DataError, FormulaError, listing, suggest
 from rieszreg.formula.expression import Expression, Scope
 from rieszreg.formula.text import readable
@@ -36,6 +38,7 @@ class Inputs:
     controls: tuple[str, ...] = ()  # the columns that the formula's controls read
     beside_dot: frozenset[str] | None = None  # if they hold `.`, the columns that they also name
     absorbs: bool = False  # whether the fit has fixed effects
+    earlier: tuple[Estimand, ...] = ()  # one for each call before this one
 
     def name(self, argument: Any) -> str:
         """Give the column that an argument names."""
@@ -57,6 +60,25 @@ class Inputs:
             f"{self.call} needs the name of a column, not {given}. "
             "Add it to the data first, with data.assign(...)."
         )
+
+    def later_controls(
+        self, arguments: Iterable[Any], role: str, *treatments: str
+    ) -> tuple[Expression, ...]:
+        """Read variables that are measured after a treatment, and so join the controls of a later
+        stage. `role` is their name in an error."""
+        found: dict[str, Expression] = {}
+        for argument in arguments:
+            if not isinstance(argument, Expression):
+                raise self.not_a_column(argument)
+            for name in set(argument.variables).intersection(treatments):
+                raise FormulaError(f"In {self.call}, {name!r} is a treatment, and so no {role}.")
+            if set(argument.variables) <= set(self.controls):
+                raise FormulaError(
+                    f"The {role} {argument.label} of {self.call} is also among the controls, which "
+                    "come before any treatment. Remove it there."
+                )
+            found[argument.text] = argument
+        return tuple(found.values())
 
     def numbers(self, name: str) -> np.ndarray:
         values = columns.numbers(self.sample.column(name), repr(name))

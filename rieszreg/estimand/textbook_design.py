@@ -11,27 +11,16 @@ import numpy as np
 import pandas as pd
 
 from rieszreg.crossfit.study import Study
-from rieszreg.data import columns
-from rieszreg.data.columns import Rows, internal
+from rieszreg.data.columns import internal
 from rieszreg.dictionary.basis import Basis, Term
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import Factor
 from rieszreg.dictionary.grid import Grid
+from rieszreg.estimand.localization import Groups, Localization
 from rieszreg.exceptions import SizeError
-from rieszreg.functionals.localization import Groups, Localization
 
 GROUP = internal("textbook group")
 TILT = internal("textbook tilt")
-
-
-def with_columns(study: Study, new: Rows) -> Study:
-    """Copy a study, with more derived columns for its blocks to read."""
-    return replace(
-        study,
-        sample=study.sample.assign(new),
-        reads=list(dict.fromkeys([*study.reads, *new])),
-        pilot_rows=study.pilot_rows | columns.take(new, study.pilot_positions),
-    )
 
 
 @dataclass(frozen=True)
@@ -88,7 +77,7 @@ class TextbookDesign:
         """Give the source's rows, weights and fixed effects, with this dictionary."""
         local, n = self.localization, self.source.sample.n
         own = {} if self._interacted is None else {GROUP: self._interacted.codes}
-        study = with_columns(self.source, own if local.tilt is None else own | {TILT: local.tilt})
+        study = self.source.with_columns(own if local.tilt is None else own | {TILT: local.tilt})
         dictionary, effects = self._dictionary(study), study.effects
         count = dictionary.size + (0 if effects is None else effects.count - len(effects.codes))
         if count > n:

@@ -93,6 +93,8 @@ class Localization:
     along: Expression | None = None
     at: np.ndarray | None = None
     bandwidth: float | None = None
+    smoothness: float | None = None  # a bound on the curvature, from band() or plot()
+    by_level: bool = False  # whether each arm has absorbed effects of its own
 
     @property
     def group_labels(self) -> list[str]:

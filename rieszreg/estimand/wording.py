@@ -3,27 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-# The name of each estimand, and then its row's label: the first whose arguments the call gives.
-_WORDS = {
-    "ate": ("ATE", "ATE of {d}"),
-    "att": ("ATT", "ATT of {d}"),
-    "atu": ("ATU", "ATU of {d}"),
-    "ato": ("Overlap ATE", "Overlap ATE of {d}"),
-    "plr": ("Partially linear", "Effect of {d}"),
-    "late": ("LATE", "LATE of {d}"),
-    "pliv": ("Partially linear IV", "IV effect of {d}"),
-    "qte": ("QTE", "Quantile effect of {d}"),
-    "qtt": ("QTT", "Quantile effect of {d} on the treated"),
-    "deriv": ("Average slope", "Average slope in {variable}"),
-    "did": ("ATT", "ATT of {d}", "ATT"),
-    "rd": ("RD", "Effect of {treatment} at {score} = {cutoff}", "Jump at {score} = {cutoff}"),
-    "transport": ("", "Effect of setting {changes}"),
-    "apo": ("", "Mean outcome at {d} ="),
-    "dose": ("", "Mean outcome"),
-}
+from rieszreg.estimand.registry import Function
+
+_WORDS: dict[str, tuple[str, ...]] = {}
 _TREATMENTS = ("d", "treatment", "variable")
 
 
@@ -40,6 +25,21 @@ class Phrase(NamedTuple):
         """It names the variable whose effect the call estimates, if there is one."""
         given = [self.arguments[key] for key in _TREATMENTS if key in self.arguments]
         return given[0] if given and self.estimand else ""
+
+
+def worded(estimand: str, *templates: str) -> Callable[[Function], Function]:
+    """Give a built-in its words for tables.
+
+    Args:
+        estimand: Its short name, such as "ATE". It is empty for what is not an effect.
+        templates: Labels for its rows. The first is used whose {arguments} the call gives.
+    """
+
+    def register(function: Function) -> Function:
+        _WORDS[function.__name__] = (estimand, *templates)
+        return function
+
+    return register
 
 
 def phrase(functional: str, arguments: Mapping[str, str]) -> Phrase | None:

@@ -1,0 +1,71 @@
+"""What follows from an estimand's fields, and the copies of it that the pipeline makes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from rieszreg.estimand.contract import Estimand
+from rieszreg.formula.expression import Expression
+from rieszreg.learners.nuisances import PerRow, Representer
+
+Kind = TypeVar("Kind", bound=Estimand)
+
+
+def is_average(estimand: Estimand) -> bool:
+    """Tell whether its rows are means of a score, not points of a curve or a limit."""
+    design = estimand.design
+    return not (estimand.localization.along or design.is_local or design.own_axis)
+
+
+def treatments(estimand: Estimand) -> list[str]:
+    """Give the columns that the formula's other calls hold fixed."""
+    design = estimand.design
+    if design.stands_alone:
+        return []
+    return [design.partialled] if design.partialled else estimand.nuisances.moves
+
+
+def takes_fixed_effects(estimand: Estimand) -> bool:
+    """Tell whether m looks only at the fit's own rows, whose fixed effects are known."""
+    design, nuisances = estimand.design, estimand.nuisances
+    if design.batch or design.other_frames or nuisances.is_staged:
+        return False
+    return design.absorbs_controls and not any(f.traced for f in nuisances.functionals)
+
+
+def changes(estimand: Estimand, variable: Expression) -> bool:
+    """Tell whether localizing by a variable needs representers of its own."""
+    is_moved = not set(estimand.nuisances.moves).isdisjoint(variable.variables)
+    return bool(estimand.design.other_frames) or (is_moved and not estimand.design.along)
+
+
+def with_design(estimand: Kind, **fields: Any) -> Kind:
+    return replace(estimand, design=replace(estimand.design, **fields))
+
+
+def with_wording(estimand: Kind, **fields: str) -> Kind:
+    return replace(estimand, wording=estimand.wording._replace(**fields))
+
+
+def weighted(estimand: Kind, extra: PerRow, column: str) -> Kind:
+    """Multiply its functionals by a weight that reads one column."""
+    return replace(estimand, nuisances=estimand.nuisances.weighted(extra, column))
+
+
+def unstratified(estimand: Kind) -> Kind:
+    """Give the estimand for a regression whose arms share their fixed effects."""
+    functional = estimand.design.unstratified
+    if functional is None:
+        return estimand
+    nuisances = estimand.nuisances | {"representer": Representer(functional)}
+    return with_design(replace(estimand, nuisances=nuisances), arm_effects=None, unstratified=None)
+
+
+def smoothed(estimand: Kind, bandwidth: float | None, smoothness: float | None) -> Kind:
+    """Give the estimand to report with another bandwidth, or under a bound on the curvature."""
+    local = estimand.localization
+    if bandwidth is None and smoothness is None:
+        return estimand
+    own = replace(local, bandwidth=bandwidth or local.bandwidth, smoothness=smoothness)
+    return replace(estimand, localization=own)

@@ -1,0 +1,151 @@
+"""The checks of a regression and a representer: balance, weights, influence, fit and terms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.estimand.contract import Fitted, Pool
+from rieszreg.learners.linear import LinearFunction
+from rieszreg.limits import MOST_NAMED
+from rieszreg.report import diagnostic_plots as plots
+from rieszreg.report.summary import Summary
+from rieszreg.results import measures
+from rieszreg.results.assembly import Assembly
+from rieszreg.results.description import Description
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+KINDS = ("balance", "riesz", "influence", "fit", "terms")
+_SHOWN_CONTROLS = 12
+
+
+def named_members(pools: Sequence[Pool], shared: bool) -> dict[str, tuple[Pool, Fitted]]:
+    """Name each estimand once, or with `shared` each regression."""
+    found: dict[object, tuple[str, tuple[Pool, Fitted]]] = {}
+    for pool in pools:
+        for member in pool.members:
+            estimand, name = member.estimand, pool.label().text
+            if estimand.wording.title:
+                name = estimand.outcome.prefix + estimand.wording.title
+            key = member["regression"] if shared else member.estimand
+            found.setdefault(key, (name, (pool, member)))
+    return dict(found.values())
+
+
+def _by_arm(member: Fitted) -> dict[str, np.ndarray]:
+    study, functional = member.study, member["representer"].functional
+    arms = member.arms or {"all": np.ones(study.sample.n, bool)}
+    weight = study.weight_of(functional)
+    if functional.direct and weight is not None:
+        arms["own outcomes"] = weight > 0
+    # A subsample's arms are named after it, and that name labels the row already.
+    own = "" if study.positions is None else f"{functional.moves[0]} = "
+    return {label.removeprefix(own): rows for label, rows in arms.items()}
+
+
+class NuisanceChecks:
+    """It measures the two fitted functions of each estimand."""
+
+    def __init__(self, pools: Sequence[Pool], assembly: Assembly, about: Description) -> None:
+        self._members = named_members(pools, shared=False)
+        self.kinds: dict[str, Sequence[str]] = dict.fromkeys(self._members, KINDS)
+        self._about = about
+        balances, spreads, wrong, fits, terms = {}, {}, {}, {}, {}
+        for label, (pool, member) in self._members.items():
+            weights, alpha = member.study.weights, pool.representer(member)
+            tilt, mass = pool.scale(member)
+            plain = measures.Unadjusted.of(member, tilt)
+            fits[label] = measures.held_out_fit(member, tilt, mass, plain.loss)
+            balances[label] = measures.balance(member, weights * tilt, plain)
+            for arm, own in _by_arm(member).items():
+                sign = measures.expected_sign(member, own) * np.sign(mass)
+                spreads[label, arm] = measures.distribution(alpha[own], weights[own], sign != 0)
+                wrong[label, arm] = np.mean(sign * alpha[own] < 0) if sign else np.nan
+            for name in ("representer", "regression"):
+                linear = [f for f in member[name].functions if isinstance(f, LinearFunction)]
+                if linear:
+                    terms[label, name] = measures.selected_terms(member.study.dictionary, linear)
+            member.study.release()
+        self.balance = pd.concat(balances, names=["functional"])
+        self.riesz = pd.DataFrame.from_dict(spreads, "index").rename_axis(["functional", "arm"])
+        self.wrong_sign = pd.Series(list(wrong.values()), self.riesz.index, name="wrong_sign")
+        self.fit = pd.DataFrame.from_dict(fits, "index").rename_axis("functional")
+        self.terms = pd.concat(terms, names=["functional", "function"])
+        self.influence = measures.influential_rows(assembly, about.index)
+
+    @property
+    def tables(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in (*KINDS, "wrong_sign")}
+        return own | {"effective_size": self.riesz["effective"]}
+
+    def summary(self, facts: dict[str, str]) -> Summary:
+        worst = np.argsort(-self.balance.abs().max(axis=1).to_numpy(), kind="stable")
+        counts = self.terms.groupby(level=[0, 1], sort=False)["selected"].sum()
+        fit = self.fit.set_axis(["R-squared", "RMSE", "Riesz loss", "unadjusted"], axis=1)
+        influence = self.influence.head(MOST_NAMED).rename(columns={"in_se": "in std err"})
+        riesz = self.riesz.round({"effective": 0})
+        signed = self.wrong_sign.notna().any()
+        if signed:
+            riesz.insert(2, "wrong sign", self.wrong_sign)
+        panels = {
+            "Balance": self._short(self.balance.iloc[worst[:_SHOWN_CONTROLS]]),
+            "Representer": self._short(riesz),
+            "Most influential rows": influence,
+            "Out-of-fold fit": fit,
+            "Selected terms": self._short(counts.to_frame("terms in the average fit")),
+        }
+        notes = [
+            "Balance is the difference in means between arms or samples, in standard deviations of "
+            "the control; for a continuous or partialled-out treatment, it is their correlation.",
+            "A row's change is about what dropping it would do to the estimate. A lower Riesz loss "
+            "is better, and 'unadjusted' is that of a representer without controls. Balancing "
+            "weights hold no rows out, so their loss is measured on a lasso's.",
+        ]
+        if signed:
+            notes.append(
+                "'wrong sign' is the share of an arm's rows whose weight points the wrong way. "
+                "They cancel other rows, which lowers the effective size; a large share means "
+                "that the fit extrapolates."
+            )
+        if len(self.balance) > _SHOWN_CONTROLS:
+            notes[0] += f" These are the worst {_SHOWN_CONTROLS} of {len(self.balance):,} rows."
+        if len(self._members) == 1:
+            chosen = self._short(self.terms[self.terms["penalized"]])
+            for function, rows in chosen.groupby(level=0, sort=False):
+                if len(rows) > MOST_NAMED and (rows["selected"] == 1).all():
+                    continue  # a dense fit holds every term
+                names = ", ".join(rows.index.get_level_values("term")[:MOST_NAMED])
+                notes.append(f"Selected most often for the {function}: {names}.")
+        filled = {name: panel for name, panel in panels.items() if len(panel)}
+        decimals = dict.fromkeys(["before", "after", "R-squared", "in std err"], 3)
+        decimals |= {"terms in the average fit": 1, "wrong sign": 2}
+        return Summary("Diagnostics", facts, filled, notes, decimals=decimals)
+
+    def _short(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table.droplevel(0) if len(self._members) == 1 else table
+
+    def draw(self, kind: str, of: str, ax: Axes | None, label: str | None, color: Any) -> Axes:
+        pool, member = self._members[of]
+
+        def own(table: pd.DataFrame) -> pd.DataFrame:
+            return table[table.index.get_level_values(0) == of].droplevel(0)
+
+        if kind == "balance":
+            return plots.plot_balance(own(self.balance), ax, label, color)
+        if kind == "riesz":
+            alpha = pool.representer(member)
+            return plots.plot_riesz(
+                {arm: alpha[rows] for arm, rows in _by_arm(member).items()}, ax, label, color
+            )
+        if kind == "influence":
+            return plots.plot_influence(self.influence["in_se"], ax, label, color)
+        if kind == "fit":
+            bins = measures.calibration(member["regression"])
+            outcome = member.estimand.outcome.label or self._about.outcome
+            return plots.plot_calibration(bins, outcome, ax, label, color)
+        return plots.plot_terms(own(self.terms), ax, label, color)
