@@ -88,11 +88,12 @@ class _Graph:
             study.release()
         for each in nuisances:
             fit = fits[plain[each]]
-            fit.is_nested = each.derived is not None
+            for version in (fit, fit.whole or fit):
+                version.is_nested = each.derived is not None
+            for functional, effective in fit.effective.items():
+                effective.is_nested = functional in nested
             if fit.is_nested and isinstance(each, Regression):
                 fit.targets = _held_out(study, versions[plain[each]], self.splits)
-            if fit.whole is not None:
-                fit.whole.is_nested = fit.is_nested
         return {each: fits[plain[each]] for each in nuisances}
 
     def _fit_linear(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from rieszreg.data.sample import Sample
 from rieszreg.estimand.contract import Estimand
 from rieszreg.exceptions import DataError, FormulaError, listing, suggest
 from rieszreg.formula.expression import Expression, Scope
-from rieszreg.formula.text import readable
+from rieszreg.formula.text import parse_python, readable
 from rieszreg.learners.nuisances import PerRow
 from rieszreg.limits import MAX_ARMS, MAX_NUMERIC_ARMS
 
@@ -70,6 +71,11 @@ class Inputs:
         for argument in arguments:
             if not isinstance(argument, Expression):
                 raise self.not_a_column(argument)
+            if isinstance(getattr(parse_python(argument.text), "op", None), ast.Add):
+                raise FormulaError(
+                    f"In {self.call}, put commas between variables. For their sum as one {role}, "
+                    f"write I({argument.label})."
+                )
             for name in set(argument.variables).intersection(treatments):
                 raise FormulaError(f"In {self.call}, {name!r} is a treatment, and so no {role}.")
             if set(argument.variables) <= set(self.controls):

@@ -58,7 +58,7 @@ def plan_study(
     formula, batch = specification.formula.with_controls(given.terms), first.design.batch
     sample = _own_columns(members, specification.sample)
     functionals = [f for estimand in members for f in estimand.nuisances.stages[given]]
-    treatments = list(dict.fromkeys(name for f in functionals for name in f.moves))
+    treatments = list(dict.fromkeys(n for e in members for n in e.nuisances.treatments(given)))
     groups, smooth = _joining_the_controls(members, everyone, treatments)
     groups, smooth = (
         [n for n in each if not _follows(first, sample, n)] for each in (groups, smooth)

@@ -24,11 +24,11 @@ _WORDING = Wording(
     "The direct effect holds the mediators at their untreated values, and the indirect effect is "
     "the rest. Both assume that nothing unobserved, and nothing that the treatment changes, "
     "confounds the mediators and the outcome.",
-    without_overlap=(
-        "Otherwise leave out any mediator that tells the arms apart: its effect cannot be told "
-        "from the treatment's."
-    ),
     without_fixed_effects="its fits are nested. List the factor among the controls, in C().",
+)
+_PARTS_THE_ARMS = (
+    "Leave out any mediator that tells the arms apart: its effect cannot be told from the "
+    "treatment's."
 )
 
 
@@ -40,9 +40,11 @@ class Mediation(Average):
 
     def requirements(self, study: Study) -> Iterator[Requirement]:
         if study.given.terms:
-            yield ArmsMeet.of(study, self.on_untreated, self.wording.without_overlap)
+            # A mediator is meant to part the arms, so it is enough that most rows meet.
+            meet = ArmsMeet.of(study, self.on_untreated, "")
+            yield replace(meet, material=0.5, if_a_control=_PARTS_THE_ARMS)
         else:
-            yield ArmsMeet.of(study, self.nuisances.functionals[0], Wording().without_overlap)
+            yield ArmsMeet.of(study, self.nuisances.functionals[0], self.wording.without_overlap)
 
     def moments(self, fitted: Fitted) -> Sequence[Score]:
         total = fitted.over(None)

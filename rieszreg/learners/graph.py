@@ -44,8 +44,9 @@ class Nuisances(Mapping[str, Nuisance]):
 
     @cached_property
     def every(self) -> list[Nuisance]:
-        """It lists the named nuisances, and then their other ancestors."""
-        found = list(dict.fromkeys(self.values()))
+        """It lists the estimand's own two nuisances, the other named ones, and their ancestors."""
+        own = [self[name] for name in ("representer", "regression") if name in self]
+        found = list(dict.fromkeys([*own, *self.values()]))
         for nuisance in found:
             found += [each for each in dict.fromkeys(parents_of(nuisance)) if each not in found]
         return found
@@ -67,6 +68,13 @@ class Nuisances(Mapping[str, Nuisance]):
     @cached_property
     def moves(self) -> list[str]:
         return list(dict.fromkeys(name for f in self.functionals for name in f.moves))
+
+    def treatments(self, given: Given) -> list[str]:
+        """Name the columns that a stage moves, and any of earlier stages that it does not list."""
+        earlier = [f for g, own in self.stages.items() if {*g.terms} <= {*given.terms} for f in own]
+        listed = {name for term in given.terms for name in term.variables}
+        inherited = [name for f in earlier for name in f.moves if name not in listed]
+        return list(dict.fromkeys([*(n for f in self.stages[given] for n in f.moves), *inherited]))
 
     @property
     def is_staged(self) -> bool:

@@ -57,6 +57,7 @@ class ArmsMeet:
     remedy: str
     material: float | None = None  # in place of the population's own
     if_decided: str = ""  # the remedy where a control decides the arm, if not the usual ones
+    if_a_control: str = "Drop that control if it restates the treatment or follows from it."
 
     @classmethod
     def of(cls, study: Study, functional: Functional, remedy: str) -> ArmsMeet:
@@ -101,7 +102,7 @@ class ArmsMeet:
                 "overlap weights, ato(d), can compare them. Where a group and a period decide it, "
                 "use did(), or absorb both, as in 'y ~ plr(d) | x | group + period'."
             )
-        remedy = f"Drop that control if it restates the treatment or follows from it. {remedy}"
+        remedy = f"{self.if_a_control} {remedy}".strip()
         if gap.threshold_in:
             remedy = (
                 "The treatment is a threshold rule in that control, so the arms never meet. Use "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 
 from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.learners.linear import LinearFunction
+from rieszreg.learners.nuisances import Regression, Representer
 from rieszreg.limits import MOST_NAMED
 from rieszreg.report import diagnostic_plots as plots
 from rieszreg.report.summary import Summary
@@ -37,6 +38,18 @@ def named_members(pools: Sequence[Pool], shared: bool) -> dict[str, tuple[Pool, 
     return dict(found.values())
 
 
+def _later_stages(member: Fitted) -> Iterator[tuple[str, Fitted]]:
+    """Yield each nested representer with the regression beside it, and what both are given."""
+    for weights in member.fits.values():
+        given = weights.study.given
+        if isinstance(weights.nuisance, Representer) and given != member.study.given:
+            beside = (f for f in member.fits.values() if f.study.given == given)
+            for regression in [f for f in beside if isinstance(f.nuisance, Regression)][:1]:
+                name = ", ".join(term.label for term in given.terms) or "the rows in use"
+                fits = {"regression": regression, "representer": weights}
+                yield f"given {name}", Fitted(member.estimand, weights.study, fits)
+
+
 def _by_arm(member: Fitted) -> dict[str, np.ndarray]:
     study, functional = member.study, member["representer"].functional
     arms = member.arms or {"all": np.ones(study.sample.n, bool)}
@@ -52,13 +65,16 @@ class NuisanceChecks:
     """It measures the two fitted functions of each estimand."""
 
     def __init__(self, pools: Sequence[Pool], assembly: Assembly, about: Description) -> None:
-        self._members = named_members(pools, shared=False)
+        self._members: dict[str, tuple[Fitted, np.ndarray, float]] = {}
+        for label, (pool, member) in named_members(pools, shared=False).items():
+            stages = {f"{member.estimand.call} {k}": v for k, v in _later_stages(member)}
+            for name, stage in ({label: member} | stages).items():
+                self._members.setdefault(name, (stage, *pool.scale(member)))
         self.kinds: dict[str, Sequence[str]] = dict.fromkeys(self._members, KINDS)
         self._about = about
         balances, spreads, wrong, fits, terms = {}, {}, {}, {}, {}
-        for label, (pool, member) in self._members.items():
-            weights, alpha = member.study.weights, pool.representer(member)
-            tilt, mass = pool.scale(member)
+        for label, (member, tilt, mass) in self._members.items():
+            weights, alpha = member.study.weights, self._weights(label)
             plain = measures.Unadjusted.of(member, tilt)
             fits[label] = measures.held_out_fit(member, tilt, mass, plain.loss)
             balances[label] = measures.balance(member, weights * tilt, plain)
@@ -126,11 +142,15 @@ class NuisanceChecks:
         decimals |= {"terms in the average fit": 1, "wrong sign": 2}
         return Summary("Diagnostics", facts, filled, notes, decimals=decimals)
 
+    def _weights(self, label: str) -> np.ndarray:
+        member, tilt, mass = self._members[label]
+        return member["representer"].outcome_weights * tilt / mass
+
     def _short(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.droplevel(0) if len(self._members) == 1 else table
 
     def draw(self, kind: str, of: str, ax: Axes | None, label: str | None, color: Any) -> Axes:
-        pool, member = self._members[of]
+        member = self._members[of][0]
 
         def own(table: pd.DataFrame) -> pd.DataFrame:
             return table[table.index.get_level_values(0) == of].droplevel(0)
@@ -138,7 +158,7 @@ class NuisanceChecks:
         if kind == "balance":
             return plots.plot_balance(own(self.balance), ax, label, color)
         if kind == "riesz":
-            alpha = pool.representer(member)
+            alpha = self._weights(of)
             return plots.plot_riesz(
                 {arm: alpha[rows] for arm, rows in _by_arm(member).items()}, ax, label, color
             )

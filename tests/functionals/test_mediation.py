@@ -54,6 +54,15 @@ def test_the_parts_add_up_to_the_average_effect(seed, options):
     assert total == pytest.approx(dml("y ~ ate(d) | x", data, **options).params.item())
 
 
+def test_a_larger_direct_effect_leaves_the_errors_alone():
+    data = linear()
+    small, large = (
+        dml("y ~ mediate(d, m) | x", data.assign(y=data.y + k * data.d)) for k in (0, 100)
+    )
+    assert_allclose(large.bse, small.bse, rtol=0.02)
+    assert_allclose(large.params - small.params, [100, 100, 0], atol=0.02)
+
+
 @pytest.mark.parametrize("options", [{}, {"riesz": Lasso(), "regression": Lasso()}], ids=str)
 def test_groups_have_their_own_effects(options):
     result = dml("y ~ mediate(d, m, by=g) | x", linear(n=4000), **options)
@@ -84,7 +93,8 @@ def test_outcomes_tables_and_diagnostics_come_for_free():
     alone = result.by_outcome["y"]
     assert "Effect of d, indirect" in table(alone).as_text()
     assert_allclose(alone.estimators()["doubly_robust"], alone.params)
-    assert "Balance" in str(alone.diagnostics())
+    balance = alone.diagnostics().balance.loc["mediate(d, m) given m"]
+    assert abs(balance.loc["m", "after"]) < 0.2 * abs(balance.loc["m", "before"])
 
 
 @pytest.mark.parametrize(
@@ -92,6 +102,7 @@ def test_outcomes_tables_and_diagnostics_come_for_free():
     [
         ("mediate(d) | x", FormulaError, "needs a mediator"),
         ("mediate(d, m) | x + m", FormulaError, "also among the controls"),
+        ("mediate(d, m + g) | x", FormulaError, "put commas"),
         ("mediate(d, d) | x", FormulaError, "is a treatment"),
         ("mediate(d, m, by=m > 0) | x", FormulaError, "cannot hold 'm' fixed"),
         ("mediate(d, m) | x | school", FormulaError, "no fixed effects"),
