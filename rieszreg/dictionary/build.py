@@ -271,7 +271,7 @@ class _Builder:
         surface = next((each for each in learned if each.modified is not None), None)
         return replace(
             grid.dictionary(self.arms, features, text),
-            found=tuple(dict.fromkeys(each.text for each in filter(None, [surface, *learned]))),
+            found={each.text: each.variables for each in filter(None, [surface, *learned])},
             written=(*listed, *tails),
             listed_precision=precision,
             stratifying=() if precision or layout.scales else self._stratifying(listed, mains),
@@ -336,12 +336,16 @@ def _slopes_by_group(groups: list[Term], controls: list[Term]) -> list[Term]:
 
 def _describe(layout: Layout, controls: int, bent: int) -> str:
     names = [*layout.arms, *(scale.label for scale in layout.scales.values())]
-    parts = ["1", *layout.arms, *(f"spline({scale.label})" for scale in layout.scales.values())]
-    if not controls:
-        return ", ".join(parts)
-    text = ", ".join([*parts, "Z", *(f"{name} × Z" for name in names)])
-    added = f", with splines added for {bent} control{'s' * (bent > 1)}" if bent else ""
-    return f"{text}, where Z has {controls:,} column{'s' * (controls > 1)}{added}"
+    parts = [
+        "a constant",
+        *layout.arms,
+        *(f"a spline in {s.label}" for s in layout.scales.values()),
+    ]
+    text = f"It holds {listing(parts, len(parts))}"
+    if controls:
+        text += f", and {controls:,} column{'s' * (controls > 1)} of the controls"
+        text += f", alone and times {listing(names, len(names))}" * bool(names)
+    return text + f"; {bent} of the controls may bend" * bool(bent)
 
 
 def build_dictionary(layout: Layout, maker: FactorMaker, pilot_outcome: np.ndarray) -> Dictionary:

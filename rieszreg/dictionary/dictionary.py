@@ -6,7 +6,7 @@ Since m(W, t·s) = m(W, t)·s for a static column s, counterfactual rows never t
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
@@ -44,7 +44,7 @@ class Dictionary:
     arms: tuple[Factor, ...]  # the discrete treatments
     features: tuple[Term, ...]  # the terms that another learner is given
     description: str
-    found: tuple[str, ...] = ()  # what the search added, in readable terms
+    found: Mapping[str, frozenset[str]] = field(default_factory=dict)  # each term's variables
     written: tuple[Term, ...] = ()  # the static terms that the formula lists
     # The ridge penalty that balances them, in rows. It is zero where least squares has rows enough.
     listed_precision: float = 0.0

@@ -56,6 +56,11 @@ class Learned(NamedTuple):
     beside: list[Term]  # the functions of the treatment that it is multiplied by
     text: str  # its label, with the treatment if the search found the two together
     modified: float | None = None  # for a surface, `Surface.modified`
+    treatment: frozenset[str] = frozenset()  # if the search found the two together
+
+    @property
+    def variables(self) -> frozenset[str]:
+        return frozenset(self.term.roots | self.treatment)
 
 
 class _Source(NamedTuple):
@@ -69,11 +74,10 @@ class _Source(NamedTuple):
             return self.factor.evaluate(rows)[0]
         return (self.factor.codes(rows) == self.level).astype(float)
 
-    @property
-    def name(self) -> Name:
+    def name(self, rows: Rows) -> Name:
         text, levels = self.factor.label, self.factor.levels
         if levels is None:
-            return Name(text)
+            return Name(text, dated=text in rows and rows[text].dtype.kind == "M")
         if text.startswith(("C(", "factor(")) and len(self.factor.variables) == 1:
             (variable,) = self.factor.variables
             text = variable if text.partition("(")[2].startswith(variable) else text
@@ -242,7 +246,7 @@ def learn_terms(
         list(treatments.modifiers),
         maker.sample.n,
     )
-    titles = [source.name for source in sources]
+    titles = [source.name(rows) for source in sources]
     seen: Counter[str] = Counter()
     learned = []
     for each in found:
@@ -252,7 +256,9 @@ def learn_terms(
         label += "′" * (seen[label] - 1)  # rounding may give two terms one name
         beside = treatments.beside(space.column(product), modifiers)
         text = f"{treatments.modifiers[modifiers[0]].label} × {label}" if modifiers else label
-        learned.append(Learned(_term(product, label, 1, sources), each.in_outcome, beside, text))
+        moved = frozenset(treatments.modifiers[modifiers[0]].variables if modifiers else ())
+        term = _term(product, label, 1, sources)
+        learned.append(Learned(term, each.in_outcome, beside, text, treatment=moved))
     if surface is not None:
         shape = replace(surface, modifiers=())  # their values would go to every worker
         term = _term(shape, surface_label(surface, titles), len(surface.degrees), sources)

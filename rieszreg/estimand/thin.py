@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from rieszreg.exceptions import DataError, OverlapError
-from rieszreg.inference.notes import Advice, Note
+from rieszreg.inference.notes import Advice
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
 
 Found = TypeVar("Found")
@@ -69,5 +69,4 @@ def left_out_note(reasons: Mapping[str, str]) -> str:
     names, more = list(reasons)[:_MOST_NAMED], len(reasons) - _MOST_NAMED
     listed = ", ".join(names) + f" and {more} more" * (more > 0)
     lead = "For the first: " if len(names) > 1 else ""
-    cause, _, remedy = reasons[names[0]].partition(". ")
-    return Note.of(f"There is no estimate for {listed}. {lead}{cause}.", Advice(f" {remedy}"))
+    return Advice(f"There is no estimate for {listed}. {lead}{reasons[names[0]]}")

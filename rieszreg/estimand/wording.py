@@ -19,6 +19,7 @@ class Phrase(NamedTuple):
     estimand: str  # such as "ATE"; empty for what is not an effect
     template: str  # the label of its rows, with a {field} for each argument
     arguments: Mapping[str, str]
+    meaning: str = ""
 
     @property
     def treatment(self) -> str:
@@ -27,16 +28,18 @@ class Phrase(NamedTuple):
         return given[0] if given and self.estimand else ""
 
 
-def worded(estimand: str, *templates: str) -> Callable[[Function], Function]:
+def worded(estimand: str, *templates: str, meaning: str = "") -> Callable[[Function], Function]:
     """Give a built-in its words for tables.
 
     Args:
         estimand: Its short name, such as "ATE". It is empty for what is not an effect.
         templates: Labels for its rows. The first is used whose {arguments} the call gives.
+        meaning: What a summary says is estimated, for whom and on what assumption. It may also hold
+            {outcome}, and {given}, which is a phrase such as ", given the controls".
     """
 
     def register(function: Function) -> Function:
-        _WORDS[function.__name__] = (estimand, *templates)
+        _WORDS[function.__name__] = (meaning, estimand, *templates)
         return function
 
     return register
@@ -44,9 +47,9 @@ def worded(estimand: str, *templates: str) -> Callable[[Function], Function]:
 
 def phrase(functional: str, arguments: Mapping[str, str]) -> Phrase | None:
     """Give the words for a call, or None if it reads best as it was written."""
-    estimand, *templates = _WORDS.get(functional, ("",))
+    meaning, estimand, *templates = _WORDS.get(functional, ("", ""))
     for template in templates:
         if arguments.keys() >= set(re.findall(r"{(\w+)}", template)):
             weighted = ", weighted by {tilt}" if "tilt" in arguments else ""
-            return Phrase(functional, estimand, template + weighted, arguments)
+            return Phrase(functional, estimand, template + weighted, arguments, meaning)
     return None

@@ -57,7 +57,12 @@ class Mediation(Average):
         ]
 
 
-@worded("", "Effect of {d}")
+@worded(
+    "",
+    "Effect of {d}",
+    meaning="The rows split the average effect of {d} on {outcome}. They are causal if {d} is as "
+    "good as random{given}.",
+)
 @builtin
 def mediate(data: Inputs, d: Any, *mediators: Any, ref: Any = None) -> list[Estimand]:
     """The total effect is the natural direct effect, plus the indirect one of the mediators."""

@@ -10,7 +10,11 @@ class VariableName(str):
 
 
 class Advice(str):
-    """What the analyst might do next, which a table leaves out."""
+    """What only the analyst needs, such as what to do next. A table leaves it out."""
+
+
+class Joint(str):
+    """A note on several rows together, which a table of one row leaves out."""
 
 
 class Note(str):

@@ -52,10 +52,12 @@ def lines_of(columns: Sequence[TableColumn], namer: Namer) -> list[Line]:
 
 def _comparable(row: RowName) -> str:
     """Give the treatment of a row whose label adds only the kind of estimand, if any."""
-    # The d of did may mark a group, whose coefficient in a regression is no effect.
-    if row.phrase is None or {"tilt", "cutoff", "time"} & set(row.phrase.arguments):
+    if row.phrase is None:
         return ""
-    return row.phrase.treatment
+    given = set(row.phrase.arguments)
+    # With no units or groups, d marks a group, whose coefficient in a regression is no effect.
+    marks_a_group = "time" in given and given.isdisjoint({"unit", "group"})
+    return "" if marks_a_group or given & {"tilt", "cutoff"} else row.phrase.treatment
 
 
 def _shared_treatments(named: Sequence[Sequence[RowName]], namer: Namer) -> set[str]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from string import ascii_uppercase
 
-from rieszreg.inference.notes import Advice, VariableName, pieces_of
+from rieszreg.inference.notes import Advice, Joint, VariableName, pieces_of
 from rieszreg.report.escape import joined
 from rieszreg.report.interop import TableColumn
 from rieszreg.report.lines import Line
@@ -53,8 +53,11 @@ def caution_notes(
             if any(call in name for call in column.phrases):
                 names[name] = namer.row(name, column.phrases).label
         functionals = {call.partition("(")[0] for call in column.phrases}
+        shown = {line.rows[position] for line in lines if position in line.rows}
         for caution in column.cautions:
             pieces = [piece for piece in pieces_of(caution) if not isinstance(piece, Advice)]
+            if not pieces or not _is_about(caution, shown, list(column.estimates.index)):
+                continue
             subject, _, rest = pieces[0].partition(" ")
             if subject in functionals and not isinstance(pieces[0], VariableName):
                 pieces[0] = f"The estimator {rest}"
@@ -72,6 +75,18 @@ def caution_notes(
         places = _places(positions, len(columns), width)
         notes.append(joined(filter(None, [places[:1].upper() + places[1:], caution]), ": "))
     return notes
+
+
+def _is_about(note: str, shown: set[str], rows: list[str]) -> bool:
+    """Tell whether a note concerns the rows that a column shows, of all its `rows`."""
+    if isinstance(note, Joint):
+        return len(shown) > 1 or len(shown) == len(rows)
+    named = {
+        row
+        for row in rows
+        if row in note and re.search(rf"(?<!\w){re.escape(row)}(?![\w\[])", note)
+    }
+    return not named or not shown.isdisjoint(named)
 
 
 def _reworded(text: str, names: dict[str, str]) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from rieszreg.data.missing import count_filled_rows
 from rieszreg.estimand.contract import Fitted, Pool
+from rieszreg.estimand.design import filled
 from rieszreg.estimand.labels import Section
 from rieszreg.estimand.protocols import HasNotes
 from rieszreg.estimand.wording import Phrase
@@ -66,22 +67,62 @@ def _span(values: Sequence[float], form: str) -> str:
     return low if low == high else f"{low} to {high}"
 
 
+def _some(names: Sequence[str], separator: str) -> str:
+    more = len(names) - MOST_NAMED
+    return separator.join(names[:MOST_NAMED]) + f" and {more} more" * (more > 0)
+
+
+def _size(members: Sequence[Fitted]) -> str:
+    """Give the dictionaries' size, or nothing where none holds a control or a spline."""
+    each = [study.dictionary for member in members for study in member.studies]
+    is_empty = all(d.static.width == 1 and len(d.arms) == len(d.moving.terms) for d in each)
+    return "" if is_empty else _span([dictionary.size for dictionary in each], ",")
+
+
+def _meanings(specification: Specification, phrases: Iterable[Phrase | None]) -> list[str]:
+    """Say what each call estimates, for whom, and on what assumption."""
+    held = ["the controls"] * bool(specification.formula.controls.terms)
+    held += ["the fixed effects"] * bool(specification.absorbed)
+    first, *others = specification.outcomes.values()
+    fields = {"outcome": "each outcome" if others else first}
+    fields["given"] = f", given {' and '.join(held)}" if held else ""
+    fields["d"] = "the treatment"
+    said = (filled(each.meaning, **fields | dict(each.arguments)) for each in phrases if each)
+    return [Advice(text) for text in dict.fromkeys(said) if text]
+
+
+def _rows_lost(specification: Specification) -> list[str]:
+    """Name the columns whose gaps cost more than a tenth of the rows, with the remedy."""
+    sample, lost = specification.sample, specification.dropped["missing"]
+    if 10 * lost <= sample.total:
+        return []
+    formula = specification.formula
+    worst = sorted(set(sample.gaps) - set(sample.fills), key=lambda n: (-sample.gaps[n], n))
+    counts = _some([f"{name} ({sample.gaps[name]:,})" for name in worst], ", ")
+    remedy = " The estimate is for the rows that are left."
+    if not set(worst).isdisjoint(formula.variables_of(formula.controls.terms)):
+        remedy += " Pass missing='indicator' to keep those that lack only controls."
+    if any(name in worst for outcome in formula.outcomes for name in outcome.variables):
+        remedy += " Pass missing='weight' to count those that lack the outcome."
+    return [Advice(f"Missing values cost {lost / sample.total:.0%} of the rows: {counts}.{remedy}")]
+
+
 def plan_of(specification: Specification, pools: list[Pool]) -> Plan:
     """Add the studies' choices to those that were made for the whole fit."""
     members = [member for pool in pools for member in pool.described]
     studies = list(dict.fromkeys(study for member in members for study in member.studies))
     choices = [choice for study in studies for choice in study.choices]
-    size = _span([study.dictionary.size for study in studies], ",")
-    layout = f": {studies[0].dictionary.description}" if len(studies) == 1 else ""
-    columns = "a constant" if size == "1" else f"{size} columns{layout}"
-    reason = "These are the formula's terms, with what the style of dictionary adds."
-    choices.append(Choice("Dictionary", columns, reason, "dictionary='as_written'"))
-    found = list(dict.fromkeys(text for study in studies for text in study.dictionary.found))
-    if found:
-        more = len(found) - MOST_NAMED
-        listed = "; ".join(found[:MOST_NAMED] + [f"and {more} more"] * (more > 0))
-        reason = "They predict the outcome or the treatment better than chance would."
-        choices.append(Choice("Terms found", listed, reason, "dictionary='additive'"))
+    if _size(members):
+        layout = ". ".join(dict.fromkeys(study.dictionary.description for study in studies))
+        size = f"{_size(members)} columns"
+        choices.append(Choice("Dictionary", size, f"{layout}.", "dictionary='as_written'"))
+    found = [names for study in studies for names in study.dictionary.found.values()]
+    widest = [own for own in dict.fromkeys(found) if not any(own < other for other in found)]
+    reason = "The search found that they predict the outcome or the treatment in this way."
+    for topic, together in (("Acting together", True), ("Steps or bends in", False)):
+        sets = [_some(sorted(own), ", ") for own in widest if (len(own) > 1) == together]
+        if sets:
+            choices.append(Choice(topic, _some(sets, "; "), reason, "dictionary='additive'"))
     return specification.plan.with_choices(choices)
 
 
@@ -124,19 +165,20 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
         table_facts |= {f"{name} fixed effects": "Yes" for name in effects}
     if specification.weights is not None:
         facts["Weights"] = specification.weights.strip("()")
-    size = _span([study.dictionary.size for study in studies], ",")
     facts |= plan.facts
-    table_facts |= {"Dictionary size": size, "Method": f"DML ({options.method})"}
-    notes = list(dict.fromkeys(note for m in members for note in _notes(m)))
-    notes += lacking_outcomes(specification)
+    table_facts |= {"Dictionary size": _size(members)} if _size(members) else {}
+    table_facts["Method"] = f"DML ({options.method})"
+    notes = _meanings(specification, phrases.values())
+    notes += dict.fromkeys(note for m in members for note in _notes(m))
+    notes += lacking_outcomes(specification) + _rows_lost(specification)
     if specification.sample.fills:
         table_facts[_FILLED] = facts[_FILLED] = f"{count_filled_rows(specification.sample):,}"
-        filled = [VariableName(name) for name in specification.sample.fills]
-        more = len(filled) - MOST_NAMED
+        gappy = [VariableName(name) for name in specification.sample.fills]
+        more = len(gappy) - MOST_NAMED
         notes.append(
             Note.of(
                 "Gaps in ",
-                separated(filled[:MOST_NAMED], ", "),
+                separated(gappy[:MOST_NAMED], ", "),
                 f" and {more} more" * (more > 0),
                 " are filled, and marked by dummies. "
                 "Where a control is missing, the estimate is not adjusted for it.",

@@ -76,6 +76,7 @@ class Diagnostics(Portable, Summarized):
         fit: Out-of-fold `r2` and `rmse` of the regression, and the representer's `riesz_loss`
             beside the `unadjusted_loss` of one that ignores the controls.
         terms: The share of each function's fits that `selected` a term, and its mean coefficient.
+        found: The formula of each term that the search found.
     """
 
     def __init__(self, pools: Sequence[Pool], assembly: Assembly, about: Description) -> None:

@@ -11,7 +11,7 @@ import pandas as pd
 from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.nuisances import Regression, Representer
-from rieszreg.limits import MOST_NAMED
+from rieszreg.limits import MOST_NAMED, MOST_SHOWN
 from rieszreg.report import diagnostic_plots as plots
 from rieszreg.report.summary import Summary
 from rieszreg.results import measures
@@ -87,6 +87,8 @@ class NuisanceChecks:
                 if linear:
                     terms[label, name] = measures.selected_terms(member.study.dictionary, linear)
             member.study.release()
+        studies = dict.fromkeys(member.study for member, *_ in self._members.values())
+        self.found = list(dict.fromkeys(text for s in studies for text in s.dictionary.found))
         self.balance = pd.concat(balances, names=["functional"])
         self.riesz = pd.DataFrame.from_dict(spreads, "index").rename_axis(["functional", "arm"])
         self.wrong_sign = pd.Series(list(wrong.values()), self.riesz.index, name="wrong_sign")
@@ -96,7 +98,7 @@ class NuisanceChecks:
 
     @property
     def tables(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in (*KINDS, "wrong_sign")}
+        own = {name: getattr(self, name) for name in (*KINDS, "wrong_sign", "found")}
         return own | {"effective_size": self.riesz["effective"]}
 
     def summary(self, facts: dict[str, str]) -> Summary:
@@ -137,6 +139,10 @@ class NuisanceChecks:
                     continue  # a dense fit holds every term
                 names = ", ".join(rows.index.get_level_values("term")[:MOST_NAMED])
                 notes.append(f"Selected most often for the {function}: {names}.")
+        if self.found:
+            more = len(self.found) - MOST_SHOWN
+            listed = "; ".join(self.found[:MOST_SHOWN]) + f"; and {more} more" * (more > 0)
+            notes.append(f"The search found these terms: {listed}.")
         filled = {name: panel for name, panel in panels.items() if len(panel)}
         decimals = dict.fromkeys(["before", "after", "R-squared", "in std err"], 3)
         decimals |= {"terms in the average fit": 1, "wrong sign": 2}

@@ -13,6 +13,7 @@ from rieszreg.estimand.protocols import HasCautions
 from rieszreg.estimand.thin import left_out_note
 from rieszreg.exceptions import RieszError
 from rieszreg.inference.hypotheses import JointTest
+from rieszreg.inference.notes import Joint
 from rieszreg.report.interop import TableColumn, read_estimates
 from rieszreg.report.summary import Summary
 from rieszreg.results import curves, description, subtables
@@ -56,7 +57,7 @@ def table_columns(fit: AssembledFit, alpha: float) -> list[TableColumn]:
     cautions = main._description.notes + _cautions(fit, alpha)
     cautions += description.curve_notes(fit.sections)
     if len(fit.on_curve) > 1 or sum(bool(label.group) for label in main._labels) > 1:
-        cautions.append("Tests and intervals hold one at a time, not jointly.")
+        cautions.append(Joint("Tests and intervals hold one at a time, not jointly."))
     for pool, sections in zip(fit.pools, fit.by_pool, strict=True):
         own = column.estimates.index.isin([p.text for each in sections for p in each.labels])
         unnamed = column.estimates["interval"] == ""
@@ -66,7 +67,7 @@ def table_columns(fit: AssembledFit, alpha: float) -> list[TableColumn]:
         rows = read_estimates(stage, alpha)
         column = column._replace(first_stage=rows, instrumented=stage.outcome)
     facts = column.facts | description.bandwidth_fact(fit.sections)
-    return [column._replace(facts=facts, cautions=cautions + _tests(fit))]
+    return [column._replace(facts=facts, cautions=[*cautions, *map(Joint, _tests(fit))])]
 
 
 def _outcome_columns(fit: AssembledFit, alpha: float) -> list[TableColumn]:

@@ -21,6 +21,7 @@ class Name:
 
     text: str
     sides: tuple[str, str] | None = None
+    dated: bool = False  # its values are days since 1970
 
 
 def product_label(product: Product, names: Sequence[Name], reader: Reader) -> str:
@@ -37,11 +38,12 @@ def surface_label(surface: Surface, names: Sequence[Name]) -> str:
 
 
 def _piece_label(piece: ShapedPiece, names: Sequence[Name], reader: Reader) -> str:
-    variable, rising = piece.variable, piece.rate > 0
+    variable, rising, between = piece.variable, piece.rate > 0, _roundest
     if isinstance(variable, Control):
         name, scale = names[variable.position], variable.scale
         text, values = name.text, reader(variable.position)
         knot, spread = scale.centre + scale.spread * piece.knot, scale.spread
+        between = _date if name.dated else _roundest
         if variable.binary:
             sides = name.sides or tuple(f"{text} = {x:,g}" for x in (values.min(), values.max()))
             if piece.shape == Form.STEP:
@@ -63,13 +65,17 @@ def _piece_label(piece: ShapedPiece, names: Sequence[Name], reader: Reader) -> s
         ordered, few = np.sort(values), len(values) // 200
         rank = int(ordered.searchsorted(knot, "right"))
         below, above = ordered[max(rank - 1 - few, 0)], ordered[min(rank + few, len(values) - 1)]
-        cut = _roundest(below, above - 1e-6 * (above - below))
+        cut = between(below, above - 1e-6 * (above - below))
         return f"({text} {'>' if rising else '≤'} {cut})"
-    place = _roundest(knot - 0.03 * spread, knot + 0.03 * spread)
+    place = between(knot - 0.03 * spread, knot + 0.03 * spread)
     if piece.shape == Form.HINGE:
         return f"{'max' if rising else 'min'}({text}, {place})"
     width = _roundest(0.9 * spread / piece.rate, 1.1 * spread / piece.rate)
     return f"({text} near {place} ± {width})"
+
+
+def _date(low: float, high: float) -> str:
+    return str(np.datetime64(round((low + high) / 2), "D"))
 
 
 def _roundest(low: float, high: float) -> str:

@@ -446,4 +446,4 @@ def test_diagnostics_test_each_control_and_vary_the_bandwidth(data):
 
 
 def test_a_summary_without_controls_calls_the_dictionary_a_constant(data):
-    assert "Dictionary: a constant" in " ".join(str(dml("y ~ rd(score) | 1", data)).split())
+    assert "Dictionary" not in " ".join(str(dml("y ~ rd(score) | 1", data)).split())

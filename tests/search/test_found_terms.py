@@ -33,8 +33,7 @@ def errors(result, truth=1.0):
 
 
 def found(result):
-    lines = [line for line in result.summary().as_text().splitlines() if "Terms found" in line]
-    return lines[0].partition("Terms found:")[2].strip() if lines else ""
+    return "; ".join(result.diagnostics().found)
 
 
 @pytest.mark.parametrize(
