@@ -1,0 +1,212 @@
+"""Treatments over time, whose later controls respond to earlier treatments."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rieszreg.crossfit.study import Study
+from rieszreg.data.columns import internal, show
+from rieszreg.estimand.average import Average
+from rieszreg.estimand.contract import Estimand, Fitted
+from rieszreg.estimand.design import OUTCOME, Design, Wording
+from rieszreg.estimand.inputs import Arms, Inputs, indicator
+from rieszreg.estimand.labels import Heading
+from rieszreg.estimand.pooling import lacking
+from rieszreg.estimand.registry import builtin
+from rieszreg.exceptions import DataError, FormulaError, SizeError, listing
+from rieszreg.formula.expression import Expression
+from rieszreg.formula.text import identifier, parse_python
+from rieszreg.functionals.discrete import difference
+from rieszreg.inference.scores import Score
+from rieszreg.learners.graph import Nuisances
+from rieszreg.learners.nuisances import (
+    AS_OBSERVED,
+    Derived,
+    Given,
+    Nuisance,
+    Regression,
+    Representer,
+)
+from rieszreg.limits import MIN_ARM
+from rieszreg.overlap.requirements import ArmsMeet, Requirement
+from rieszreg.overlap.support import Need
+
+MAX_PERIODS = 30
+_SHAPE = "sequence(d1, [s2, s3], d2)"
+_OTHER_PLANS = "Compare plans that more rows follow, with plan= and ref=, or use fewer periods."
+_WORDING = Wording(
+    "Each treatment is assumed to be as good as random, given the controls and treatments that "
+    "come before it.",
+    without_overlap=_OTHER_PLANS,
+    without_fixed_effects="its fits are nested. List the factor among the controls, in C().",
+)
+
+Followers = dict[str, np.ndarray]  # the rows that have kept to each plan, under its description
+
+
+class Period(NamedTuple):
+    """A treatment, with all the later controls that are known by then."""
+
+    arms: Arms
+    controls: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PlanContrast(Average):
+    """Robins's (1986) g-formula. Each stage learns from the rows that have kept to either plan,
+    and its weights make those stand for the ones that had kept to it a stage before."""
+
+    followers: dict[Given, Followers]  # in the order of time
+
+    def too_few(self, study: Study) -> dict[str, str]:
+        return lacking(self, study, list(self.followers.values())[-1])
+
+    def requirements(self, study: Study) -> Iterator[Requirement]:
+        stages, rows = list(self.followers), study.pilot_positions
+        stage, needs = stages.index(study.given), []
+        for plan, (label, members) in enumerate(self.followers[study.given].items()):
+            asking = np.ones(len(members), bool)
+            if stage:  # plans that agree so far have one entry
+                asking = [*self.followers[stages[stage - 1]].values()][-plan]
+            needs.append(Need(label, members[rows], asking[rows]))
+        yield ArmsMeet(needs, study.pilot.weights, _OTHER_PLANS, if_decided=_OTHER_PLANS)
+
+    def moments(self, fitted: Fitted) -> Sequence[Score]:
+        last = fitted.over(None)
+        earlier = range(1, len(self.followers))
+        terms = (fitted.term(f"regression {t}", f"representer {t}") for t in earlier)
+        return [replace(last, numerator=sum(terms, last.numerator))]
+
+
+def _listed(step: Any, data: Inputs) -> list[Any] | None:
+    """Give the controls in a pair of brackets, or None for a treatment."""
+    node = parse_python(step.text) if isinstance(step, Expression) else None
+    if isinstance(node, ast.List | ast.Tuple):
+        texts = (getattr(each, "value", None) for each in node.elts)
+        return [
+            Expression(identifier(text) if isinstance(text, str) else ast.unparse(each), data.scope)
+            for text, each in zip(texts, node.elts, strict=True)
+        ]
+    if isinstance(step, list | tuple) and step:
+        raise FormulaError(f"In {data.call}, write each control without quotes, as in {_SHAPE}.")
+    return [] if isinstance(step, list | tuple) else None
+
+
+def _periods(data: Inputs, steps: Sequence[Any]) -> list[Period]:
+    lists = [_listed(step, data) for step in steps]
+    names = [data.name(step) for step, own in zip(steps, lists, strict=True) if own is None]
+    if len(names) < 2 or lists[0] is not None or lists[-1] is not None:
+        raise FormulaError(
+            f"{data.call} must begin with one treatment and end with another, as in {_SHAPE}. "
+            "Controls from before the first go after the '|', and any after the last are left out."
+        )
+    if len(names) > MAX_PERIODS:
+        raise SizeError(
+            f"sequence() has {len(names):,} treatments, past the limit of {MAX_PERIODS}. Merge "
+            "periods."
+        )
+    for name in (name for name in names if names.count(name) > 1):
+        raise FormulaError(f"{data.call} lists {name!r} twice. Give each period its own column.")
+    periods, known = [], []
+    for step, own in zip(steps, lists, strict=True):
+        known += own or []
+        if own is None:
+            try:
+                arms = data.arms(step)
+            except DataError as error:
+                raise DataError(f"{error} A control goes in brackets, as in {_SHAPE}.") from None
+            periods.append(Period(arms, data.later_controls(known, "later control", *names)))
+    return periods
+
+
+def _levels(given: Any, keyword: str, periods: list[Period], call: str) -> list[Any]:
+    """Read a plan: a level for each period, or one for all."""
+    each = list(given) if np.ndim(given) == 1 else [given] * len(periods)
+    if isinstance(given, Expression) or len(each) != len(periods):
+        raise FormulaError(
+            f"{keyword}= in {call} must list a level for each of the {len(periods)} treatments, "
+            f"as in {keyword}={[1] + [0] * (len(periods) - 1)}."
+        )
+    try:
+        return [period.arms.reference(level) for period, level in zip(periods, each, strict=True)]
+    except DataError as error:
+        raise DataError(str(error).replace("ref=", f"{keyword}=")) from None
+
+
+def _other_level(arms: Arms, base: Any, call: str) -> Any:
+    if len(arms.levels) > 2:
+        raise DataError(
+            f"{arms.name!r} has the levels {listing(map(show, arms.levels))}, so {call} needs "
+            "plan=, with a level for each treatment. If it is a control, put it in brackets."
+        )
+    return arms.pair(base, call)[0]
+
+
+def _followers(data: Inputs, periods: list[Period], plans: list[list[Any]]) -> list[Followers]:
+    """Mark who has kept to each plan after each period, and refuse a plan that too few follow."""
+    found: list[Followers] = [{} for _ in periods]
+    for plan in plans:
+        kept, path = np.ones(data.sample.n, bool), []
+        for t, ((arms, _), level) in enumerate(zip(periods, plan, strict=True)):
+            kept = kept & (indicator(arms.name, level)(data.sample.gather([arms.name])) > 0)
+            path.append(f"{arms.name} = {show(level)}")
+            if kept.sum() < MIN_ARM:
+                raise DataError(
+                    f"Too few rows follow a plan of {data.call} through period {t + 1}: "
+                    f"{kept.sum()} have {', '.join(path)}, and it needs {MIN_ARM}. {_OTHER_PLANS}"
+                )
+            found[t][f"{', '.join(path)} (period {t + 1})"] = kept
+    return found
+
+
+@builtin
+def sequence(data: Inputs, *steps: Any, plan: Any = None, ref: Any = None) -> list[Estimand]:
+    """The effect is E[Y(plan) − Y(ref)], which by default compares always with never."""
+    periods = _periods(data, steps)
+    base = _levels(ref, "ref", periods, data.call)
+    if plan is None:
+        never = base if np.ndim(ref) == 0 else _levels(None, "plan", periods, data.call)
+        plan = [_other_level(p.arms, b, data.call) for p, b in zip(periods, never, strict=True)]
+    levels = _levels(plan, "plan", periods, data.call)
+    if levels == base:
+        raise FormulaError(f"plan= and ref= in {data.call} are the same. Change one of them.")
+    # Among those who keep to either plan, the first treatment in which they differ tells which.
+    fork = next(t for t in range(len(periods)) if levels[t] != base[t])
+    contrast = difference(periods[fork].arms.name, levels[fork], base[fork])
+    # Treatments with no control between them are one stage.
+    ends = [t for t, (a, b) in enumerate(pairwise(periods)) if len(a.controls) < len(b.controls)]
+    ends.append(len(periods) - 1)
+    kept, followers, columns = _followers(data, periods, [levels, base]), {}, {}
+    for t in ends:
+        either, name = np.any([*kept[t].values()], axis=0), internal(f"follows {t}")
+        columns[name] = 1.0 * either
+        followers[Given(periods[t].controls, "" if either.all() else name)] = kept[t]
+    forking = next(t for t in ends if t >= fork)
+    functionals = [contrast if t == forking else AS_OBSERVED for t in ends]
+    suffixes = [*(f" {stage}" for stage in range(1, len(ends))), ""]
+    stages = list(zip(suffixes, followers, functionals, strict=True))
+    named: dict[str, Nuisance] = {}
+    before, target = None, OUTCOME
+    for suffix, given, functional in stages:
+        named[f"representer{suffix}"] = weights = Representer(functional, given, before)
+        before = Derived.of(weights)
+    for suffix, given, functional in stages[::-1]:
+        named[f"regression{suffix}"] = regression = Regression(target, given)
+        target = Derived.of(regression, functional)
+    others = tuple(period.arms.name for period in periods if period is not periods[fork])
+    label = " vs ".join("-".join(map(show, each)) for each in (levels, base))
+    is_usual = set(levels) == {1} and set(base) == {0}
+    estimand = PlanContrast(
+        nuisances=Nuisances(**named),
+        headings=(Heading("" if is_usual else label),),
+        design=Design(columns=columns, excluded=others, stands_alone=True),
+        wording=_WORDING,
+        followers=followers,
+    )
+    return [estimand]
