@@ -73,7 +73,7 @@ def plan_study(
     )
     reads = [*outcomes, *regressed, *responses, *filter(None, [weight, given.rows])]
     reads += [name for functional in functionals for name in functional.columns]
-    names = [*reads, *groups, *smooth, *formula.variables_of(terms)]
+    names = [*reads, *treatments, *groups, *smooth, *formula.variables_of(terms)]
     grouped = [local.by for local in dict.fromkeys(e.localization for e in members)]
     by_codes = [by.codes for by in grouped if by is not None]
     among = None if batch is None else batch.rows
