@@ -35,6 +35,7 @@ nav:
       - The method: method.md
       - Benchmarks: benchmarks.md
       - Coming from other packages: coming-from.md
+  - Reference: reference.md
   - API: api.md
 
 markdown_extensions:

@@ -1,4 +1,10 @@
-"""The held-out representer at every point where its functional looks, which gives m(W, α̂)."""
+"""The held-out representer at every point where its functional looks, which gives m(W, α̂).
+
+Balancing weights overstate ν² = Eα², so α̂ is here a cross-fitted lasso. The mean of 2m(W, α̂) −
+α̂² falls short of ν² by the squared error of α̂, which makes bounds too tight. A second Riesz
+regression within each arm, on α̂ and the odds against that arm, restores the tail that a linear α̂
+misses.
+"""
 
 from __future__ import annotations
 

@@ -4,6 +4,9 @@ With D their dummies, b̃ = b − D·A is the dictionary less its fixed effects.
 the fixed effects of its target c. That is the outcome for a regression, and m(W, 1) for a
 representer, which is zero for any contrast or slope. The sums for b̃ follow from those for b and
 from each level's totals of b, so b̃ itself is never formed.
+
+Nothing about a unit is predicted, so folds can keep units whole. An estimator learns the outcome
+less the fixed effects of a linear fit.
 """
 
 from __future__ import annotations

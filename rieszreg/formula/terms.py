@@ -2,6 +2,11 @@
 
 formulaic's parser is not used here: it reads `x^2` and `x1-x10` as just the first variable, and
 one call costs as much as a small fit.
+
+formulaic reads x^2 and x1-x10 as just the first variable, misses variables inside transforms, lets
+`.` take in the treatment and the weights, and miscodes a bool or categorical column once it is set
+to one value. A call to it also costs as much as a small fit. So terms are expanded here, and only
+poly, cr and cc come from it.
 """
 
 from __future__ import annotations

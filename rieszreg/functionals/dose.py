@@ -1,4 +1,8 @@
-"""The dose–response curve t ↦ E[γ(t, Z)]."""
+"""The dose–response curve t ↦ E[γ(t, Z)].
+
+The residual plus the mean of γ̂(d, Z) over Z is smoothed, weighted by the representer of redrawing
+d. The noise of that mean is counted.
+"""
 
 from __future__ import annotations
 

@@ -4,6 +4,10 @@ Any curve is a sum of steps: one for a jump, several for a staircase, and many s
 steep slope. So a step is added to local quadratics at every place, and each place keeps the
 largest that the data support. A point allows for the most that a rise and a fall would move it.
 Nothing has to decide whether the curve truly jumps, and a step found by chance costs only width.
+
+A step counts if its |t| passes a bar, and it lies in the window's 99% likelihood-ratio set for the
+place (Hansen, 2000). The bar falls when the mean t² along the curve is above chance, since a curve
+with several faint steps may have more.
 """
 
 from __future__ import annotations

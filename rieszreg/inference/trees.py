@@ -1,4 +1,10 @@
-"""Shallow trees that assign each row the action with the largest total reward."""
+"""Shallow trees that assign each row the action with the largest total reward.
+
+Numbers are cut at round values near their quantiles, and a factor's levels are sorted by their mean
+score. Each split is the root of the best tree of depth two on coarser bins, and its cut is then
+refined. Each leaf must add half a standard error of the mean score, which removes most splits that
+only fit noise.
+"""
 
 from __future__ import annotations
 

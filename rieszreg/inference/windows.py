@@ -1,4 +1,9 @@
-"""Where a curve is estimated, and from which rows: its grid, bandwidths and mass points."""
+"""Where a curve is estimated, and from which rows: its grid, bandwidths and mass points.
+
+The bandwidth is the smaller of a rule of thumb from a quartic pilot, 1.719·[s²·range / Σθ″²]^(1/5),
+and the width that holds a share 0.68·n^(−1/5) of the rows on each side. The second guards against
+features that a quartic misses, and narrows the windows where a skewed v is dense.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Choosing the bounds λ·D. A representer and a regression are the same problem here."""
+"""Choosing the bounds λ·D. A representer and a regression are the same problem here.
+
+"cv": Dⱼ is the column's standard deviation, and one λ for all folds falls until the held-out loss
+has failed to improve twice. "plugin": λ = 0.5 Φ⁻¹(1 − 0.1/2p)/√n, and Dⱼ is the root mean square of
+the column times the residual, by cluster where there are clusters. Least squares is refitted on
+what is selected. "paper": the same λ, Dⱼ with 0.2 added, a tenth of the bound on the intercept, and
+no rescaling, clipping or refit.
+"""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ def table(
         first_stage: Show the first stage of instrumental variables.
         facts: The rows to show below the estimates. The default is all that are known.
         extra_rows: More such rows, each a name and a value for every column.
-        cautions: Keep the notes of each result's summary.
+        cautions: Keep the notes of each result's summary that a reader of the table needs.
         notes: Text to follow the table's own notes.
         caption: The table's title. In LaTeX it makes the table a float.
         label: The key for LaTeX's `\\ref`.

@@ -68,15 +68,20 @@ class Diagnostics(Portable, Summarized):
     `bandwidths` and `first_stage`.
 
     Attributes:
-        balance: Each control's imbalance `before` and `after` weighting by α̂.
+        balance: Each control's imbalance `before` and `after` weighting by α̂: the difference in
+            means in standard deviations, or for a continuous treatment a correlation.
         riesz: The quantiles of α̂ in each arm, with its `rows` and `effective` size.
-        effective_size: The effective sample size of each arm.
+        effective_size: The effective sample size of each arm, (Σα̂)² / Σα̂². Where α has both signs
+            by design, as for `deriv` and `plr`, it takes |α̂|, and `wrong_sign` is NaN.
         wrong_sign: The share of each arm's rows where α̂ has the sign that the true α cannot.
         influence: The rows whose removal would `change` an estimate most.
         fit: Out-of-fold `r2` and `rmse` of the regression, and the representer's `riesz_loss`
             beside the `unadjusted_loss` of one that ignores the controls.
         terms: The share of each function's fits that `selected` a term, and its mean coefficient.
-        found: The formula of each term that the search found.
+        found: The formula of each term that the search found, with controls centred. `max(x, 3)` is
+            a slope above 3, and `(x near 40 ± 5)` a bell curve. `index(...)` is a fitted sum of
+            controls, `distance(...)` has their squares too, and `surface(...)` is many products
+            of waves in them. `d × ...` says that the effect changes with the term.
     """
 
     def __init__(self, pools: Sequence[Pool], assembly: Assembly, about: Description) -> None:

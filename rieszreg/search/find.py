@@ -1,4 +1,11 @@
-"""One search for each treatment and outcome, and the terms that they find between them."""
+"""One search for each treatment and outcome, and the terms that they find between them.
+
+A control is clipped at the range of its middle 98%, widened by that range on each side, since a
+product would magnify a typo. The outcome's search weights each arm by its precision, so that a
+quiet arm can object to a term that belongs only in a noisy one. No row may hold much of what a term
+adds to the others, or its held-out prediction would be extreme. No column is a boosted or kernel
+prediction: that has seen the held-out outcomes, and cannot be cross-fitted.
+"""
 
 from __future__ import annotations
 

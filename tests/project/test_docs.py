@@ -1,4 +1,4 @@
-"""Every Python block of the manual runs, with the blocks above it on its page."""
+"""Every Python block of the manual runs, with the blocks above it, and prints what is shown."""
 
 import re
 import textwrap
@@ -12,6 +12,7 @@ from rieszreg.estimand.registry import REGISTRY
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^( *)```python\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+OUTPUT = re.compile(r"^```\n\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def python_blocks(text):
@@ -40,7 +41,10 @@ def test_blocks_are_found_with_their_line_numbers():
 
 @pytest.mark.usefixtures("fresh_session")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page_runs(page):
-    names = {"__name__": "__main__"}
-    for block in python_blocks(page.read_text(encoding="utf-8")):
+def test_page_runs_and_prints_what_it_shows(page, capsys):
+    names, text = {"__name__": "__main__"}, page.read_text(encoding="utf-8")
+    for block in python_blocks(text):
         exec(compile(block, page, "exec"), names)
+    printed = " ".join(capsys.readouterr().out.split())
+    shown = [line for output in OUTPUT.findall(text) for line in output.splitlines()]
+    assert [line for line in shown if " ".join(line.split()) not in printed] == []
