@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from rieszreg.crossfit.second_stage import SecondStage, cross_fitted
-from rieszreg.estimand import curves
+from rieszreg.estimand import curves, scales
 from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.labels import Section
 from rieszreg.estimand.means import averages
@@ -24,7 +24,9 @@ class Average(Estimand):
     """A subclass gives its `moments`, and gets by=, tilt= and along=."""
 
     def sections(self, pool: Pool) -> Iterator[Section]:
-        if self.localization.along is None:
+        if self.design.scale is not None:
+            yield from scales.sections(pool)
+        elif self.localization.along is None:
             yield averages(pool)
         else:
             yield from curves.sections(self, pool)
@@ -40,6 +42,19 @@ class LinearFunctional(Average):
     def moments(self, fitted: Fitted) -> Sequence[Score]:
         weight = fitted.study.weight_of(fitted["representer"].functional)
         return [fitted.over(None if weight is None else weight[None])]
+
+    def reference(self, pool: Pool) -> Score:
+        """It has the representer named "reference", or else is the mean of the outcome as it is."""
+
+        def score(fitted: Fitted) -> Score:
+            own = fitted.score(pool.heading)
+            if "reference" in fitted.fits:
+                term, weights = fitted.term(representer="reference"), fitted["reference"]
+                return replace(own, numerator=term, representer=weights.outcome_weights)
+            observed = np.broadcast_to(own.masses * own.outcome, own.numerator.shape)
+            return replace(own, numerator=observed, representer=own.masses)
+
+        return pool.pooled(score)
 
     def row_effect(self) -> Functional:
         return replace(unstratified(self).nuisances.functionals[0], weight=None)

@@ -58,7 +58,7 @@ def axis_of(pool: Pool, group: str) -> Axis:
     return replace(axis, mass_points={}) if moved and pool.estimand.design.stays_in_range else axis
 
 
-def _localized(pool: Pool, score: Score, group: str) -> Localized:
+def localized(pool: Pool, score: Score, group: str) -> Localized:
     """Gather what a curve needs, which is more where the functional moves v itself."""
     local, along = pool.estimand.localization, pool.along
     if not changes(pool.estimand, along):
@@ -144,12 +144,12 @@ def place_windows(
 
 
 def sections(
-    estimand: Estimand, pool: Pool, localized: Callable[[Pool, Score, str], Localized] = _localized
+    estimand: Estimand, pool: Pool, localize: Callable[[Pool, Score, str], Localized] = localized
 ) -> Iterator[Section]:
     """Yield a curve for each group."""
     local, score = estimand.localization, pool.score
     for group in pool.group_labels:
-        axis, curve = axis_of(pool, group), localized(pool, score, group)
+        axis, curve = axis_of(pool, group), localize(pool, score, group)
         smoother = place_windows(axis, curve, pool.arms, local.at, local.bandwidth, pool.variance)
         points = zip(smoother.points, point_labels(axis, smoother.points), strict=True)
         labels = [pool.point_label(group, float(point), shown) for point, shown in points]

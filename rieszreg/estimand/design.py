@@ -11,6 +11,7 @@ import numpy as np
 from rieszreg.data.columns import Rows, internal
 from rieszreg.estimand.arm_effects import ArmEffects
 from rieszreg.estimand.instruments import Instrument
+from rieszreg.inference.scales import RatioScale
 from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import Functional, Regression, Representer
 
@@ -78,6 +79,7 @@ class Design:
     stays_in_range: bool = False  # whether its moves can never leave the data
 
     # The call's options and fixed effects fill in the rest.
+    scale: RatioScale | None = None  # that of a ratio, where its effects are not differences
     own_group: str = ""  # the group of by= to which its weight confines it, if any
     spans_arms: bool = False  # whether it averages over that group's rows in every arm
     arm_effects: ArmEffects | None = None

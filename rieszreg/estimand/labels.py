@@ -10,6 +10,7 @@ import pandas as pd
 
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.quantiles import QuantileGap
+from rieszreg.inference.scales import RatioScale
 from rieszreg.inference.scores import Score
 from rieszreg.inference.smoothing import Smoother
 
@@ -57,7 +58,8 @@ class Section:
     smoother: Smoother | None = None
     score: Score | None = None  # the one that was smoothed
     facts: dict[str, str] = field(default_factory=dict)  # for the summary, and for tables
-    notes: Sequence[str] = ()  # for a table that is made on demand
+    notes: Sequence[str] = ()  # on the rows that it lacks
+    scale: RatioScale | None = None  # where the estimates are ratios
     gaps: Sequence[QuantileGap] = ()  # one for each estimate, where they are between quantiles
 
 

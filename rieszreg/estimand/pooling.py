@@ -18,6 +18,7 @@ from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.labels import Heading
 from rieszreg.estimand.protocols import CountsRows, OwnPools
 from rieszreg.estimand.queries import changes, weighted
+from rieszreg.estimand.scales import without_a_ratio
 from rieszreg.estimand.thin import for_each_group, why_too_few, within
 from rieszreg.exceptions import DataError
 from rieszreg.inference.means import why_unmeasurable
@@ -117,6 +118,7 @@ def pooled(fitted: list[Fitted], sample: Sample, variance: Variance) -> list[Poo
                 members[heading].append(member)
         pools = [Pool(heading, own, sample, variance) for heading, own in members.items()]
         pools = [replace(pool, thin=_thin_groups(pool)) for pool in pools]
+        pools = [replace(pool, thin={**pool.thin, **without_a_ratio(pool)}) for pool in pools]
     kept = [pool for pool in pools if len(pool.groups) and not _leaves_the_data(pool)]
     reasons = {pool.label(g).text: why for pool in pools for g, why in pool.thin.items()}
     if not kept:

@@ -15,6 +15,7 @@ from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.estimand.labels import Binned, Diagnosis, Label, Marks, Section, Subtable
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.intervals import Inference
+from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.nuisances import Functional
 
@@ -46,6 +47,15 @@ class OwnPools(Protocol):
 
 
 # Reporting
+
+
+@runtime_checkable
+class ComparesMeans(Protocol):
+    def reference(self, pool: Pool) -> Score:
+        """Give the mean that the pool's effect is added to, over the same denominator, for scale=.
+
+        With its `outcome` and `representer`, an arm may have no events.
+        """
 
 
 @runtime_checkable

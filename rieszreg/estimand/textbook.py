@@ -62,7 +62,10 @@ def has_textbook_estimate(pool: Pool) -> bool:
     """An average over the fit's own rows has one. Curves and comparisons of subsamples do not."""
     estimand = pool.estimand
     return is_average(estimand) and not (
-        estimand.design.batch or estimand.nuisances.is_staged or pool.members[1:]
+        estimand.design.batch
+        or estimand.design.scale
+        or estimand.nuisances.is_staged
+        or pool.members[1:]
     )
 
 

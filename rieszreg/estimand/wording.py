@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from rieszreg.estimand.registry import Function
+from rieszreg.inference.scales import SCALES
 
 _WORDS: dict[str, tuple[str, ...]] = {}
 _TREATMENTS = ("d", "treatment", "variable")
@@ -51,5 +52,7 @@ def phrase(functional: str, arguments: Mapping[str, str]) -> Phrase | None:
     for template in templates:
         if arguments.keys() >= set(re.findall(r"{(\w+)}", template)):
             weighted = ", weighted by {tilt}" if "tilt" in arguments else ""
+            scale = SCALES.get(arguments.get("scale", ""))
+            template += f" ({scale.words})" if scale else ""
             return Phrase(functional, estimand, template + weighted, arguments, meaning)
     return None

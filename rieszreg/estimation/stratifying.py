@@ -11,7 +11,7 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows, internal
 from rieszreg.estimand.arm_effects import ArmEffects, moves_between_arms, staggered_over
 from rieszreg.estimand.contract import Estimand
-from rieszreg.estimand.queries import with_design
+from rieszreg.estimand.queries import weighted, with_design
 from rieszreg.exceptions import OverlapError, listing
 from rieszreg.learners.nuisances import Functional, Piece, Representer
 from rieszreg.limits import ROUNDING
@@ -36,7 +36,7 @@ class _Stratifier:
         panel = specification.panel if specification.candidates or specification.clusters else None
         self._units = None if panel is None else specification.codes(panel)
         self._effects: dict[tuple[str, frozenset[int]], ArmEffects] = {}
-        self._done: dict[Functional, tuple[Functional, Rows, str]] = {}
+        self._done: dict[Functional, tuple[dict[str, Representer], Rows, str]] = {}
 
     def call(self, estimands: list[Estimand]) -> list[Estimand]:
         (name,) = estimands[0].nuisances.moves
@@ -59,14 +59,14 @@ class _Stratifier:
         return self._sample.gather(functional.columns)
 
     def _estimand(self, estimand: Estimand, effects: ArmEffects) -> Estimand:
-        (given,) = estimand.nuisances.functionals
+        given = estimand.nuisances.functionals[0]
         if given not in self._done:
-            self._done[given] = self._functional(estimand, effects)
-        functional, derived, where = self._done[given]
+            self._done[given] = self._representers(estimand, effects)
+        representers, derived, where = self._done[given]
         headings = [
             h._replace(group=", ".join(filter(None, [h.group, where]))) for h in estimand.headings
         ]
-        nuisances = estimand.nuisances | {"representer": Representer(functional)}
+        nuisances = estimand.nuisances | representers
         return with_design(
             replace(estimand, nuisances=nuisances, headings=tuple(headings)),
             columns=estimand.design.columns | derived,
@@ -74,11 +74,13 @@ class _Stratifier:
             unstratified=given,
         )
 
-    def _functional(self, estimand: Estimand, effects: ArmEffects) -> tuple[Functional, Rows, str]:
-        """Give the stratified functional, the columns that it reads, and whom it is for."""
-        (functional,), where = estimand.nuisances.functionals, ""
+    def _representers(
+        self, estimand: Estimand, effects: ArmEffects
+    ) -> tuple[dict[str, Representer], Rows, str]:
+        """Give the stratified representers, the columns that they read, and whom they are for."""
+        functional, where = estimand.nuisances.functionals[0], ""
         rows = self._rows(functional)
-        known, direct = (internal(f"{name} {len(self._done)}") for name in ("identified", "strata"))
+        known = internal(f"identified {len(self._done)}")
         asked, arms = functional, "both arms"
         if estimand.headings[0].level:  # the arms' means are compared, so all are for the same rows
             (name,) = functional.moves
@@ -104,8 +106,15 @@ class _Stratifier:
                 )
             where = f"where {' and '.join(sorted(names))} {'have' if names[1:] else 'has'} {arms}"
             where = "treated rows with untreated counterparts" if stays_on else where
-            functional = functional.weighted(itemgetter(known), known)
-        derived[direct] = effects.weights(functional, rows | derived)
-        reads = (*functional.reads, direct)
-        whole = replace(functional, direct=itemgetter(direct), reads=reads, stratifies=True)
-        return whole, derived, where
+            estimand = weighted(estimand, itemgetter(known), known)
+        representers = {}
+        for name, each in estimand.nuisances.items():
+            if isinstance(each, Representer):
+                direct = internal(f"strata {name} {len(self._done)}")
+                derived[direct] = effects.weights(each.functional, rows | derived)
+                reads = (*each.functional.reads, direct)
+                whole = replace(
+                    each.functional, direct=itemgetter(direct), reads=reads, stratifies=True
+                )
+                representers[name] = Representer(whole)
+        return representers, derived, where

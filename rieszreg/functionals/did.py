@@ -17,6 +17,7 @@ from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.design import Design, nuisances_of
 from rieszreg.estimand.inputs import Inputs, indicator
 from rieszreg.estimand.registry import filling
+from rieszreg.estimand.scales import on_scale
 from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, listing
 from rieszreg.formula.expression import Expression
@@ -159,6 +160,7 @@ def did(
     ref: Any = None,
     adoption: Any = None,
     base: Any = "varying",
+    scale: Any = None,
 ) -> list[Estimand]:
     """The effect on the treated, where untreated trends are parallel given the controls."""
     _check_options(data, locals())
@@ -211,7 +213,7 @@ def did(
         cells=cells,
         changing=[] if ids is None else _changing(data, ids, {*excluded, time}),
     )
-    return [estimand]
+    return [on_scale(estimand, scale, data.call)]
 
 
 def _nothing_to_compare(data: Inputs, timing: Timing, name: str, is_dummy: bool) -> DataError:

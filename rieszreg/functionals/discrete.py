@@ -15,8 +15,9 @@ from rieszreg.estimand.design import nuisances_of
 from rieszreg.estimand.inputs import Inputs, indicator
 from rieszreg.estimand.labels import Heading, Section
 from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.scales import on_scale
 from rieszreg.estimand.wording import worded
-from rieszreg.learners.nuisances import Functional, Piece
+from rieszreg.learners.nuisances import Functional, Piece, Representer
 
 
 def difference(name: str, level: Any, base: Any, among: Any = None) -> Functional:
@@ -39,41 +40,46 @@ class Contrast(LinearFunctional):
     def sections(self, pool: Pool) -> Iterator[Section]:
         """A risk difference lies within ±1, though weights of the wrong sign can take it past."""
         outcome = pool.members[0]["regression"].outcome
-        reach = np.ptp(outcome) if is_binary(outcome) else np.inf
+        reach = np.ptp(outcome) if is_binary(outcome) and not self.design.scale else np.inf
         for section in super().sections(pool):
             within = section.estimates.by_repeat.clip(-reach, reach)
             yield replace(section, estimates=replace(section.estimates, by_repeat=within))
 
 
-def _contrasts(data: Inputs, d: Any, ref: Any, among: str) -> list[Estimand]:
+def _contrasts(data: Inputs, d: Any, ref: Any, among: str, scale: Any) -> list[Estimand]:
     arms = data.arms(d)
     estimands: list[Estimand] = []
     for level, base, label in arms.contrasts(ref):
         arm = {"all": None, "treated": level, "untreated": base}[among]
-        nuisances = nuisances_of(difference(arms.name, level, base, arm))
-        estimands.append(Contrast(nuisances=nuisances, headings=(Heading(label),)))
+        contrast = difference(arms.name, level, base, arm)
+        nuisances = nuisances_of(contrast)
+        if scale is not None:
+            untreated = Functional.of(Piece(1.0, {arms.name: base}), weight=contrast.weight)
+            nuisances |= {"reference": Representer(untreated)}
+        estimand = Contrast(nuisances=nuisances, headings=(Heading(label),))
+        estimands.append(on_scale(estimand, scale, data.call))
     return estimands
 
 
 @worded("ATE", "ATE of {d}")
 @builtin
-def ate(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
+def ate(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
     """The average effect is E[γ(1, Z) − γ(0, Z)]."""
-    return _contrasts(data, d, ref, "all")
+    return _contrasts(data, d, ref, "all", scale)
 
 
 @worded("ATT", "ATT of {d}")
 @builtin
-def att(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
+def att(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
     """The effect on the treated is E[γ(1, Z) − γ(0, Z) | D = 1]."""
-    return _contrasts(data, d, ref, "treated")
+    return _contrasts(data, d, ref, "treated", scale)
 
 
 @worded("ATU", "ATU of {d}")
 @builtin
-def atu(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
+def atu(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
     """The effect on the untreated is E[γ(1, Z) − γ(0, Z) | D = 0]."""
-    return _contrasts(data, d, ref, "untreated")
+    return _contrasts(data, d, ref, "untreated", scale)
 
 
 @worded("", "Mean outcome at {d} =")

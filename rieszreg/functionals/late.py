@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from rieszreg.data import columns
-from rieszreg.data.columns import show
+from rieszreg.data.columns import internal, show
+from rieszreg.data.sample import Sample
 from rieszreg.estimand.average import LinearFunctional
 from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.design import Design, Wording, nuisances_of
 from rieszreg.estimand.inputs import Inputs
 from rieszreg.estimand.labels import Heading, Section
+from rieszreg.estimand.queries import with_design
 from rieszreg.estimand.ratios import Ratio
 from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.scales import on_scale
 from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.functionals.discrete import difference
@@ -75,9 +78,28 @@ class Instrumented(Ratio, LinearFunctional):
         return {"First-stage F (effective)": " to ".join(shown)} if shown else {}
 
 
+class AmongCompliers(Instrumented):
+    """The compliers' untreated mean is the instrument's effect on Y·(D − 1), per unit of D
+    (Abadie, 2002)."""
+
+    def for_outcome(self, sample: Sample) -> Self:
+        outcome, derived = self.outcome.column, self.design.columns
+        name = internal(f"untreated {outcome}")
+        untreated = {name: columns.numbers(sample.column(outcome)) * (derived[TREATMENT] - 1)}
+        own = with_design(super().for_outcome(sample), columns=derived | untreated)
+        return replace(own, nuisances=own.nuisances | {"untreated": Regression(name)})
+
+    def reference(self, pool: Pool) -> Score:
+        return pool.pooled(
+            lambda f: replace(f.score(), numerator=f.term("untreated"), outcome=None)
+        )
+
+
 @worded("LATE", "LATE of {d}")
 @builtin
-def late(data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None) -> list[Estimand]:
+def late(
+    data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None, scale: Any = None
+) -> list[Estimand]:
     """For a binary treatment, the ratio is the effect on compliers."""
     if others:
         several = "pliv" + data.call.removeprefix("late")
@@ -102,6 +124,12 @@ def late(data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None) -> list[Es
     change = "being true" if values.dtype == bool else f"= {show(on)} vs {show(off)}"
     check_one_treatment(data, name)
     taken = amount(data.sample.gather([name]))
+    if scale is not None and not np.isin(taken, (0, 1)).all():
+        raise DataError(
+            f"{data.call} compares the compliers' means with and without treatment, so {name!r} "
+            f"must be 0 or 1. Name the untreated level with ref=, write a condition, as in "
+            f"late({name} > 0, ...), or leave out scale=."
+        )
     note = Note.of(
         "The first stage is the effect on ",
         VariableName(name),
@@ -110,7 +138,7 @@ def late(data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None) -> list[Es
         f" {change}.",
     )
     nuisances = nuisances_of(difference(instrument, on, off))
-    estimand = Instrumented(
+    estimand = (Instrumented if scale is None else AmongCompliers)(
         nuisances=nuisances | {"treatment": Regression(TREATMENT)},
         denominator=("treatment", "representer"),
         stage_name=f"effect of {instrument} on {name}",
@@ -119,4 +147,4 @@ def late(data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None) -> list[Es
         design=Design(columns={TREATMENT: taken}, excluded=(name,), stands_alone=True),
         wording=Wording(note, no_row_effects=NO_EFFECT_OF_A_RATIO),
     )
-    return [estimand]
+    return [on_scale(estimand, scale, data.call)]

@@ -15,17 +15,21 @@ from rieszreg.estimand.contract import Estimand, Fitted
 from rieszreg.estimand.design import NO_ROW_EFFECTS, Design, Wording, nuisances_of
 from rieszreg.estimand.inputs import Inputs
 from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.scales import on_scale
 from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression
+from rieszreg.inference.scales import SCALES
 from rieszreg.inference.scores import Score
 from rieszreg.learners.nuisances import Functional, Piece
 
 
 @worded("", "Effect of setting {changes}")
 @builtin
-def transport(data: Inputs, /, **changes: Any) -> list[Estimand]:
+def transport(data: Inputs, /, *, scale: Any = None, **changes: Any) -> list[Estimand]:
     """The effect of changing each row is E[γ(changed row) − γ(row)]."""
+    if scale is not None and "scale" in data.scope.columns and str(scale) not in SCALES:
+        changes, scale = changes | {"scale": scale}, None
     if not changes:
         raise FormulaError(f"{data.call} needs a change, as in transport(d=d + 1).")
     named = {data.keyword_column(key): value for key, value in changes.items()}
@@ -40,7 +44,8 @@ def transport(data: Inputs, /, **changes: Any) -> list[Estimand]:
         return [Piece(1.0, named | moved), Piece(-1.0, {})]
 
     reads = tuple(name for expression in expressions.values() for name in expression.variables)
-    return [LinearFunctional(nuisances=nuisances_of(Functional(form, tuple(named), reads)))]
+    estimand = LinearFunctional(nuisances=nuisances_of(Functional(form, tuple(named), reads)))
+    return [on_scale(estimand, scale, data.call)]
 
 
 _SHIFT = Wording(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -39,7 +41,8 @@ def restrictions_test(
     inference: Inference, matrix: np.ndarray, target: np.ndarray | float, hypothesis: str
 ) -> JointTest:
     """Test that Rθ = q, in a way that allows the denominators of any ratios to be weak."""
-    contrasts, least = inference.mapped(matrix, matrix @ inference.values - target), None
+    contrasts = replace(inference.mapped(matrix), null=target * np.ones(len(matrix)))
+    least = None
     if combines_ratios(inference, matrix):
         least = Restrictions(inference, matrix).least(target)
     return wald_test(contrasts, hypothesis, least)
@@ -52,7 +55,7 @@ def wald_test(contrasts: Inference, hypothesis: str, given: float | None = None)
     kept = roots > ROUNDING
     if not kept.any():
         raise RieszError("The hypothesis restricts nothing that varies. Name at least one row.")
-    rotated = (contrasts.centres / size) @ vectors[:, kept]
+    rotated = (contrasts.departures / size) @ vectors[:, kept]
     statistic, rank = float(rotated**2 @ (1 / roots[kept])), int(kept.sum())
     if given is not None:
         statistic = given
@@ -71,7 +74,7 @@ def wald_test(contrasts: Inference, hypothesis: str, given: float | None = None)
 
 
 def sup_test(contrasts: Inference, hypothesis: str) -> JointTest:
-    """It rejects just when the simultaneous band leaves out zero somewhere."""
+    """It rejects just when the simultaneous band leaves out the null somewhere."""
     as_normal = -ndtri(contrasts.pvalues.min() / 2)
     exceeded = (largest_statistics(contrasts.covariance) >= as_normal).sum()
     pvalue = min((exceeded + 1) / (DRAWS + 1), len(contrasts.values) * contrasts.pvalues.min())
@@ -177,3 +180,28 @@ def delta_method(
             "Use a smooth function, without rounding or comparisons."
         )
     return [str(label) for label in values.index], values.to_numpy(), np.column_stack(slopes)
+
+
+def at_nulls(function: Any, nulls: pd.Series, count: int) -> np.ndarray:
+    """Give a transform's `count` values where no row has an effect, or zeros if it has none."""
+    with suppress(RieszError):
+        return _evaluate(function, nulls, None).to_numpy()
+    return np.zeros(count)
+
+
+def checked_null(null: Any, log: bool) -> float:
+    if null is None:
+        return 1.0 if log else 0.0
+    if not isinstance(null, Real) or not (0 if log else -np.inf) < float(null) < np.inf:
+        kind = "positive" if log else "finite"
+        raise RieszError(f"null={null!r} must be a {kind} number, such as 1 for a ratio.")
+    return float(null)
+
+
+def on_log_scale(inference: Inference, names: list[str]) -> Inference:
+    for i in np.flatnonzero(np.minimum(inference.values, inference.centres) <= 0):
+        raise RieszError(
+            f"{names[i]} is {inference.values[i]:.3g}, which is not positive or is too near zero "
+            "for the log scale. Leave out log=True."
+        )
+    return replace(inference, floor=np.zeros(len(names)))

@@ -9,9 +9,10 @@ import pandas as pd
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from rieszreg.exceptions import check_alpha
-from rieszreg.limits import TINY
+from rieszreg.limits import ROUNDING, TINY
 
 DRAWS = 10_000
+_EVERYTHING = np.array([[-np.inf], [np.inf]])
 
 
 def upper_tail(statistic: np.ndarray, df: np.ndarray) -> np.ndarray:
@@ -20,6 +21,18 @@ def upper_tail(statistic: np.ndarray, df: np.ndarray) -> np.ndarray:
 
 def critical_values(tail: np.ndarray | float, df: np.ndarray) -> np.ndarray:
     return np.where(np.isinf(df), -ndtri(tail), -stdtrit(np.minimum(df, 1e9), tail))
+
+
+def on_tangent(gaps: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give h·log(h / (h − gap)) and its slope in the gap, which stays as it is where h is NaN.
+
+    That is a gap of logarithms in the estimate's own units, so the standard error still applies.
+    Past the floor, it goes on as a steep line.
+    """
+    left = 1 - gaps / heights
+    kept = np.maximum(left, ROUNDING)
+    bent = heights * (1 - left / kept - np.log(kept))
+    return np.where(np.isnan(heights), gaps, bent), np.where(np.isnan(heights), 1.0, 1 / kept)
 
 
 def correlation_spectrum(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -68,6 +81,18 @@ class Inference:
     bias: np.ndarray | None = None  # the largest that tests and intervals allow for, if any
     # Those two in full, over (2, k, k), with the denominators last. `mapped` does not keep them.
     denominators: np.ndarray | None = None
+    null: np.ndarray | None = None  # the values that stand for no effect, if not zeros
+    # Tests and intervals are of log|θ − floor|, in the rows where it is not NaN.
+    floor: np.ndarray | None = None
+
+    @property
+    def nulls(self) -> np.ndarray:
+        return np.zeros(len(self.values)) if self.null is None else self.null
+
+    @property
+    def heights(self) -> np.ndarray:
+        """It gives the centres less their floors, or NaN."""
+        return self.centres - (np.nan if self.floor is None else self.floor)
 
     @property
     def centres(self) -> np.ndarray:
@@ -83,20 +108,39 @@ class Inference:
         part = Inference(self.values[rows], covariance, self.df[rows], self.shift[rows], *noisy)
         if self.denominators is not None:
             part = replace(part, denominators=self.denominators[:, rows][:, :, rows])
-        return part if self.bias is None else replace(part, bias=self.bias[rows])
+        optional = {name: getattr(self, name) for name in ("bias", "null", "floor")}
+        return replace(part, **{k: v[rows] for k, v in optional.items() if v is not None})
 
     def mapped(self, jacobian: np.ndarray, values: np.ndarray | None = None) -> Inference:
         """Give linear combinations, or by the delta method the functions with these values.
 
-        A function of one ratio alone keeps that ratio's denominator.
+        A function of one ratio alone keeps that ratio's denominator. A linear combination keeps
+        the log scale if all its rows have one, with the same sign.
         """
         df = np.where(jacobian != 0, self.df, np.inf).min(axis=1)
-        values = jacobian @ self.values if values is None else values
+        null, floor = None, None
+        if values is None:
+            values, null = jacobian @ self.values, jacobian @ self.nulls
+            if self.floor is not None:
+                signs = np.sign(jacobian * np.nan_to_num(self.heights))
+                alike = np.abs(signs.sum(axis=1)) == np.count_nonzero(jacobian, axis=1)
+                floor = np.where(alike, jacobian @ np.nan_to_num(self.floor), np.nan)
         covariance = jacobian @ self.covariance @ jacobian.T
         alone = jacobian * (np.count_nonzero(jacobian, axis=1) == 1)[:, None]
         noisy = (alone != 0) @ self.denominator_variance, alone @ self.denominator_covariance
-        mapped = Inference(values, covariance, df, jacobian @ self.shift, *noisy)
+        mapped = Inference(
+            values, covariance, df, jacobian @ self.shift, *noisy, null=null, floor=floor
+        )
         return mapped if self.bias is None else replace(mapped, bias=np.abs(jacobian) @ self.bias)
+
+    def logged(self) -> Inference:
+        """Give the logarithms of the rows that are on that scale, to compare them there."""
+        if self.floor is None:
+            return self
+        is_plain, heights = np.isnan(self.floor), self.heights
+        slopes = np.diag(np.where(is_plain, 1.0, 1 / heights))
+        logs = self.mapped(slopes, np.where(is_plain, self.centres, np.log(np.abs(heights))))
+        return replace(logs, shift=np.zeros(len(heights)))
 
     def _spread_at(self, error: np.ndarray) -> np.ndarray:
         """Give the standard errors that hold if the centres exceed the truth by `error`."""
@@ -104,16 +148,30 @@ class Inference:
         return np.sqrt(np.maximum(np.diag(self.covariance) + added, 0))
 
     @property
+    def departures(self) -> np.ndarray:
+        """They are the centres less the nulls, which the log scale measures by `on_tangent`."""
+        gaps = self.centres - self.nulls
+        return gaps if self.floor is None else on_tangent(gaps, self.heights)[0]
+
+    def _from_tangent(self, limits: np.ndarray) -> np.ndarray:
+        """Bend limits that were found as if no row were on the log scale."""
+        if self.floor is None:
+            return limits
+        with np.errstate(over="ignore"):
+            bent = self.floor + self.heights * np.exp((limits - self.centres) / self.heights)
+        return np.where(np.isnan(self.floor), limits, bent)
+
+    @property
     def statistics(self) -> np.ndarray:
-        """They test θ = 0. A ratio's is Anderson and Rubin's, which allows a weak denominator."""
-        centres = self.centres
+        """They test the nulls. Anderson and Rubin's allows a ratio's denominator to be weak."""
+        gaps = self.departures
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(centres == 0, 0.0, centres / self._spread_at(centres))
+            return np.where(gaps == 0, 0.0, gaps / self._spread_at(gaps))
 
     @property
     def pvalues(self) -> np.ndarray:
         if self.bias is not None:
-            return self._chance_of(self.centres, self.bias)
+            return self._chance_of(self.departures, self.bias)
         return 2 * upper_tail(np.abs(self.statistics), self.df)
 
     @property
@@ -143,7 +201,7 @@ class Inference:
             accepted = self._chance_of(-reach, bias) > alpha
             low, high = np.where(accepted, middle, low), np.where(accepted, high, middle)
         bounded = (high < 1).all(axis=0) | (outward[1] == 0)
-        lower, upper = np.where(bounded, self.centres + reach, [[-np.inf], [np.inf]])
+        lower, upper = self._from_tangent(np.where(bounded, self.centres + reach, _EVERYTHING))
         return lower, upper
 
     def limits(self, alpha: float, joint: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -152,7 +210,9 @@ class Inference:
         if self.bias is not None:
             return self._bias_aware_limits(2 * tail, self.bias)
         low, high, bounded = self.fieller(tail)
-        return np.where(bounded, low, -np.inf), np.where(bounded, high, np.inf)
+        lower, upper = np.where(bounded, [low, high], self._from_tangent(_EVERYTHING))
+        # Pseudo-events must not lift an interval off an estimate that is all but on its floor.
+        return np.where(self.heights > 0, np.minimum(lower, self.values), lower), upper
 
     def fieller(self, tail: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Give the ends of the set that the test accepts, and whether it lies between them. If not,
@@ -162,7 +222,7 @@ class Inference:
         b = square * self.denominator_covariance
         with np.errstate(divide="ignore", invalid="ignore"):
             root = np.sqrt(b * b + a * square * np.diag(self.covariance))
-            ends = self.centres + np.array([-b - root, -b + root]) / a
+            ends = self._from_tangent(self.centres + np.array([-b - root, -b + root]) / a)
         return ends.min(axis=0), ends.max(axis=0), a > 0
 
     def table(self, labels: list[str], alpha: float) -> pd.DataFrame:
@@ -177,6 +237,7 @@ class Inference:
         near_lower, near_upper = self.limits(alpha)
         if bias is not None:
             lower, upper = lower - bias, upper + bias
+            lower = lower if self.floor is None else np.fmax(lower, self.floor)
             # A bias pushes the error into one tail, so one interval needs less than all of it.
             total = bias if self.bias is None else bias + self.bias
             near_lower, near_upper = self._bias_aware_limits(alpha, total)

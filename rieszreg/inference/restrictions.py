@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import null_space
 from scipy.optimize import brentq, minimize
 
-from rieszreg.inference.intervals import Inference, critical_values, upper_tail
+from rieszreg.inference.intervals import Inference, critical_values, on_tangent, upper_tail
 from rieszreg.limits import ROUNDING
 
 _STARTS = 60
@@ -17,11 +17,14 @@ _FAR = 1e6  # standard errors
 
 
 def combines_ratios(inference: Inference, matrix: np.ndarray) -> bool:
-    """Tell whether the restrictions name several rows, of which some have a noisy denominator."""
+    """Tell whether the restrictions name several rows, of which some have a noisy denominator
+    or a log scale."""
     named = np.atleast_2d(matrix).any(axis=0)
     # A bound on the bias is allowed for by the usual test, and not here.
-    is_known = inference.denominators is not None and inference.bias is None
-    return bool(is_known and named.sum() > 1 and inference.denominator_variance[named].any())
+    if named.sum() < 2 or inference.bias is not None:
+        return False
+    is_noisy = inference.denominators is not None and inference.denominator_variance[named].any()
+    return bool(is_noisy or np.isfinite(inference.heights[named]).any())
 
 
 class Restrictions:
@@ -29,31 +32,33 @@ class Restrictions:
 
     With δ = θ̂ − θ, that statistic is δ′V(δ)⁻¹δ, where V(δ) is the covariance of the numerators less
     θ times the denominators. The least is at most χ² with the rank of R (Guggenberger, Kleibergen,
-    Mavroeidis and Chen, 2012), and is Wald's statistic where all denominators are strong.
+    Mavroeidis and Chen, 2012), and is Wald's statistic where all denominators are strong. On the
+    log scale, δ is a gap of logarithms.
     """
 
     def __init__(self, inference: Inference, matrix: np.ndarray) -> None:
         matrix = np.atleast_2d(matrix)
         named = np.flatnonzero(matrix.any(axis=0))
         rows = inference.subset(named)
-        assert rows.denominators is not None
+        below, between = np.zeros((2, 1, 1)) if rows.denominators is None else rows.denominators
         size = np.where(rows.se > 0, rows.se, 1.0)
         self._centres, self._df = matrix[:, named] @ rows.centres, rows.df.min()
         self._matrix = matrix[:, named] * size  # δ is in standard errors from here on
         self._above = rows.covariance / size / size[:, None] + ROUNDING * np.eye(len(size))
-        self._below, self._between = rows.denominators[0], rows.denominators[1] / size[:, None]
+        self._below, self._between = below + 0 * self._above, between / size[:, None]
+        self._heights = rows.heights / size
         self._lengths = np.linalg.norm(self._matrix, axis=1)
         self._matrix /= self._lengths[:, None]
         self._free = null_space(self._matrix)
 
     def _statistic(self, steps: np.ndarray, origin: np.ndarray) -> tuple[float, np.ndarray]:
         """Give the statistic and its gradient, some steps along the restrictions from `origin`."""
-        gap = origin + self._free @ steps
+        gap, stretch = on_tangent(origin + self._free @ steps, self._heights)
         mixed = self._between * gap
         variance = self._above + mixed + mixed.T + self._below * np.outer(gap, gap)
         solved = np.linalg.solve(variance + ROUNDING * np.diag(variance.diagonal()), gap)
         slopes = 2 * solved * (1 - solved @ self._between - self._below @ (gap * solved))
-        return float(gap @ solved), slopes @ self._free
+        return float(gap @ solved), (slopes * stretch) @ self._free
 
     def least(self, target: np.ndarray | float) -> float:
         """Minimize from several starts: any one weak ratio may take up the whole departure."""
@@ -103,7 +108,7 @@ class OneByOne:
 
     def test(self, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Give the t statistics and their p-values."""
-        departures = replace(self.contrasts, values=self.contrasts.values - target)
+        departures = replace(self.contrasts, null=target)
         statistics, pvalues = departures.statistics, departures.pvalues
         for i, restriction in self._combining.items():
             statistics[i] = restriction.signed_root(target[i])

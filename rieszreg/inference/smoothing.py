@@ -112,6 +112,11 @@ class Smoother:
         skips = np.searchsorted(sorted(s.low for s in self.axis.unidentified), self.points)
         return np.where(self.bandwidths == 0, -1, skips)
 
+    def at(self, kept: np.ndarray) -> Smoother:
+        """Keep the points in these positions."""
+        biases = None if self.biases is None else self.biases[kept]
+        return Smoother(self.axis, self.points[kept], self.bandwidths[kept], self.variance, biases)
+
     def _windows(self, score: Score) -> Iterator[Window]:
         for point, bandwidth in zip(self.points, self.bandwidths, strict=True):
             yield local_fit(self.axis, score, self.variance, point, bandwidth)

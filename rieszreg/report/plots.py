@@ -68,7 +68,7 @@ def plot_curves(
                 series.movable, series.places = artists, [*at, *fixed]
             if fixed:
                 series.movable += ax.plot(
-                    fixed, [0], series.marker, c=series.colour, gid="reference"
+                    fixed, _nulls(rows)[:1], series.marker, c=series.colour, gid="reference"
                 )
         for _, piece in rows[~rows["apart"]].sort_values("point").groupby("piece"):
             handle = _draw_band(ax, piece, limits, series.colour, series.line_style)
@@ -83,8 +83,9 @@ def plot_curves(
     below = 0.0 if density is None else _DENSITY_HEIGHT
     if density is not None and not earlier:
         _draw_density(ax, density, 0.6 * spacing if discrete else None)
-    if low <= 0 <= high:
-        ax.axhline(0, gid="zero", **GUIDE)
+    for null in _nulls(band):
+        if low <= null <= high:
+            ax.axhline(null, gid="zero", **GUIDE)
 
     # An infinite band must not set the view. matplotlib widens it for shared and earlier plots.
     margin = spacing / 2 if discrete else 0.02 * np.ptp(points) * band["apart"].any()
@@ -139,8 +140,9 @@ def plot_forest(
     if one_variable and len(groups) > 1 and not ylabel:
         ylabel, names = groups[0][0], [group[-1] for group in groups]
     canvas.label_rows(ax, canvas.row_labels(names), above)
-    if low <= 0 <= high:
-        ax.axvline(0, gid="zero", **GUIDE)
+    for null in _nulls(rows):
+        if low <= null <= high:
+            ax.axvline(null, gid="zero", **GUIDE)
     _end_below_legend(ax, "zero", above)
     ax.update_datalim([(low, 0), (high, 0)])
     ax.margins(x=0)
@@ -196,14 +198,20 @@ def _label_with_dates(ax: Axes) -> None:
     ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
 
 
+def _nulls(rows: pd.DataFrame) -> list[float]:
+    """Give the values that stand for no effect: those of a column `null`, or else zero."""
+    return list(rows["null"].dropna().unique()) if "null" in rows else [0.0]
+
+
 def _value_limits(rows: pd.DataFrame) -> Limits:
     """Give limits around the finite values, with more room if some are unbounded."""
     values = rows.filter(regex="^estimate$|lower$|upper$").to_numpy(dtype=float)
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
     span = (high - low) or abs(high) or 1.0
-    if low - 0.5 * span <= 0 <= high + 0.5 * span:  # a distant zero would flatten the picture
-        low, high = min(low, 0.0), max(high, 0.0)
+    for null in _nulls(rows):
+        if low - 0.5 * span <= null <= high + 0.5 * span:  # a distant one would flatten the picture
+            low, high = min(low, null), max(high, null)
     room = span * (0.2 if np.isinf(values).any() else 0.06)
     return low - room, high + room
 

@@ -14,6 +14,7 @@ from rieszreg.inference.influence import Estimates, corrections_of
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.leverage import small_sample_notes
 from rieszreg.inference.quantiles import with_quantiles
+from rieszreg.inference.scales import RatioScale
 from rieszreg.inference.variance import Variance
 
 
@@ -26,6 +27,11 @@ class Assembly:
     groups: list[Estimates]
     variance: Variance
     notes: list[str]
+    scales: list[RatioScale | None]
+
+    def scale_notes(self, rows: np.ndarray) -> list[str]:
+        """Say how to read each scale that these rows are on."""
+        return [scale.note for scale in dict.fromkeys(self.scales[i] for i in rows) if scale]
 
     def subtable(self, subtable: Subtable | None = None) -> np.ndarray:
         """Give the positions of a subtable's estimates, or by default those of `params`.
@@ -75,6 +81,11 @@ def assemble(sections: Sequence[Section], variance: Variance) -> Assembly:
         inference = replace(inference, denominators=np.array([relative.T @ between, between]))
     gaps = [s.gaps[i] if s.gaps else None for s in sections for i in range(len(s.labels))]
     inference = with_quantiles(inference, gaps)
+    scales = [section.scale for section in sections for _ in section.labels]
+    if any(scales):
+        null, floor = np.array([(s.null, s.floor) if s else (0.0, np.nan) for s in scales]).T
+        inference = replace(inference, null=null, floor=floor)
     reported = {k: label.text for k, label in enumerate(labels) if not label.subtable}
     notes = small_sample_notes(groups, variance, spread, reported)
-    return Assembly(labels, inference, groups, variance, notes)
+    notes += dict.fromkeys(note for section in sections for note in section.notes)
+    return Assembly(labels, inference, groups, variance, notes, scales)

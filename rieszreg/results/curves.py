@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 def band(
     fit: AssembledFit, alpha: float, bandwidth: float | None, smoothness: float | None
 ) -> pd.DataFrame:
-    return _limits(fit, alpha, bandwidth, smoothness).drop(columns="piece")
+    return _limits(fit, alpha, bandwidth, smoothness).drop(columns=["piece", "null"])
 
 
 def _limits(
@@ -66,7 +66,7 @@ def _limits(
     if differing:
         band["curve"] = [", ".join(filter(None, name)) for name in zip(*differing, strict=True)]
     lines = [s.smoother.segments if s.smoother else [0] * len(s.labels) for s in sections]
-    return band.assign(piece=np.concatenate(lines)[rows])
+    return band.assign(piece=np.concatenate(lines)[rows], null=assembly.inference.nulls[rows])
 
 
 def _curve(fit: AssembledFit) -> Inference:
@@ -76,7 +76,8 @@ def _curve(fit: AssembledFit) -> Inference:
 
 
 def test_zero(fit: AssembledFit) -> JointTest:
-    return hypotheses.sup_test(_curve(fit), "the curve is zero")
+    curve = _curve(fit)
+    return hypotheses.sup_test(curve, f"the curve is {'one' if curve.nulls.all() else 'zero'}")
 
 
 def test_constant(fit: AssembledFit) -> JointTest:
@@ -86,7 +87,8 @@ def test_constant(fit: AssembledFit) -> JointTest:
     matrix = main._from_their_mean(keys)
     if matrix is None:
         raise RieszError("A curve at one point is always constant. Give at= more points.")
-    contrasts = main._inference.mapped(matrix)
+    contrasts = main._inference.logged().mapped(matrix)
+    curve = curve.logged()
     return hypotheses.sup_test(allowing_for_rounding(contrasts, curve), "the curve is constant")
 
 

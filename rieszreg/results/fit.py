@@ -39,6 +39,7 @@ class AssembledFit:
         about = replace(about, title=subtable.title if subtable else title or about.title)
         if subtable is None:
             about = replace(about, notes=about.notes + assembly.notes)
+        about = replace(about, notes=about.notes + assembly.scale_notes(rows))
         if any(label.outcome for label in labels):
             about = about.of_outcome(", ".join(dict.fromkeys(label.outcome for label in labels)))
         scores = partial(assembly.scores, rows)

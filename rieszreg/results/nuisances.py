@@ -10,6 +10,7 @@ import pandas as pd
 
 from rieszreg.crossfit.fits import CrossFit, plug_in, weighting
 from rieszreg.estimand.contract import Fitted, Pool
+from rieszreg.estimand.design import filled
 from rieszreg.estimand.queries import is_average
 from rieszreg.exceptions import RieszError
 from rieszreg.results.fit import AssembledFit
@@ -33,6 +34,8 @@ def estimators(fit: AssembledFit) -> pd.DataFrame:
     estimands = [pool.estimand for pool in fit.pools]
     if not all(is_average(estimand) for estimand in estimands):
         raise RieszError("estimators() compares averages. Fit one, with no curve or cut-off.")
+    for estimand in (each for each in estimands if each.design.scale):
+        raise RieszError(filled(estimand.wording.no_row_effects, call=estimand.call))
     pools = [pool for pool in fit.pools if not pool.heading.subtable]
 
     def column(estimator: Callable[[CrossFit, CrossFit], np.ndarray]) -> np.ndarray:

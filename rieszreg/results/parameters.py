@@ -69,7 +69,7 @@ class Parameters(Portable, Summarized, TableInterop):
 
     @property
     def tvalues(self) -> pd.Series:
-        """These statistics test θ = 0. For `late`, they are Anderson–Rubin statistics."""
+        """These test no effect: 0, or 1 for a ratio. For `late`, they are Anderson–Rubin ones."""
         return self._series(self._inference.statistics)
 
     @property
@@ -153,6 +153,7 @@ class Parameters(Portable, Summarized, TableInterop):
         estimates["interval"] = np.where(
             self._inference.denominator_variance > 0, ANDERSON_RUBIN, ""
         )
+        estimates["null"] = self._inference.nulls
         errors = "clustered" if about.clusters else ROBUST
         column = TableColumn(
             estimates, self.outcome, read_facts(self), errors, about.clusters, about.dummies
@@ -188,7 +189,7 @@ class Parameters(Portable, Summarized, TableInterop):
         xlabel = f"Estimate for {self._description.measured}"
         if all(each.group for each in self._labels) and quantity:
             xlabel, names = quantity, [Namer().details(each.group) for each in self._labels]
-        rows = pd.DataFrame(self._inference.band(alpha), index=names)
+        rows = pd.DataFrame(self._inference.band(alpha) | {"null": self._inference.nulls}, names)
         return plot_forest(rows, xlabel=xlabel, alpha=alpha, ax=ax, label=label, color=color)
 
     def t_test(self, hypothesis: Any) -> ContrastResults:
@@ -213,11 +214,13 @@ class Parameters(Portable, Summarized, TableInterop):
         return test
 
     def wald_test(self, hypothesis: Any = None) -> JointTest:
-        """Test linear restrictions together. By default, that every row is zero."""
-        stated = np.eye(len(self._labels)) if hypothesis is None else hypothesis
+        """Test linear restrictions together. By default, that no row shows an effect."""
+        nulls = self._inference.nulls
+        stated = (np.eye(len(nulls)), nulls) if hypothesis is None else hypothesis
         matrix, target = hypotheses.restrictions(stated, self._names)
         hypotheses.check_consistent(matrix, target)
-        text = "every row is zero" if hypothesis is None else "the restrictions hold"
+        text = "no row has an effect" if nulls.any() else "every row is zero"
+        text = text if hypothesis is None else "the restrictions hold"
         text = hypothesis if isinstance(hypothesis, str) else text
         return hypotheses.restrictions_test(self._inference, matrix, target, text)
 
@@ -257,6 +260,9 @@ class Parameters(Portable, Summarized, TableInterop):
         self,
         function: Callable[[pd.Series], Any] | Mapping[str, Callable[[pd.Series], Any]],
         name: str | None = None,
+        *,
+        null: float | None = None,
+        log: bool = False,
     ) -> Parameters:
         """Give smooth functions of the estimates, with the covariance J·V·J′ for their Jacobian J.
 
@@ -264,19 +270,38 @@ class Parameters(Portable, Summarized, TableInterop):
             function: Takes `params` and returns a number, a Series or a dict. A dict of such
                 functions gives a row for each.
             name: The label of the result, where it is one number.
+            null: The value that tests, stars and plots take for no effect. By default it is 0, or
+                1 with `log`. A function of rows that have a scale= gives its own.
+            log: Make tests and intervals on the log scale, as suits a ratio.
+
+        Returns:
+            A table with a row for each value of the function.
 
         Examples:
-            >>> risks.transform(lambda p: p.iloc[1] / p.iloc[0], name="risk ratio")
+            >>> risks.transform(lambda p: p.iloc[1] / p.iloc[0], name="risk ratio", log=True)
         """
         names, values, jacobian = delta_method(function, self.params, self._inference.se, name)
+        inference = self._inference.mapped(jacobian, values)
+        if (
+            null is None
+            and not log
+            and np.isfinite(self._inference.heights[jacobian.any(axis=0)]).all()
+        ):
+            nulls = hypotheses.at_nulls(function, self._series(self._inference.nulls), len(values))
+        else:
+            nulls = np.full(len(values), hypotheses.checked_null(null, log))
+        if log:
+            inference = hypotheses.on_log_scale(inference, names)
         note = "Standard errors are by the delta method."
+        if len(set(nulls)) == 1:
+            note += f" Tests are against {nulls[0]:zg}" + (", on the log scale." if log else ".")
         if jacobian[:, self._inference.denominator_variance > 0].any():
             note += " It needs a strong instrument: check the first stage."
         about = replace(self._description, notes=[*self._description.notes, note])
         scores, known = self._scores, dict(zip(self._names, self._labels, strict=True))
         return Parameters(
             [known.get(name, Label(name)) for name in names],
-            self._inference.mapped(jacobian, values),
+            replace(inference, null=nulls),
             lambda: jacobian @ scores(),
             about,
         )

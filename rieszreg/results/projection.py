@@ -19,7 +19,7 @@ from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import FactorMaker
 from rieszreg.dictionary.matrices import dense
 from rieszreg.estimand.contract import Pool
-from rieszreg.estimand.design import OUTCOME
+from rieszreg.estimand.design import OUTCOME, filled
 from rieszreg.estimand.labels import Label, Section
 from rieszreg.estimand.means import mixing_of
 from rieszreg.exceptions import FormulaError, check_alpha
@@ -93,6 +93,8 @@ def project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section,
     design = estimand.design
     if design.is_local or design.own_axis or design.along or design.other_frames:
         raise FormulaError(f"{estimand.call} has no effect for each row to project. Use by=.")
+    if design.scale:
+        raise FormulaError(filled(estimand.wording.no_row_effects, call=estimand.call))
     text = re.sub(r"^~\s*", "", normalize(terms, scope.columns))
     controls = parse_controls(text, [], MAX_TERMS)
     expressions = {text: Expression(text, scope) for text in factors_of(controls.terms)}

@@ -319,7 +319,9 @@ def _check_takes_fixed_effects(estimand: Estimand, sample: Sample) -> None:
     """Refuse a formula's third part, unless the fixed effects cancel in θ."""
     if estimand.design.effects_cancel:
         return
-    cancel = (ignores_a_constant(sample, each) for each in estimand.nuisances.functionals)
+    # The mean that a ratio is taken to has fixed effects of its own, as any arm does.
+    functionals = estimand.nuisances.functionals[: 1 if estimand.design.scale else None]
+    cancel = (ignores_a_constant(sample, each) for each in functionals)
     if not takes_fixed_effects(estimand) or not all(cancel):
         reason = estimand.wording.without_fixed_effects
         raise FormulaError(f"{estimand.call} takes no fixed effects: {reason}")

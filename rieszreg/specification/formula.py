@@ -25,7 +25,7 @@ from rieszreg.formula.parse import Call, Formula
 from rieszreg.formula.terms import Controls, Terms, factors_of, parse_controls
 from rieszreg.formula.text import identifier, parse_python, readable
 
-_TAKE_TEXT = ("ref", "control")
+_TAKE_TEXT = ("ref", "control", "scale")
 _UNLABELLED = ("ref", "time", "unit", "group", "smoothness")
 MAX_OUTCOMES = 200
 # Not every name that ends in "id" is one: a bid is an amount.
@@ -74,7 +74,8 @@ class BoundCall:
         unlabelled = {*OPTIONS, *_UNLABELLED} - {"tilt"}
         shown = replace(call, arguments=tuple(map(_unquoted, arguments, call.arguments)))
         label = shown.label(without=tuple(unlabelled & {*declared, "ref"}))
-        free = (readable(key) for key in keywords if key not in {*declared, *_TAKE_TEXT})
+        free = [readable(key) for key in keywords if key not in {*declared, *_TAKE_TEXT}]
+        free += ["scale"] * (not isinstance(keywords.get("scale", ""), str))  # transport may set it
         keyed = tuple(name for name in free if name in scope.columns and entry.written is None)
         return cls(label, entry, arguments, keywords, options, keyed)
 

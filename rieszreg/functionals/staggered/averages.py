@@ -18,6 +18,7 @@ from rieszreg.functionals.staggered.comparisons import CellFit, Comparisons
 from rieszreg.functionals.staggered.timing import Cell
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.means import group_means, overall_mean, why_unmeasurable
+from rieszreg.inference.scales import Mean, RatioScale, compared, weighted_sum
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import combine
@@ -40,6 +41,7 @@ class _Total(NamedTuple):
 
     score: Score
     reach: np.ndarray | None  # the records that it is over, in order, if not all
+    levels: np.ndarray | None  # on a scale, the numerator of the treated's mean outcome
 
 
 @dataclass(eq=False)
@@ -51,6 +53,7 @@ class Averages:
     variance: Variance
     uncompared: Mapping[str, str]  # why a group lacks a comparison
     remedy: str  # for too few clusters
+    scale: RatioScale | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -97,9 +100,8 @@ class Averages:
                 n = self._records.n if reach is None else len(reach)
                 outcome = np.zeros(n) if len(wanted[name]) == 1 else None
                 zeros = np.zeros((repeats, n)), np.zeros((1, n))
-                totals[name] = _Total(
-                    Score(*zeros, outcome=outcome, representer=np.zeros(n)), reach
-                )
+                score = Score(*zeros, outcome=outcome, representer=np.zeros(n))
+                totals[name] = _Total(score, reach, np.zeros((1, n)) if self.scale else None)
                 held += (repeats + 2) * n
                 for cell, share in wanted[name].items():
                     takers[cell].append((totals[name], share))
@@ -117,7 +119,7 @@ class Averages:
             terms.append((arm.part, arm.outcome, alpha * residuals, 0.0 if cancels else alpha))
         for part, outcome, numerator, representer in terms:
             own = self._record[part.rows]
-            for (score, reach), share in takers:
+            for (score, reach, levels), share in takers:
                 records = own if reach is None else reach.searchsorted(own)
                 assert score.denominator is not None and score.representer is not None
                 for total, values in zip(score.numerator, numerator, strict=True):
@@ -125,6 +127,8 @@ class Averages:
                 score.representer[records] += share * representer
                 if part is fit.treated:
                     score.denominator[0, records] += share
+                    if levels is not None:
+                        levels[0, records] += share * part.level(self.comparisons.y)
                 if score.outcome is not None:
                     score.outcome[records] = outcome
 
@@ -138,12 +142,13 @@ class Averages:
         return float(np.sqrt(count / (count - 1))) if count > 1.5 else 1.0
 
     def _mean(self, name: str, total: _Total) -> CellAverage:
-        (score, reach), local = total, self.localization
+        (score, reach, levels), local = total, self.localization
         records, heads = self._records, self._heads
         if reach is not None:
             records, heads = records.of(reach), heads[reach]
         if local.tilt is not None:
             score = score.times(local.tilt[heads])
+            levels = None if levels is None else levels * local.tilt[heads]
         codes = np.zeros(records.n, int) if local.by is None else local.by.codes[heads]
         masses, labels = records.weighted(score.masses), local.group_labels
         treated = np.flatnonzero(masses)
@@ -162,11 +167,25 @@ class Averages:
         groups = np.setdiff1d(np.arange(len(labels)), list(reasons))
         if not len(groups):
             return CellAverage(groups, None, reasons)
-        if local.by is None:
-            estimates = overall_mean(score, records, name)
-        else:
-            codes = np.where(np.isin(codes, groups), np.searchsorted(groups, codes), -1)
-            estimates = group_means(score, records, codes, [names[code] for code in groups])
+        codes = np.where(np.isin(codes, groups), np.searchsorted(groups, codes), -1)
+        names = [names[code] for code in groups]
+
+        def means(score: Score) -> Estimates:
+            if local.by is None:
+                return overall_mean(score, records, name)
+            return group_means(score, records, codes, names)
+
+        estimates = means(score)
+        if self.scale is not None and levels is not None:
+            above = means(Score(levels, score.denominator))
+            below = weighted_sum([(1.0, above), (-1.0, estimates)])
+            both = Mean(above, is_bounded=False), Mean(below, is_bounded=False)
+            ratios, lacking = compared(self.scale, estimates, *both, records, names)
+            reasons |= {groups[i]: why for i, why in lacking.items()}
+            groups = np.delete(groups, list(lacking))
+            if ratios is None:
+                return CellAverage(groups, None, reasons)
+            estimates = ratios
         part = sparse.csr_array(estimates.parts[0][1])
         entries = part.data, heads[part.indices], part.indptr
         on_rows = sparse.csr_array(entries, shape=(len(groups), self.variance.n))

@@ -19,6 +19,7 @@ from rieszreg.estimand.design import Wording
 from rieszreg.estimand.labels import PRETRENDS, Diagnosis, Heading, Label, Marks, Section, Subtable
 from rieszreg.estimand.protocols import FurtherTable, Tabulate
 from rieszreg.estimand.queries import with_wording
+from rieszreg.estimand.scales import check_outcome
 from rieszreg.estimand.thin import MERGE
 from rieszreg.exceptions import DataError, listing
 from rieszreg.functionals.staggered import sharing
@@ -30,6 +31,7 @@ from rieszreg.functionals.staggered.timing import Cell, Timing
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.notes import Advice, Note, VariableName, separated
+from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import Split
 from rieszreg.learners.selectors import Selector
@@ -134,8 +136,11 @@ class Staggered(LinearFunctional):
     def pools(self, fitted: Fitted, sample: Sample, variance: Variance) -> Sequence[Pool]:
         assert self.comparisons is not None
         timing, local, headings = self.timing, self.localization, set(self.headings)
-        remedy = self.wording.with_few_clusters
-        averages = Averages(self.comparisons, local, variance, self.uncompared, remedy)
+        remedy, scale = self.wording.with_few_clusters, self.design.scale
+        check_outcome(scale, self.comparisons.y, self.call)
+        # A curve's own points go on the scale, and its pool holds differences.
+        scale = None if local.along else scale
+        averages = Averages(self.comparisons, local, variance, self.uncompared, remedy, scale)
         effects = Effects(self, self.treatment, self.cells, averages, sample)
         wanted: dict[Heading, dict[Cell, float]] = {heading: {} for heading in self.headings}
         for cell in self.cells:
@@ -222,6 +227,16 @@ class Staggered(LinearFunctional):
         hypothesis = f"the pre-trends of {self.call} are parallel"
         test = pretrend_test(pool.effects.averages, cells, inference.subset(rows), hypothesis)
         return {PRETRENDS: test}
+
+    def reference(self, pool: Pool) -> Score:
+        """Give the treated's mean outcome, less the effect."""
+        assert isinstance(pool, CellPool) and self.comparisons is not None
+        levels, effect, tilt = np.zeros(pool.variance.n), pool.score, self.localization.tilt
+        for cell in pool.members.cells:
+            treated = self.timing.parts(cell)[-1]
+            levels[treated.rows] += treated.level(self.comparisons.y)
+        levels *= 1.0 if tilt is None else tilt
+        return Score(levels - effect.numerator, effect.denominator)
 
     def figure(self, pool: Pool) -> Marks:
         return Marks("Adoption", -1.0 if self.timing.universal else None)

@@ -85,7 +85,8 @@ class Effects:
         for name, (codes, estimates, thin) in found.items():
             reasons |= {pools[name].label(groups[code]).text: why for code, why in thin.items()}
             if estimates is not None:
-                section = Section([pools[name].label(groups[code]) for code in codes], estimates)
+                labels = [pools[name].label(groups[code]) for code in codes]
+                section = Section(labels, estimates, scale=self.averages.scale)
                 estimated.append(replace(pools[name], section=section, reported=codes))
         return [replace(first, left_out=reasons) for first in estimated[:1]] + estimated[1:]
 

@@ -47,7 +47,7 @@ def pretrend_test(
     timing, variance = averages.comparisons.timing, averages.variance
     groups = []
     if _shift(averages, cells) <= _TOLERATED_SHIFT:
-        plain = replace(averages, variance=replace(variance, plain=True))
+        plain = replace(averages, variance=replace(variance, plain=True), scale=None)
         found = plain.of({timing.label(cell): {cell: 1.0} for cell in cells})
         groups = [average.estimates for average in found.values() if average.estimates]
     if not groups:

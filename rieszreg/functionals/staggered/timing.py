@@ -48,6 +48,10 @@ class Part(NamedTuple):
     def outcome(self, y: np.ndarray) -> np.ndarray:
         return y[self.rows] if self.other_rows is None else y[self.other_rows] - y[self.rows]
 
+    def level(self, y: np.ndarray) -> np.ndarray:
+        """Give the outcome in the cell's own period, and not its change."""
+        return y[self.rows if self.other_rows is None else self.other_rows]
+
 
 @dataclass(frozen=True, eq=False)
 class Timing:

@@ -1,0 +1,172 @@
+"""Two estimated means compared by their ratio, or by that of their odds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from rieszreg.inference.influence import Estimates, corrections_of
+from rieszreg.inference.variance import Variance
+
+_CLEAR = 2.0  # standard errors between a mean and zero
+
+
+class RatioScale(NamedTuple):
+    """An effect is floor + (null − floor) × a ratio, so its null stands for a ratio of one."""
+
+    name: str
+    words: str  # beside a row's name in a table
+    meaning: str
+    null: float = 1.0
+    floor: float = 0.0
+    of_odds: bool = False
+
+    @property
+    def note(self) -> str:
+        return (
+            f"{self.meaning} Tests are against {self.null:g}, which is no effect, and tests and "
+            "intervals use the log of the ratio."
+        )
+
+
+SCALES = {
+    scale.name: scale
+    for scale in (
+        RatioScale(
+            "ratio", "ratio", "A ratio divides the mean under treatment by the reference mean."
+        ),
+        RatioScale(
+            "odds",
+            "odds ratio",
+            "An odds ratio compares the odds of the two mean outcomes.",
+            of_odds=True,
+        ),
+        RatioScale(
+            "percent",
+            "percent",
+            "An effect in percent is 100·(ratio of means − 1).",
+            null=0.0,
+            floor=-100.0,
+        ),
+    )
+}
+
+
+def weighted_sum(
+    terms: Sequence[tuple[np.ndarray | float, Estimates]], rows: np.ndarray | None = None
+) -> Estimates:
+    """Add like estimates, each times its slopes, and keep some `rows`. No correction is kept."""
+    first = terms[0][1]
+    rows = np.arange(len(first.values)) if rows is None else rows
+    by_repeat, plain, mixed, outside = [], [], [], dict[int, np.ndarray]()
+    for slopes, estimates in terms:
+        taking = sparse.diags_array(slopes * np.ones(len(first.values)), format="csr")[rows]
+        by_repeat.append(estimates.by_repeat @ taking.T)
+        plain += [taking @ part for mix, part in estimates.parts if mix is None]
+        mixed += [(taking @ mix, part) for mix, part in estimates.parts if mix is not None]
+        for key, influence in estimates.outside.items():
+            outside[key] = outside.get(key, 0.0) + taking @ influence
+    parts = [(None, reduce(add, plain))] if plain else []
+    support = None if first.support is None else first.support[rows]
+    return Estimates(reduce(add, by_repeat), parts + mixed, outside, support)
+
+
+@dataclass(frozen=True)
+class Mean:
+    """One of the two means behind each of k effects.
+
+    Where events are few, its centre has half an event more and half a non-event (Haldane, 1956).
+    """
+
+    estimates: Estimates
+    is_bounded: bool  # whether it is an average of outcomes that are never negative
+
+    @property
+    def pseudo_events(self) -> tuple[np.ndarray, np.ndarray]:
+        """It gives what they add to the mean, and to its variance."""
+        corrections = corrections_of([self.estimates])
+        whole = np.array([(each.shift, each.variance) for each in corrections]).T
+        return whole[0] * self.is_bounded / 2, whole[1] * self.is_bounded / 2
+
+    @property
+    def values(self) -> np.ndarray:
+        """An arm without events has a mean of zero, though its estimate can stray below."""
+        values = self.estimates.values
+        return np.where(self.pseudo_events[0] > 0, np.maximum(values, 0), values)
+
+    @property
+    def centres(self) -> np.ndarray:
+        return self.values + self.pseudo_events[0]
+
+    def why_unusable(self, scale: RatioScale, variance: Variance, is_below: bool) -> dict[int, str]:
+        """Say which means have no logarithm, or no odds, that the data can measure."""
+        values, (shifts, _) = self.values, self.pseudo_events
+        errors = np.sqrt(
+            variance.spread([replace(self.estimates, corrections=())]).covariance.diagonal()
+        )
+        reasons = {}
+        for i, (value, shift, error) in enumerate(zip(values, shifts, errors, strict=True)):
+            least = 0.0 if self.is_bounded else _CLEAR * error
+            shown = f"{value:.3g} (standard error {error:.2g})"
+            if shift > 0 and is_below and value < shift:
+                reasons[i] = f"{shown}, with next to no events: too near zero to divide by"
+            elif value + max(shift, 0) <= 0:
+                reasons[i] = f"{shown}, which is not positive"
+            elif value < least:
+                reasons[i] = f"{shown}, too near zero " + (
+                    "to divide by" if is_below else "for a ratio"
+                )
+            elif scale.of_odds and 1 - value <= max(least, -shift):
+                reasons[i] = f"{shown}, too near one to have odds"
+        return reasons
+
+
+def compared(
+    scale: RatioScale,
+    effects: Estimates,
+    above: Mean,
+    below: Mean,
+    variance: Variance,
+    names: Sequence[str],
+) -> tuple[Estimates | None, dict[int, str]]:
+    """Put effects on a scale. Give those that have a value there, and why each other has none.
+
+    `effects` are the differences of the means, and lend their small-sample corrections.
+    """
+    reasons = {}
+    for mean, whose in ((above, "mean under treatment"), (below, "reference mean")):
+        for i, why in mean.why_unusable(scale, variance, mean is below).items():
+            reasons[i] = (
+                f"{names[i]} compares two means, but the {whose} is {why}. Leave out scale= to "
+                "estimate their difference."
+            )
+    rows = np.setdiff1d(np.arange(len(names)), list(reasons))
+    if not len(rows):
+        return None, reasons
+
+    def rest(means: np.ndarray) -> np.ndarray | float:
+        return 1 - means if scale.of_odds else 1.0
+
+    def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+        return (scale.null - scale.floor) * top / rest(top) / bottom * rest(bottom)
+
+    with np.errstate(divide="ignore", invalid="ignore"):  # in the rows that are left out
+        values, centres = ratio(above.values, below.values), ratio(above.centres, below.centres)
+        up, down = (centres / (mean.centres * rest(mean.centres)) for mean in (above, below))
+        added = up**2 * above.pseudo_events[1] + down**2 * below.pseudo_events[1]
+        hidden = (up**2 + down**2) / 2 * effects.extra_variance
+        linear = weighted_sum([(up, above.estimates), (-down, below.estimates)], rows)
+    own = corrections_of([effects])
+    corrections = [
+        replace(own[i], shift=centres[i] - values[i], variance=added[i], bias=up[i] * own[i].bias)
+        for i in rows
+    ]
+    by_repeat = linear.by_repeat - linear.values + values[rows] + scale.floor
+    estimates = replace(linear, by_repeat=by_repeat, extra_variance=hidden[rows])
+    return replace(estimates, corrections=corrections), reasons
