@@ -19,10 +19,13 @@ from rieszreg.results.diagnostics import Diagnostics
 from rieszreg.results.parameters import Parameters
 from rieszreg.results.results import Results
 from rieszreg.results.sensitivity import Sensitivity
+from rieszreg.specification.dependence import HAC, Conley
 
 __version__ = "0.2.0"
 __all__ = [
     "DML",
+    "HAC",
+    "Conley",
     "Dantzig",
     "DataError",
     "Diagnostics",

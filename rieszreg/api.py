@@ -15,6 +15,7 @@ from rieszreg.results.portable import Portable
 from rieszreg.results.results import Results, callers_names
 from rieszreg.specification.absorbing import absorbing
 from rieszreg.specification.binding import bind
+from rieszreg.specification.dependence import HAC, Conley
 from rieszreg.specification.options import MAX_COLUMNS, Options, unknown_option
 from rieszreg.specification.specification import Specification
 
@@ -33,6 +34,8 @@ class DML(Portable):
         *,
         cluster: Any = None,
         weights: Any = None,
+        strata: Any = None,
+        vcov: HAC | Conley | None = None,
         missing: str = "drop",
         trim: float | bool | None = None,
         dictionary: str = "auto",
@@ -56,6 +59,9 @@ class DML(Portable):
                 a cluster for each pair. In a panel the default is the absorbed column that gives
                 the largest errors, which `False` turns off.
             weights: Sampling weights, as a column name or an array. Their scale does not matter.
+            strata: A survey's strata, as a column name or an array. `cluster` then gives the
+                sampling units, whose numbers may restart in each stratum.
+            vcov: `HAC("month")` for time series, or `Conley("lat", "lon", km=100)` for maps.
             missing: `"drop"` rows with a missing value in a used column, or `"raise"`.
                 `"indicator"` keeps those that lack only controls, with a dummy for each gap.
             trim: Drop the rows whose cross-fitted chance of an arm is below this cut-off, which
@@ -94,7 +100,8 @@ class DML(Portable):
             trim=trim,
         )
         names = {"context": context or {}, "caller": callers_names()}
-        return cls(bind(formula, data, options, cluster=cluster, weights=weights, **names))
+        design = {"cluster": cluster, "weights": weights, "strata": strata, "vcov": vcov}
+        return cls(bind(formula, data, options, **design, **names))
 
     @blas_threads(1)
     def fit(self) -> Results:

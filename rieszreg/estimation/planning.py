@@ -115,7 +115,7 @@ def plan_study(
             if codes.max() + 1 >= MIN_DEFAULT_CLUSTERS:
                 slopes = cluster_slopes(dictionary, pilot, codes[positions])
                 dictionary = dictionary.alone(slopes).freeing(slopes)
-    whole, strata = [], by_codes[::-1]
+    whole, strata = [], [*by_codes[::-1], *variance.strata]
     for cluster in clusters:
         own, told_apart = cluster[positions], False
         # With no check of overlap, dummies that fix the treatment would take its effect for theirs.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
@@ -16,6 +16,8 @@ _SPARSE_COST = 1000  # of a term in a sparse product, beside one in a dense prod
 _CELL_COST = 100  # of making a cell of influence dense, in the same units
 _FEW_USES = 3  # estimates of a group that an average row has influence on
 _OUTLIER = 4.0  # in root mean squares
+
+Centring = Callable[[slice, np.ndarray], np.ndarray]  # of the influence of a span of units
 
 
 @dataclass(frozen=True)
@@ -135,18 +137,21 @@ def _added_factors(corrections: Sequence[Correction], way: int, units: int) -> M
     return sparse_rows([where for where, _ in own], added, units)
 
 
-def _chunks(groups: Sequence[Estimates], added: Matrix) -> Iterator[Matrix]:
+def _chunks(
+    groups: Sequence[Estimates], added: Matrix, centred: Centring | None = None
+) -> Iterator[Matrix]:
     """Yield the corrected influence of some units at a time, or of all if it is sparse enough."""
     k, units = added.shape
-    if len(groups) == 1 and groups[0].is_sparse:
+    if len(groups) == 1 and groups[0].is_sparse and centred is None:
         part = sparse.csr_array(groups[0].parts[0][1])
         shared = np.bincount(part.indices).astype(float)
         if _SPARSE_COST * (shared @ shared) < k * (k + _CELL_COST) * units:
             yield part + part * added if added.nnz else part
             return
-    by_unit = added.tocsc() if added.nnz else None
+    factors = added.tocsc() if added.nnz else None
     for span, chunk in influence_chunks(groups, units):
-        yield chunk if by_unit is None else chunk + chunk * dense(by_unit[:, span])
+        chunk = chunk if centred is None else centred(span, chunk)
+        yield chunk if factors is None else chunk + chunk * dense(factors[:, span])
 
 
 def _powers(chunk: Matrix, ceiling: np.ndarray | None = None) -> np.ndarray:
@@ -166,14 +171,19 @@ def _effective_df(powers: np.ndarray) -> np.ndarray:
     return 2 * second**2 / np.where(fourth > 0, fourth, 1.0)
 
 
-def _moments(groups: Sequence[Estimates], added: Matrix, support: np.ndarray | None) -> Spread:
+def _moments(
+    groups: Sequence[Estimates],
+    added: Matrix,
+    support: np.ndarray | None,
+    centred: Centring | None = None,
+) -> Spread:
     """`support` counts the units that each estimate rests on: by default, those with influence."""
     (k, units), (curve, *others) = added.shape, groups
-    windowed = units > MANY_ROWS and curve.is_sparse and not (others or added.nnz)
+    windowed = units > MANY_ROWS and curve.is_sparse and not (others or added.nnz or centred)
     starts = curve.starts if windowed else None
 
     def chunks() -> Iterable[Matrix]:
-        return _chunks(groups, added) if starts is None else [curve.parts[0][1]]
+        return _chunks(groups, added, centred) if starts is None else [curve.parts[0][1]]
 
     covariance, powers, counts = np.zeros((k, k)), np.zeros((2, k)), np.zeros(k)
     for chunk in chunks():
@@ -206,22 +216,33 @@ def _window_products(part: Matrix, starts: np.ndarray) -> np.ndarray:
     return covariance
 
 
-def by_cluster(groups: Sequence[Estimates], cluster: np.ndarray, way: int) -> Spread:
-    """Give the spread of the estimates if the clusters are independent."""
-    count = int(cluster.max()) + 1
-    membership, joined = one_hot(cluster, count).T, _joined(groups)
+def summed(groups: Sequence[Estimates], codes: np.ndarray) -> list[Estimates]:
+    """Add up the influence of the rows that share a code."""
+    membership, joined = one_hot(codes, int(codes.max()) + 1).T, _joined(groups)
     totals: dict[int, Matrix] = {}  # many estimates may share a part
     for key, part in {id(part): part for group in joined for _, part in group.parts}.items():
         if sparse.issparse(part):
             totals[key] = part @ membership
         else:
-            totals[key] = np.array([np.bincount(cluster, line) for line in part])
-    summed = [Estimates(g.by_repeat, [(mix, totals[id(p)]) for mix, p in g.parts]) for g in joined]
-    return _moments(summed, _added_factors(corrections_of(groups), way, count), None)
+            totals[key] = np.array([np.bincount(codes, line) for line in part])
+    return [Estimates(g.by_repeat, [(mix, totals[id(p)]) for mix, p in g.parts]) for g in joined]
 
 
-def by_row(groups: Sequence[Estimates], n: int) -> Spread:
+def totals_by(groups: Sequence[Estimates], codes: np.ndarray) -> np.ndarray:
+    """Give that sum over (every estimate, codes)."""
+    return np.vstack([group.influence(slice(None)) for group in summed(groups, codes)])
+
+
+def by_cluster(
+    groups: Sequence[Estimates], cluster: np.ndarray, way: int, centred: Centring | None = None
+) -> Spread:
+    """Give the spread of the estimates if the clusters are independent."""
+    added = _added_factors(corrections_of(groups), way, int(cluster.max()) + 1)
+    return _moments(summed(groups, cluster), added, None, centred)
+
+
+def by_row(groups: Sequence[Estimates], n: int, centred: Centring | None = None) -> Spread:
     """Give the spread of the estimates if the n rows are independent."""
     support = [np.full(len(g.values), n) if g.support is None else g.support for g in groups]
     added = _added_factors(corrections_of(groups), 0, n)
-    return _moments(_joined(groups), added, np.concatenate(support))
+    return _moments(_joined(groups), added, np.concatenate(support), centred)

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import stdtridf, stdtrit
 
 from rieszreg.exceptions import DataError
 from rieszreg.inference.influence import Correction, Estimates, Spread, corrections_of
 from rieszreg.inference.notes import Advice, Note
 from rieszreg.inference.scores import Score
-from rieszreg.inference.variance import Variance
+from rieszreg.inference.variance import Variance, covering_df
 from rieszreg.limits import DOMINANT, MOST_NOTES, ROUNDING, TINY
 
 _SLIGHT = 0.01  # where no leverage is larger, the plain covariance stands
@@ -93,7 +92,7 @@ def _matching_df(leverage: np.ndarray, noise: np.ndarray, factor: np.ndarray | f
     df = mean**2 / (v @ v + 4 * (v * h) @ u + 2 * (h @ h) * (u @ u) + 2 * (h @ u) ** 2)
     if not df < _PLENTY_OF_UNITS:
         return np.inf
-    return float(stdtridf(0.975, stdtrit(max(df, 2), 0.975) / np.sqrt(min(mean, 1))))
+    return float(covering_df(max(df, 2), min(mean, 1)))
 
 
 def _arms(loadings: np.ndarray) -> dict[int, np.ndarray]:

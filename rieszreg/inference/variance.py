@@ -9,18 +9,22 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtridf, stdtrit
 
 from rieszreg.data.columns import Values, show
 from rieszreg.inference.influence import Estimates, Spread, by_cluster, by_row, corrections_of
 from rieszreg.learners.folds import combine
 from rieszreg.limits import FEW_DF, PLENTY_OF_DF, ROUNDING
+from rieszreg.plan import Choice
+
+Counts = dict[str, list[tuple[int, str]]]  # what a summary counts: how many, and in which column
 
 
 @dataclass(frozen=True)
 class Variance:
     """The rows are independent, or clustered in one way or two. Weights have mean one.
 
-    Another kind of dependence overrides `blocks`, `of_rows`, `df` and `name`.
+    Another kind of dependence overrides `of_rows`, `df` and the words that describe it.
     """
 
     n: int
@@ -30,6 +34,8 @@ class Variance:
     cluster_columns: tuple[tuple[str, Values], ...] = ()  # each one's name, and its values by row
     plain: bool = False  # the textbook HC1 or CRV1 covariance, with no `Correction`
     absorbed: int = 0  # the degrees of freedom that fixed effects take
+    strata: tuple[np.ndarray, ...] = ()  # the codes of any, which folds spread evenly
+    notes: tuple[str, ...] = ()
 
     @property
     def blocks(self) -> tuple[np.ndarray, ...]:
@@ -39,6 +45,20 @@ class Variance:
     @property
     def name(self) -> str:
         return "clustered" if self.clusters else "robust"
+
+    @property
+    def legend(self) -> tuple[str, list[str]]:
+        """It gives a table's words for errors that are more than robust, and their columns."""
+        return "clustered" * bool(self.clusters), self.cluster_names
+
+    @property
+    def counts(self) -> Counts:
+        pairs = list(zip(self.cluster_counts, self.cluster_names, strict=True))
+        return {"Clusters": pairs} if pairs else {}
+
+    @property
+    def choices(self) -> list[Choice]:
+        return []
 
     @property
     def df(self) -> float:
@@ -127,9 +147,16 @@ class Variance:
             n=len(rows),
             weights=None if self.weights is None else self.weights[rows],
             clusters=tuple(cluster[rows] for cluster in self.clusters),
+            strata=tuple(stratum[rows] for stratum in self.strata),
             index=None if self.index is None else self.index[rows],
             cluster_columns=tuple((name, values[rows]) for name, values in self.cluster_columns),
         )
+
+
+def covering_df(df: np.ndarray | float, mean: np.ndarray | float) -> np.ndarray:
+    """Lower degrees of freedom so that a 95% interval covers, though the variance has this mean
+    as a share of the truth."""
+    return np.minimum(stdtridf(0.975, stdtrit(df, 0.975) / np.sqrt(mean)), df)
 
 
 def made_positive(covariance: np.ndarray, scale: np.ndarray, floor: np.ndarray) -> np.ndarray:

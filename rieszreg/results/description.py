@@ -37,6 +37,7 @@ class Description:
     table_facts: dict[str, str]
     notes: list[str]
     phrases: dict[str, Phrase | None]  # for each call
+    errors: str  # their kind, if they are more than robust
     clusters: list[str]
     dummies: list[str]
     outcomes: list[str]  # where there are several, which then head the rows' names
@@ -123,7 +124,7 @@ def plan_of(specification: Specification, pools: list[Pool]) -> Plan:
         sets = [_some(sorted(own), ", ") for own in widest if (len(own) > 1) == together]
         if sets:
             choices.append(Choice(topic, _some(sets, "; "), reason, "dictionary='additive'"))
-    return specification.plan.with_choices(choices)
+    return specification.plan.with_choices([*choices, *pools[0].variance.choices])
 
 
 def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Description:
@@ -153,11 +154,9 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
     for label in filter(specification.events.get, labels):
         name = _EVENT if len(labels) == 1 else f"{label} is 1 for"
         table_facts[name] = facts[name] = specification.events[label]
-    if variance.clusters:
-        counts = [f"{count:,}" for count in variance.cluster_counts]
-        pairs = zip(counts, variance.cluster_names, strict=True)
-        facts["Clusters"] = ", ".join(f"{count} ({name})" for count, name in pairs)
-        table_facts["Clusters"] = " and ".join(counts)
+    for topic, pairs in variance.counts.items():
+        facts[topic] = ", ".join(f"{count:,}" + f" ({of})" * bool(of) for count, of in pairs)
+        table_facts[topic] = " and ".join(f"{count:,}" for count, _ in pairs)
     effects = specification.fixed_effects
     if effects:
         counted = (f"{name} ({codes.max() + 1:,})" for name, codes in effects.items())
@@ -171,6 +170,7 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
     notes = _meanings(specification, phrases.values())
     notes += dict.fromkeys(note for m in members for note in _notes(m))
     notes += lacking_outcomes(specification) + _rows_lost(specification)
+    notes += variance.notes
     if specification.sample.fills:
         table_facts[_FILLED] = facts[_FILLED] = f"{count_filled_rows(specification.sample):,}"
         gappy = [VariableName(name) for name in specification.sample.fills]
@@ -212,7 +212,7 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
         table_facts,
         notes,
         phrases,
-        variance.cluster_names,
+        *variance.legend,
         dummies,
         several,
     )

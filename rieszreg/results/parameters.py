@@ -154,7 +154,7 @@ class Parameters(Portable, Summarized, TableInterop):
             self._inference.denominator_variance > 0, ANDERSON_RUBIN, ""
         )
         estimates["null"] = self._inference.nulls
-        errors = "clustered" if about.clusters else ROBUST
+        errors = about.errors or ROBUST
         column = TableColumn(
             estimates, self.outcome, read_facts(self), errors, about.clusters, about.dummies
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from rieszreg.formula.parse import parse_formula
 from rieszreg.formula.text import names_in, normalize, on_one_line
 from rieszreg.learners.selectors import Selector
 from rieszreg.specification.absorbing import with_factors
+from rieszreg.specification.dependence import Survey, check_options
 from rieszreg.specification.derived import with_derived_columns
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.options import Options
@@ -101,6 +102,13 @@ class _Columns:
         self.crossed["^".join(parts)] = parts
         return "^".join(parts)
 
+    def apart(self, names: Collection[str]) -> Sample:
+        """Give these columns on every row. Any from outside the frame then drop no more rows."""
+        outside = {name: self.outside.pop(name) for name in names if name in self.outside}
+        inside = [name for name in dict.fromkeys(names) if name not in outside]
+        inside = inside or list(self.source.names)[:1]
+        return every_row(self.source.restricted(inside, ()), inside, outside)[0]
+
     def scope(self, text: str, context: Mapping[str, Any], caller: Mapping[str, Any]) -> Scope:
         """Only the formula's names are kept. An array with a value a row counts as a column."""
         known = dict.fromkeys(self.source.names)
@@ -177,6 +185,8 @@ def bind(
     *,
     cluster: Any,
     weights: Any,
+    strata: Any,
+    vcov: Any,
     context: Mapping[str, Any],
     caller: Mapping[str, Any],
 ) -> Specification:
@@ -191,12 +201,19 @@ def bind(
     parsed, binder = parse_formula(normalized), _Columns(source)
     scope = binder.scope(normalized, context, caller)
     clusters = binder.clusters(cluster)
+    check_options(vcov, strata, clusters)
     weights = None if weights is None else binder.option("weights", weights)
+    strata = None if strata is None else binder.option("strata", strata)
+    sites = {k: binder.option(k, v) for k, v in vcov.columns.items()} if vcov else {}
+    # A row that lacks its site is an error, and so is not dropped with the incomplete ones.
+    located = binder.apart(sites.values()) if sites else None
     if options.has_given_folds:
         options = replace(options, folds=binder.option("folds", options.folds), repeats=1)
     parts = [part for name in clusters for part in binder.crossed.get(name, [name])]
-    in_options = [name for name in (*parts, weights, options.folds) if isinstance(name, str)]
-    taken = {*in_options, *source.index_names}
+    in_options = [
+        name for name in (*parts, weights, strata, options.folds) if isinstance(name, str)
+    ]
+    taken = {*in_options, *sites.values(), *source.index_names}
     spare = [name for name in source.names if name not in taken]
     formula = BoundFormula.of(on_one_line(text), parsed, scope, spare, options.max_columns)
 
@@ -226,5 +243,13 @@ def bind(
         sample, [[*map(Expression.column, p)] for p in binder.crossed.values()]
     )
     sample, absorbed = with_factors(sample, formula.absorbed)
+    dependence = None
+    if located is not None:
+        dependence = replace(vcov, **sites)
+        sample, clusters = dependence.read(located, sample), (dependence.blocks,)
+    elif strata is not None:
+        whole = binder.apart([strata, *parts])
+        dependence, sample, clusters = Survey.read(strata, clusters, parts, whole, sample)
     specification = Specification(formula, options, sample, weights, clusters, dropped, events)
-    return replace(specification, absorbed=absorbed, unclustered=cluster is False)
+    specification = replace(specification, absorbed=absorbed, dependence=dependence)
+    return replace(specification, unclustered=cluster is False)

@@ -20,7 +20,7 @@ from rieszreg.limits import MAX_FOLDS
 MAX_COLUMNS = 8_000
 MAX_REPEATS = 1_000
 # What other packages call our options.
-_ELSEWHERE = dict.fromkeys(["vcov", "vce", "cov_type", "cov_kwds", "groups"], "cluster")
+_ELSEWHERE = dict.fromkeys(["vce", "cov_type", "cov_kwds", "groups"], "cluster")
 _ELSEWHERE |= {"random_state": "seed", "n_rep": "repeats", "cv": "folds"}
 
 

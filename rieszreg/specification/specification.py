@@ -20,6 +20,7 @@ from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import is_nested
 from rieszreg.learners.selectors import Selector
 from rieszreg.plan import Choice, Plan
+from rieszreg.specification.dependence import Kernel, Survey
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.options import Options
 
@@ -42,6 +43,7 @@ class Specification:
     panel: str | None = None  # the absorbed column whose levels the folds keep whole
     candidates: tuple[str, ...] = ()  # to cluster by unasked; the first is in use
     unclustered: bool = False  # whether the user turned default clustering off
+    dependence: Survey | Kernel | None = None  # from strata= or vcov=
     plan: Plan = field(default_factory=Plan)
 
     def choosing(self, *choices: Choice) -> Specification:
@@ -132,14 +134,22 @@ class Specification:
         for unit in units:
             own = self._cluster_codes(unit)
             for name, cluster in zip(names, clusters, strict=True):
-                if not is_nested(own, cluster):
+                if is_nested(own, cluster):
+                    continue
+                if isinstance(self.dependence, Kernel):
                     raise DataError(
-                        f"cluster={name!r} splits the rows of one {unit}. Cluster by {unit!r}, or "
-                        "by variables that are constant within it."
+                        f"vcov={self.dependence} sets apart the rows of one {unit}, which "
+                        f"{estimands[0].call} compares as one record. Leave vcov= out: errors are "
+                        f"then clustered by {unit!r}, which allows any serial correlation."
                     )
+                raise DataError(
+                    f"cluster={name!r} splits the rows of one {unit}. Cluster by {unit!r}, or "
+                    "by variables that are constant within it."
+                )
         named = tuple(self.sample.gather(names).items())
         variance = Variance(self.sample.n, self.weight_values, clusters, self.sample.index, named)
-        return replace(variance, absorbed=self._degrees_absorbed(clusters))
+        variance = replace(variance, absorbed=self._degrees_absorbed(clusters))
+        return self.dependence.variance(variance, self.sample) if self.dependence else variance
 
     def _degrees_absorbed(self, clusters: Sequence[np.ndarray]) -> int:
         """Count as fixest does: a constant, and the other levels of factors that span clusters."""

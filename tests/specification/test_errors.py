@@ -283,7 +283,7 @@ def test_the_limit_on_columns_can_be_raised():
 
 @pytest.mark.parametrize(
     ("option", "remedy"),
-    [("clusters", "mean 'cluster'"), ("vcov", "mean 'cluster'"), ("by", "inside its parentheses")],
+    [("clusters", "mean 'cluster'"), ("vce", "mean 'cluster'"), ("by", "inside its parentheses")],
 )
 def test_an_unknown_option_is_named(option, remedy):
     with pytest.raises(RieszError, match=f"{option}= is not an option.*{remedy}"):
