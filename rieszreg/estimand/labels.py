@@ -102,6 +102,7 @@ class Diagnosis(NamedTuple):
 # The tables and tests that `Results` has a member for.
 FIRST_STAGE = Subtable("First stage", summarized=True)
 DISTRIBUTIONS = Subtable("Distributions")
+SURVIVAL = Subtable("Survival curves")
 GROUP_TIME = Subtable("Group-time effects")
 BY_COHORT = Subtable("Effects by cohort")
 BY_PERIOD = Subtable("Effects by period")

@@ -35,10 +35,16 @@ class Entry:
 
 
 REGISTRY: dict[str, Entry] = {}
+FOR_DURATIONS: dict[str, Entry] = {}  # in its place, where the outcome is Surv(time, event)
 
 
 def builtin(function: Function) -> Function:
     REGISTRY[function.__name__] = Entry(function)
+    return function
+
+
+def for_durations(function: Function) -> Function:
+    FOR_DURATIONS[function.__name__] = Entry(function)
     return function
 
 
@@ -66,7 +72,13 @@ def expand_short_form(call: Call) -> Call:
     return Call(name, call.arguments[:1], {option: call.arguments[1], **call.keywords})
 
 
-def find_entry(name: str) -> Entry:
+def find_entry(name: str, censored: bool = False) -> Entry:
+    if censored and name in FOR_DURATIONS:
+        return FOR_DURATIONS[name]
+    if censored:
+        raise FormulaError(f"An outcome in Surv() takes {', '.join(FOR_DURATIONS)}, not {name}.")
+    if name in FOR_DURATIONS and name not in REGISTRY:
+        raise FormulaError(f"{name}() needs a duration: write 'Surv(time, event) ~ {name}(...)'.")
     if name not in REGISTRY:
         raise FormulaError(
             f"There is no functional {name!r}. {suggest(name, sorted([*REGISTRY, *SHORT_FORMS]))} "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,12 +13,13 @@ import numpy as np
 from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import internal, show
 from rieszreg.estimand.average import Average
-from rieszreg.estimand.contract import Estimand, Fitted
+from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.design import OUTCOME, Design, Wording
 from rieszreg.estimand.inputs import Arms, Inputs, indicator
 from rieszreg.estimand.labels import Heading
 from rieszreg.estimand.pooling import lacking
 from rieszreg.estimand.registry import builtin
+from rieszreg.estimand.scales import on_scale
 from rieszreg.exceptions import DataError, FormulaError, SizeError, listing
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.text import identifier, parse_python
@@ -28,8 +29,10 @@ from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import (
     AS_OBSERVED,
     Derived,
+    Functional,
     Given,
     Nuisance,
+    Piece,
     Regression,
     Representer,
 )
@@ -77,11 +80,22 @@ class PlanContrast(Average):
             needs.append(Need(label, members[rows], asking[rows]))
         yield ArmsMeet(needs, study.pilot.weights, _OTHER_PLANS, if_decided=_OTHER_PLANS)
 
+    def _score(self, fitted: Fitted, prefix: str) -> Score:
+        suffixes = _suffixes(len(self.followers))
+        terms = [fitted.term(f"{prefix}regression{t}", f"{prefix}representer{t}") for t in suffixes]
+        weights, y = fitted[f"{prefix}representer"].outcome_weights, fitted["regression"].outcome
+        return Score(np.sum(terms, axis=0), None, outcome=y, representer=weights)
+
     def moments(self, fitted: Fitted) -> Sequence[Score]:
-        last = fitted.over(None)
-        earlier = range(1, len(self.followers))
-        terms = (fitted.term(f"regression {t}", f"representer {t}") for t in earlier)
-        return [replace(last, numerator=sum(terms, last.numerator))]
+        return [self._score(fitted, "")]
+
+    def reference(self, pool: Pool) -> Score:
+        return pool.pooled(lambda fitted: self._score(fitted, "reference "))
+
+
+def _suffixes(stages: int) -> list[str]:
+    """Number the nuisances of all stages but the last, which are the estimand's own."""
+    return [*(f" {stage}" for stage in range(1, stages)), ""]
 
 
 def _listed(step: Any, data: Inputs) -> list[Any] | None:
@@ -165,8 +179,27 @@ def _followers(data: Inputs, periods: list[Period], plans: list[list[Any]]) -> l
     return found
 
 
+def _chain(stages: list[Given], fork: int, move: Functional, prefix: str) -> dict[str, Nuisance]:
+    """Name the weights from the first stage on, and the regressions from the last one back. The
+    stage `fork` sets the plan, and the others take it as they find it."""
+    named: dict[str, Nuisance] = {}
+    functionals = [move if t == fork else AS_OBSERVED for t in range(len(stages))]
+    each = list(zip(_suffixes(len(stages)), stages, functionals, strict=True))
+    before = None
+    for suffix, given, functional in each:
+        named[f"{prefix}representer{suffix}"] = weights = Representer(functional, given, before)
+        before = Derived.of(weights)
+    target: str | Derived = OUTCOME
+    for suffix, given, functional in each[::-1]:
+        named[f"{prefix}regression{suffix}"] = regression = Regression(target, given)
+        target = Derived.of(regression, functional)
+    return named
+
+
 @builtin
-def sequence(data: Inputs, *steps: Any, plan: Any = None, ref: Any = None) -> list[Estimand]:
+def sequence(
+    data: Inputs, *steps: Any, plan: Any = None, ref: Any = None, scale: Any = None
+) -> list[Estimand]:
     """The effect is E[Y(plan) − Y(ref)], which by default compares always with never."""
     periods = _periods(data, steps)
     base = _levels(ref, "ref", periods, data.call)
@@ -188,17 +221,10 @@ def sequence(data: Inputs, *steps: Any, plan: Any = None, ref: Any = None) -> li
         columns[name] = 1.0 * either
         followers[Given(periods[t].controls, "" if either.all() else name)] = kept[t]
     forking = next(t for t in ends if t >= fork)
-    functionals = [contrast if t == forking else AS_OBSERVED for t in ends]
-    suffixes = [*(f" {stage}" for stage in range(1, len(ends))), ""]
-    stages = list(zip(suffixes, followers, functionals, strict=True))
-    named: dict[str, Nuisance] = {}
-    before, target = None, OUTCOME
-    for suffix, given, functional in stages:
-        named[f"representer{suffix}"] = weights = Representer(functional, given, before)
-        before = Derived.of(weights)
-    for suffix, given, functional in stages[::-1]:
-        named[f"regression{suffix}"] = regression = Regression(target, given)
-        target = Derived.of(regression, functional)
+    named = _chain(list(followers), ends.index(forking), contrast, "")
+    if scale is not None:
+        untreated = Functional.of(Piece(1.0, {periods[fork].arms.name: base[fork]}))
+        named |= _chain(list(followers), ends.index(forking), untreated, "reference ")
     others = tuple(period.arms.name for period in periods if period is not periods[fork])
     label = " vs ".join("-".join(map(show, each)) for each in (levels, base))
     is_usual = set(levels) == {1} and set(base) == {0}
@@ -209,4 +235,4 @@ def sequence(data: Inputs, *steps: Any, plan: Any = None, ref: Any = None) -> li
         wording=_WORDING,
         followers=followers,
     )
-    return [estimand]
+    return [on_scale(estimand, scale, data.call)]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from rieszreg.estimand.contract import Pool
-from rieszreg.estimand.labels import DISTRIBUTIONS
+from rieszreg.estimand.labels import DISTRIBUTIONS, SURVIVAL, Subtable
 from rieszreg.estimand.protocols import HasTables
 from rieszreg.exceptions import RieszError
 from rieszreg.report.plots import plot_curves
@@ -19,36 +19,50 @@ from rieszreg.results.fit import AssembledFit
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# What each kind of curve shows, and the fit that has it.
+_KINDS = {
+    DISTRIBUTIONS: ("Share at or below", "qte(d) or qtt(d)"),
+    SURVIVAL: ("Share surviving", "'Surv(time, event) ~ ate(d)'"),
+}
 
-def distribution_bands(pools: Sequence[Pool], alpha: float) -> pd.DataFrame:
+
+def distribution_bands(
+    pools: Sequence[Pool], alpha: float, kind: Subtable = DISTRIBUTIONS
+) -> pd.DataFrame:
     """Give each curve's points, with limits that are simultaneous over all curves."""
     sections = {}
     for pool in pools:
         if not isinstance(pool.estimand, HasTables):
             continue
-        for section in pool.estimand.table(pool, DISTRIBUTIONS)[0]:
+        for section in pool.estimand.table(pool, kind)[0]:
             # Several contrasts share their reference arm, which is listed once.
             first, tilt = section.labels[0], pool.estimand.localization.given.get("tilt")
             name = first.family + ("" if tilt is None else f", tilt={tilt.label}")
-            sections[name, first.group] = section
+            sections[name, first.group, pool.heading.point] = section
     if not sections:
-        raise RieszError("These results hold no distributions. Fit qte(d) or qtt(d).")
+        raise RieszError(f"These results hold no {kind.title.lower()}. Fit {_KINDS[kind][1]}.")
     assembly = assemble(list(sections.values()), pools[0].variance)
     band = pd.DataFrame(assembly.inference.band(alpha)).clip(0, 1)
     curves = [
         ", ".join(filter(None, [name, label.group]))
-        for (name, _), section in sections.items()
+        for (name, *_), section in sections.items()
         for label in section.labels
     ]
     band.insert(0, "point", [label.point for label in assembly.labels])
-    return band.assign(curve=curves)
+    order = np.argsort(pd.factorize(np.array(curves))[0], kind="stable")
+    return band.assign(curve=curves).iloc[order].reset_index(drop=True)
 
 
 def plot_distributions(
-    fit: AssembledFit, alpha: float, ax: Axes | None, label: str | None, color: Any
+    fit: AssembledFit,
+    alpha: float,
+    ax: Axes | None,
+    label: str | None,
+    color: Any,
+    kind: Subtable = DISTRIBUTIONS,
 ) -> Axes:
-    band = distribution_bands(fit.pools, alpha)
-    xlabel, ylabel = fit.main._description.measured, "Share at or below"
+    band = distribution_bands(fit.pools, alpha, kind)
+    xlabel, ylabel = fit.pools[0].heading.axis or fit.main._description.measured, _KINDS[kind][0]
     few = band["point"].nunique() < 12
     ax = plot_curves(
         band,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -68,6 +69,8 @@ class NuisanceChecks:
         self._members: dict[str, tuple[Fitted, np.ndarray, float]] = {}
         for label, (pool, member) in named_members(pools, shared=False).items():
             stages = {f"{member.estimand.call} {k}": v for k, v in _later_stages(member)}
+            if member["representer"].is_nested:  # its study has the columns that it reads
+                stages = {label: replace(member, study=member["representer"].study)} | stages
             for name, stage in ({label: member} | stages).items():
                 self._members.setdefault(name, (stage, *pool.scale(member)))
         self.kinds: dict[str, Sequence[str]] = dict.fromkeys(self._members, KINDS)

@@ -12,7 +12,14 @@ import pandas as pd
 
 from rieszreg.data.threads import blas_threads
 from rieszreg.estimand.contract import Pool
-from rieszreg.estimand.labels import BY_COHORT, BY_EVENT_TIME, BY_PERIOD, FIRST_STAGE, GROUP_TIME
+from rieszreg.estimand.labels import (
+    BY_COHORT,
+    BY_EVENT_TIME,
+    BY_PERIOD,
+    FIRST_STAGE,
+    GROUP_TIME,
+    SURVIVAL,
+)
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.scores import averaged
 from rieszreg.report import canvas
@@ -306,6 +313,23 @@ class Results(Parameters):
         """For `qte` and `qtt`: draw each arm's distribution function with both bands."""
         pairs = self._in_panels(ax, height=3.0)
         drawn = [plot_distributions(fit, alpha, panel, label, color) for fit, panel in pairs]
+        return drawn[0]
+
+    def survival(self, alpha: float = 0.05) -> pd.DataFrame:
+        """For `Surv(time, event)`: give each arm's P(T > point), with limits as in `band()`."""
+        return distribution_bands(self._pools, alpha, SURVIVAL)
+
+    def plot_survival(
+        self,
+        alpha: float = 0.05,
+        ax: Axes | None = None,
+        *,
+        label: str | None = None,
+        color: Any = None,
+    ) -> Axes:
+        """For `Surv(time, event)`: draw each arm's survival curve with both bands."""
+        pairs = self._in_panels(ax, height=3.0)
+        drawn = [plot_distributions(fit, alpha, own, label, color, SURVIVAL) for fit, own in pairs]
         return drawn[0]
 
     def _table_columns(self, alpha: float) -> list[TableColumn]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rieszreg.data import columns
+from rieszreg.estimand.censored import Censored
 from rieszreg.estimand.contract import Fitted
 from rieszreg.estimand.design import OUTCOME
 from rieszreg.estimand.inputs import Arms
@@ -48,6 +49,8 @@ def untreated_mean(
 ) -> dict[str, str]:
     """Give the outcome's mean on the untreated rows, where a fit has one outcome and such rows."""
     if len(specification.outcomes) > 1 or any(m.estimand.design.is_local for m in members):
+        return {}
+    if isinstance(specification.formula.outcomes[0], Censored):
         return {}
     rows = members[0].estimand.design.untreated
     if rows is None:

@@ -15,6 +15,7 @@ from rieszreg.data.columns import Rows, Values, show
 from rieszreg.data.missing import with_gaps_filled
 from rieszreg.data.sample import Sample, complete_rows, every_row
 from rieszreg.data.sources import Source, as_series, open_source
+from rieszreg.estimand.censored import Censored, event_column
 from rieszreg.estimand.design import outcome_column
 from rieszreg.estimand.inputs import Arms
 from rieszreg.exceptions import DataError, FormulaError, RieszError
@@ -236,6 +237,9 @@ def bind(
     for position, outcome in enumerate(formula.outcomes):
         values_of[outcome_column(position)], event = _outcome_values(outcome, sample)
         events[outcome.label] = event
+        if isinstance(outcome, Censored):
+            ended = outcome.events(sample.gather(outcome.variables))
+            values_of[event_column(outcome_column(position))] = ended
     formula, derived = with_derived_columns(formula)
     sample = with_values(sample.assign(values_of), derived)
     sample = with_values(sample, [e for call in formula.calls for e in call.variable_options])

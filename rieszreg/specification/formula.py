@@ -16,6 +16,7 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.missing import marker
 from rieszreg.estimand import registry
+from rieszreg.estimand.censored import Censored, read_outcome
 from rieszreg.estimand.localization import Combinations
 from rieszreg.estimand.options import VARIABLE_OPTIONS
 from rieszreg.estimand.registry import OPTIONS
@@ -47,9 +48,9 @@ class BoundCall:
     keyed: tuple[str, ...]  # columns named by a keyword, as in transport(d=1)
 
     @classmethod
-    def of(cls, written: Call, scope: Scope) -> BoundCall:
+    def of(cls, written: Call, scope: Scope, censored: bool) -> BoundCall:
         call = registry.expand_short_form(written)
-        entry = registry.find_entry(call.name)
+        entry = registry.find_entry(call.name, censored)
         registry.check_arguments(entry, call)
         declared = {*inspect.signature(entry.build).parameters, *OPTIONS} - set(_TAKE_TEXT)
 
@@ -127,7 +128,8 @@ class BoundFormula:
     ) -> BoundFormula:
         """Bind each part. `.` stands for the `spare` columns that no other part uses."""
         outcomes = _outcomes(parsed.outcomes, scope)
-        calls = tuple(BoundCall.of(call, scope) for call in parsed.calls)
+        censored = isinstance(outcomes[0], Censored)
+        calls = tuple(BoundCall.of(call, scope, censored) for call in parsed.calls)
         in_calls = [name for call in calls for name in call.variables]
         absorbed = tuple(tuple(_factor(t, scope) for t in parts) for parts in parsed.absorbed)
         in_effects = [name for parts in absorbed for part in parts for name in part.variables]
@@ -142,7 +144,8 @@ class BoundFormula:
         expressions = {t: _control(t, scope) for t in texts}
         formula = cls(text, scope, outcomes, calls, controls, expressions, absorbed)
         for outcome in outcomes:
-            formula._check_outcome_is_apart(outcome, in_calls)
+            for part in outcome.parts.values() if isinstance(outcome, Censored) else [outcome]:
+                formula._check_outcome_is_apart(part, in_calls)
         return formula
 
     def variables_of(self, terms: Iterable[tuple[str, ...]]) -> list[str]:
@@ -245,7 +248,9 @@ def _outcomes(texts: Sequence[str], scope: Scope) -> tuple[Expression, ...]:
             f"The formula has {len(texts):,} outcomes, past the limit of {MAX_OUTCOMES}. "
             "Fit them in families, or put a sum in I()."
         )
-    outcomes = tuple(Expression(text, scope) for text in texts)
+    outcomes = tuple(read_outcome(text, scope) for text in texts)
+    if len(set(map(type, outcomes))) > 1:
+        raise FormulaError("Only some of the outcomes are in Surv(). Fit the others apart.")
     labels = [outcome.label for outcome in outcomes]
     for label in labels:
         if labels.count(label) > 1:

@@ -1,0 +1,308 @@
+"""Effects on a censored duration: on the chance of surviving past each time, or on its mean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from rieszreg.crossfit.fits import CrossFit
+from rieszreg.crossfit.study import Study
+from rieszreg.data.columns import show
+from rieszreg.data.sample import Sample
+from rieszreg.estimand.average import Average
+from rieszreg.estimand.censored import event_column
+from rieszreg.estimand.contract import Estimand, Fitted, Pool
+from rieszreg.estimand.design import NO_ROW_EFFECTS, Design, Wording
+from rieszreg.estimand.inputs import Inputs, indicator
+from rieszreg.estimand.labels import SURVIVAL, Heading, Label, Subtable
+from rieszreg.estimand.options import MAX_POINTS
+from rieszreg.estimand.pooling import lacking
+from rieszreg.estimand.protocols import FurtherTable
+from rieszreg.estimand.registry import for_durations
+from rieszreg.estimand.scales import on_scale
+from rieszreg.estimand.wording import worded
+from rieszreg.exceptions import FormulaError, SizeError
+from rieszreg.functionals.discrete import difference
+from rieszreg.functionals.life_tables import ArmSurvival, LifeTable
+from rieszreg.inference.scores import Score, averaged
+from rieszreg.learners.graph import Nuisances
+from rieszreg.learners.nuisances import Functional, Piece, Regression, Representer
+from rieszreg.limits import MAX_VALUES, MIN_ARM, MIN_ROWS
+
+_MOST_DRAWN = 40
+_LAST_SHARE = 0.1  # of an arm, which is still at risk where a curve ends
+_WORDING = Wording(
+    "Censoring is assumed to be as good as random, given the treatment and the controls.",
+    without_fixed_effects="survival is not additive. List the factor among the controls, in C().",
+    no_curve="{option}={variable} has no meaning for {call}. Use by= or tilt= with a control.",
+    no_row_effects=NO_ROW_EFFECTS,
+    no_bounds="{call} has a censored outcome, so the bounds do not apply.",
+)
+
+
+def _drawn_times(time: np.ndarray, died: np.ndarray, cells: list[np.ndarray]) -> np.ndarray:
+    """Give round times, from the first few events until one of the cells runs low on rows."""
+    each = [np.sort(time[rows]) for rows in cells if rows.sum() >= MIN_ARM] or [np.sort(time)]
+    counts = (int(np.clip(MIN_ROWS, _LAST_SHARE * len(own), len(own) / 2)) for own in each)
+    last = min(own[-count] for own, count in zip(each, counts, strict=True))
+    deaths = np.sort(time[died & (time <= last)])
+    points = np.unique(deaths)
+    if len(points) > _MOST_DRAWN:
+        steps = 10 ** np.floor(np.log10(last / _MOST_DRAWN)) * np.array([1, 2, 2.5, 5, 10])
+        step = steps[steps.searchsorted(last / _MOST_DRAWN)]
+        points = np.array([float(f"{k * step:.6g}") for k in range(1, _MOST_DRAWN + 1)])
+    points = points[(deaths.searchsorted(points, "right") >= MIN_ARM) & (points <= last)]
+    return points if len(points) else np.array([last])
+
+
+def _martingale_residuals(
+    time: np.ndarray, ended: np.ndarray, arms: list[np.ndarray], stop: float
+) -> np.ndarray:
+    """Give each row's events by `stop`, less those that its arm's hazard predicts."""
+    residuals = 1.0 * (ended & (time <= stop))
+    for rows in arms:
+        table = LifeTable(time[rows], ended[rows], np.ones(rows.sum()))
+        residuals[rows] -= table.cumulative_hazard(np.minimum(time[rows], stop))
+    return residuals
+
+
+def _held_out(fit: CrossFit, functional: Functional) -> np.ndarray:
+    """Give a fit under each arm. A fold's level is taken out: it is low where its rows are high."""
+    each = fit.at_pieces(functional).copy()
+    for arms, split in zip(each, fit.splits, strict=True):
+        for values in arms:
+            values -= (np.bincount(split.fold, values) / np.bincount(split.fold).clip(1))[
+                split.fold
+            ]
+    return averaged(each)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Survival(Average):
+    """The representer is that of the mean effect. The regressions are of martingale residuals, and
+    sum up what the controls say of early and later events, and of censoring."""
+
+    levels: tuple[Any, ...]  # the arm, and any reference
+    horizon: float | None = None  # that of a restricted mean
+    points: tuple[float, ...] = ()
+    _scores: dict[CrossFit, list[dict[float, Score]]] = field(default_factory=dict, init=False)
+
+    def for_outcome(self, sample: Sample) -> Self:
+        column, local, (name,) = self.outcome.column, self.localization, self.nuisances.moves
+        time, died = sample.column(column), sample.column(event_column(column))
+        codes = np.unique(np.asarray(sample.column(name)), return_inverse=True)[1]
+        arms = [codes == code for code in range(codes.max() + 1)]
+        points, headings = local.at, self.headings
+        if self.horizon is not None:
+            if points is not None:
+                raise FormulaError(f"{self.call} takes horizon=, not at=. Remove it.")
+            points = np.array([self.horizon])
+        else:
+            if points is None:
+                groups = [local.rows_of(group, sample.n) for group in local.group_labels]
+                points = _drawn_times(time, died, [arm & own for arm in arms for own in groups])
+            headings = tuple(
+                headings[0]._replace(group=f"time={show(t)}", point=float(t), axis="time")
+                for t in points
+            )
+        self._check_points(points, sample.n)
+        last = points.max()
+        made = {"regression": (died, last), "censoring": (~died & (time < last), last)}
+        if (died & (time <= last)).any():
+            made["early"] = died, np.median(time[died & (time <= last)])
+        regressions = {key: Regression(f"{column} {key} by {last}") for key in made}
+        columns = {
+            regressions[key].column: _martingale_residuals(time, ended, arms, stop)
+            for key, (ended, stop) in made.items()
+        }
+        return replace(
+            self,
+            nuisances=self.nuisances | regressions,
+            headings=headings,
+            design=replace(self.design, columns=columns, responses=tuple(columns)[:2]),
+            points=tuple(points.tolist()),
+        )
+
+    def _check_points(self, points: np.ndarray, n: int) -> None:
+        if points.min() < 0:
+            raise FormulaError(f"at= in {self.call} holds {show(points.min())}. Use times from 0.")
+        most = min(MAX_POINTS // len(self.localization.group_labels), MAX_VALUES // n)
+        if len(points) > most:
+            raise SizeError(
+                f"{self.call} asks for {len(points):,} times, past the limit of {most:,} for these "
+                "rows and groups. Choose fewer with at=."
+            )
+
+    def _own_rows(self, study: Study) -> list[np.ndarray]:
+        (name,) = self.nuisances.moves
+        return [indicator(name, level)(study.sample.gather([name])) > 0 for level in self.levels]
+
+    def too_few(self, study: Study) -> dict[str, str]:
+        names = (f"{self.nuisances.moves[0]} = {show(level)}" for level in self.levels)
+        arms, local = dict(zip(names, self._own_rows(study), strict=True)), self.localization
+        time, reasons = study.sample.column(self.outcome.column), lacking(self, study, arms)
+        for group in local.group_labels:
+            counted = local.rows_of(group, len(time))
+            end, arm = min((time[own & counted].max(initial=0), k) for k, own in arms.items())
+            if end < max(self.points) and group not in reasons:
+                reasons[group] = (
+                    f"{self.call} needs survival to time {show(max(self.points))}, but the "
+                    f"follow-up of {arm}{group and f' in the group {group}'} ends at {show(end)}. "
+                    "Choose a time no later than that."
+                )
+        return reasons
+
+    def _arms(self, fitted: Fitted) -> list[dict[float, Score]]:
+        """Give each arm's score at each time."""
+        key, functional = fitted["regression"], fitted["representer"].functional
+        if key not in self._scores:
+            regressions = [fit for name, fit in fitted.fits.items() if name != "representer"]
+            fits = np.stack([_held_out(fit, functional) for fit in regressions], axis=1)
+            each = zip(self._own_rows(fitted.study), (1, -1), fits, strict=False)
+            self._scores[key] = [self._arm(fitted, *arm) for arm in each]
+        return self._scores[key]
+
+    def _arm(
+        self, fitted: Fitted, own: np.ndarray, sign: int, fits: np.ndarray
+    ) -> dict[float, Score]:
+        study, local, representer = fitted.study, self.localization, fitted["representer"]
+        column, n, points = self.outcome.column, len(own), np.array(self.points)
+        time, died = study.sample.column(column), study.sample.column(event_column(column))
+        weight = study.weight_of(representer.functional)
+        population = np.ones(n) if weight is None else weight
+        # An arm that is the whole population stands for itself.
+        alpha = sign * representer.outcome_weights if population[~own].any() else population
+        mass = study.weights * (1.0 if local.tilt is None else local.tilt)
+        values, loadings = np.zeros((len(points), n)), np.zeros((len(points), n), np.float32)
+        for group in set(local.group_labels) - set(self.too_few(study)):
+            at = np.flatnonzero(local.rows_of(group, n))
+            at = at[np.lexsort((time[at], own[at]))]
+            arm = ArmSurvival(
+                time[at], died[at], own[at].sum(), alpha[at], population[at], mass[at], fits[:, at]
+            )
+            for end, alive, lived, weights in arm.scores(points):
+                k = self.points.index(end)
+                values[k, at], loadings[k, at[-len(weights) :]] = (
+                    alive if self.horizon is None else lived,
+                    weights,
+                )
+        below = None if weight is None else weight[None]
+        return {
+            t: Score(
+                values[k, None],
+                below,
+                outcome=1.0 - (died & (time <= t)) if self.horizon is None else None,
+                representer=loadings[k],
+            )
+            for k, t in enumerate(self.points)
+        }
+
+    def moments(self, fitted: Fitted) -> Sequence[Score]:
+        own, *others = self._arms(fitted)
+        for base in others:
+            own = {t: _less(own[t], base[t]) for t in self.points}
+        return list(own.values())
+
+    def _of_arm(self, pool: Pool, arm: int) -> Score:
+        point = self.points[0] if pool.heading.point is None else pool.heading.point
+        return pool.pooled(lambda fitted: self._arms(fitted)[arm][point])
+
+    def reference(self, pool: Pool) -> Score:
+        return self._of_arm(pool, -1)
+
+    def table(self, pool: Pool, subtable: Subtable) -> FurtherTable:
+        if subtable != SURVIVAL or self.horizon is not None:
+            return [], {}
+        sections, (name,), point = [], self.nuisances.moves, pool.heading.point
+        weight = pool.members[0].study.weight_of(self.nuisances.functionals[0])
+        pairs = zip(self.levels, self._own_rows(pool.members[0].study), strict=True)
+        alone = [k for k, own in pairs if weight is not None and not weight[~own].any()]
+        among = "".join(f" among {name} = {show(level)}" for level in alone)
+        for arm, level in reversed(list(enumerate(self.levels))):
+            section = pool.means(self._of_arm(pool, arm))
+            curve = f"{self.outcome.prefix}{name} = {show(level)}{among}"
+            labels = [Label(f"{k.text}, {curve}", curve, k.group, point) for k in section.labels]
+            sections.append(replace(section, labels=labels))
+        return sections, {}
+
+    def notes(self, fitted: Fitted) -> Iterator[str]:
+        died = fitted.study.sample.column(event_column(self.outcome.column))
+        what = "chance of no event by each time" if self.horizon is None else "mean time"
+        yield (
+            f"{self.outcome.prefix}The outcome is the {what}"
+            f"{'' if self.horizon is None else ' without the event, up to the horizon'}. "
+            f"{died.sum():,} rows have the event, and {(~died).sum():,} are censored."
+        )
+
+
+def _less(own: Score, base: Score) -> Score:
+    assert own.representer is not None and base.representer is not None
+    numerator, weights = own.numerator - base.numerator, own.representer - base.representer
+    return replace(own, numerator=numerator, representer=weights)
+
+
+def _survival(functional: Functional, heading: Heading, **fields: Any) -> Estimand:
+    return Survival(
+        nuisances=Nuisances(representer=Representer(replace(functional, traced=True))),
+        headings=(heading,),
+        design=Design(own_axis="time"),
+        wording=_WORDING,
+        **fields,
+    )
+
+
+def _contrasts(
+    data: Inputs, d: Any, ref: Any, among: str, scale: Any, horizon: float | None = None
+) -> list[Estimand]:
+    arms, estimands = data.arms(d), []
+    for level, base, label in arms.contrasts(ref):
+        arm = {"all": None, "treated": level, "untreated": base}[among]
+        functional = difference(arms.name, level, base, arm)
+        estimand = _survival(functional, Heading(label), levels=(level, base), horizon=horizon)
+        estimands.append(on_scale(estimand, scale, data.call))
+    return estimands
+
+
+@for_durations
+def ate(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
+    """The effect on survival is P(T₁ > t) − P(T₀ > t)."""
+    return _contrasts(data, d, ref, "all", scale)
+
+
+@for_durations
+def att(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
+    """It takes both chances among those with D = 1."""
+    return _contrasts(data, d, ref, "treated", scale)
+
+
+@for_durations
+def atu(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
+    """It takes both chances among those with D = 0."""
+    return _contrasts(data, d, ref, "untreated", scale)
+
+
+@for_durations
+def apo(data: Inputs, d: Any) -> list[Estimand]:
+    """The survival curve at each level k is P(Tₖ > t)."""
+    arms = data.arms(d)
+    means = {level: Functional.of(Piece(1.0, {arms.name: level})) for level in arms.levels}
+    return [_survival(f, Heading(show(k), level=True), levels=(k,)) for k, f in means.items()]
+
+
+@worded("RMST difference", "Effect of {d} on mean survival to {horizon}")
+@for_durations
+def rmst(
+    data: Inputs, d: Any, horizon: Any = None, ref: Any = None, *, scale: Any = None
+) -> list[Estimand]:
+    """The effect on the restricted mean survival time is E[min(T₁, h) − min(T₀, h)]."""
+    if not isinstance(horizon, Real) or not float(horizon) > 0:
+        raise FormulaError(
+            f"{data.call} needs a positive time to stop at, as in rmst({data.name(d)}, horizon=5)."
+        )
+    if scale == "odds":
+        raise FormulaError(f"{data.call} compares times, which have no odds. Use scale='ratio'.")
+    return _contrasts(data, d, ref, "all", scale, float(horizon))
