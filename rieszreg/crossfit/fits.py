@@ -34,7 +34,6 @@ class CrossFit:
     held_out: CrossFit | None = None  # see `second_stage.cross_fitted`
     is_nested: bool = False  # whether it rests on other fits; `nuisance` has their column instead
     targets: np.ndarray | None = None  # a nested regression's, from the parents that held a row out
-    index: CrossFit | None = None  # the fit on the scale of its link, if it has one
     _elsewhere: dict[Functional, list[np.ndarray]] = field(default_factory=dict)
 
     @property
@@ -73,13 +72,6 @@ class CrossFit:
             else replace(self, values=self.values - self.offsets, offsets=None)
         )
 
-    def in_sample(self) -> np.ndarray:
-        """Give the mean of the first split's fits on each row, whether or not they saw it."""
-        values = self.predict(self.study.sample)[0].mean(axis=0)
-        if self.study.effects is None:
-            return values
-        return self.outcome - self.study.effects.within(self.outcome - values)
-
     def predict(self, sample: Sample, changes: Changes | None = None) -> np.ndarray:
         """Score new rows with every fitted function, over (repeats, folds, rows).
 
@@ -102,9 +94,6 @@ class CrossFit:
         """Give the held-out function at each piece, over (repeats, pieces, rows)."""
         if functional in self.traces:
             return self.traces[functional]
-        if self.index is not None:
-            assert isinstance(self.nuisance, Regression) and self.nuisance.link
-            return self.nuisance.link.mean(self.index.at_pieces(functional))
         folds = np.column_stack([split.fold for split in self.splits])
         parts = self.study.map(partial(_at_pieces, self.functions, functional), folds)
         values = np.concatenate(list(parts), axis=-1)

@@ -80,10 +80,12 @@ class _Graph:
         }
         linked = {n: f for n, f in wanted.items() if isinstance(n, Regression) and n.link}
         fitting = partial(self._fit_linear, versions=versions)
-        fits = fitting(study, {n: f for n, f in wanted.items() if n not in linked})
+        others: Wanted = {n: f for n, f in wanted.items() if n not in linked}
+        fits: Fits = {}
         for regression, functionals in linked.items():
             assert isinstance(regression, Regression)
-            fits[regression] = fit_with_link(study, regression, functionals, self.splits, fitting)
+            fits |= fit_with_link(study, regression, functionals, others, fitting)
+        fits |= fitting(study, {n: f for n, f in others.items() if n not in fits})
         if study is not source:
             study.release()
         for each in nuisances:

@@ -25,6 +25,8 @@ from rieszreg.search.space import Space
 from rieszreg.search.surfaces import Surface
 from rieszreg.search.terms import Modifier, Product
 from rieszreg.solvers.effects import FixedEffects
+from rieszreg.solvers.glm import Glm
+from rieszreg.solvers.links import Link
 
 _ROWS_PER_ROOT = 120
 _MOST_CELLS = 6_000_000
@@ -48,6 +50,7 @@ class RowStructure(NamedTuple):
     clusters: Sequence[np.ndarray] = ()
     effects: FixedEffects | None = None
     training: np.ndarray | None = None  # the positions of the rows that train the fits, if not all
+    link: Link | None = None  # of the first outcome, whose index is linear in the others
 
 
 class Learned(NamedTuple):
@@ -221,22 +224,28 @@ def learn_terms(
     n, rows = len(positions), maker.pilot
     if not np.array_equal(positions, maker.positions):
         rows = maker.sample.subset(positions).gather(names)
-    weights, absorb = None if structure.weight is None else rows[structure.weight], None
-    if structure.effects is not None:
-        absorb = structure.effects.on(positions).within
+    weights = None if structure.weight is None else rows[structure.weight]
+    effects = structure.effects and structure.effects.on(positions)
     controls = np.array([source.read(rows) for source in sources])
     known = static.pilot_values() if rows is maker.pilot else static.dense_part(rows, n)
     treatments = _Treatments(moving, targets, rows)
     outcomes = [columns.numbers(rows[name]) for name in targets.outcomes]
     clusters = [pd.factorize(cluster[positions])[0] for cluster in structure.clusters]
+    clusters = clusters or hidden_clusters(controls, [*outcomes, *treatments.targets])
+    if structure.link is not None:  # the search sees a Newton step from the known columns' fit
+        glm = Glm(structure.link, outcomes[0], np.ones(n) if weights is None else weights, effects)
+        linear = np.array(outcomes[1:])
+        fit = glm.select(linear, known[1:])
+        weights, effects, residuals = glm.linearized(fit.index)
+        outcomes[0] = fit.index + residuals - fit.slopes[: len(linear)] @ linear
     space = Space(
         controls,
         pd.factorize(np.array([source.factor.label for source in sources]))[0].tolist(),
         known[1:],
         _owners(static, sources)[1:],
         weights,
-        clusters or hidden_clusters(controls, [*outcomes, *treatments.targets]),
-        absorb,
+        clusters,
+        None if effects is None else effects.within,
     )
     found, surface = find_terms(
         space,

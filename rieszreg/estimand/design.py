@@ -14,6 +14,7 @@ from rieszreg.estimand.instruments import Instrument
 from rieszreg.inference.scales import RatioScale
 from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import Functional, Regression, Representer
+from rieszreg.solvers.links import Link
 
 OUTCOME = internal("outcome")
 
@@ -56,6 +57,7 @@ class Design:
     columns: Rows = field(default_factory=dict)  # derived ones, which the nuisances may read
     excluded: tuple[str, ...] = ()  # those that must stay out of the dictionary
     partialled: str = ""  # a treatment that is regressed on the controls, and is not moved
+    link: Link | None = None  # on whose scale the outcome's mean is linear in that treatment
     responses: tuple[str, ...] = ()  # those to shape the dictionary by, if not the regressions'
     instruments: tuple[Instrument, ...] = ()  # those that are not in the dictionary
     needs_controls: bool = True  # if not, any term that reads an excluded column is dropped

@@ -61,6 +61,8 @@ class TextbookEstimates(NamedTuple):
 def has_textbook_estimate(pool: Pool) -> bool:
     """An average over the fit's own rows has one. Curves and comparisons of subsamples do not."""
     estimand = pool.estimand
+    if estimand.design.link:  # least squares is on another scale
+        return False
     return is_average(estimand) and not (
         estimand.design.batch
         or estimand.design.scale

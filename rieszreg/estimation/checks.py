@@ -36,8 +36,8 @@ def check_study(
     if study.dictionary.static.width == 1:
         return
     if study.positions is None:
-        for column, label in outcomes.items():
-            _check_outcome_has_no_copy(study, column, label)
+        for column in filter(study.pilot_rows.__contains__, outcomes):
+            _check_outcome_has_no_copy(study, column, outcomes[column])
     everyone = Population(study, np.arange(study.pilot.n), material)
     for estimand in estimands:
         local, requirements = estimand.localization, list(estimand.requirements(study))

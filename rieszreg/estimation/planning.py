@@ -42,7 +42,9 @@ def sharing_a_study(estimands: Sequence[Estimand]) -> list[list[Estimand]]:
     for estimand in estimands:
         design = estimand.design
         call = estimand.localization if design.excluded or design.stands_alone else None
-        groups.setdefault((design.batch or call, design.arm_effects), []).append(estimand)
+        weighting = design.link and estimand.outcome  # a link's slope differs with the outcome
+        key = design.batch or call, design.arm_effects, weighting
+        groups.setdefault(key, []).append(estimand)
     return list(groups.values())
 
 
@@ -103,7 +105,7 @@ def plan_study(
         tuple(groups),
         tuple(smooth),
         tuple(responses),
-        RowStructure(weight, clusters, effects, training),
+        RowStructure(weight, clusters, effects, training, first.design.link),
         first.design.needs_controls,
     )
     maker = FactorMaker(sample, pilot, positions)

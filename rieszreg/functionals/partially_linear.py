@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
+from rieszreg.crossfit.linked import LinkedFit, PartialRegression
 from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, show
+from rieszreg.data.sample import Sample
 from rieszreg.estimand.arm_effects import staggered_over
 from rieszreg.estimand.average import LinearFunctional
-from rieszreg.estimand.contract import Estimand, Fitted
-from rieszreg.estimand.design import Design, nuisances_of
+from rieszreg.estimand.contract import Estimand, Fitted, Pool
+from rieszreg.estimand.design import OUTCOME, Design, Wording, nuisances_of
 from rieszreg.estimand.inputs import Inputs
-from rieszreg.estimand.labels import Heading
+from rieszreg.estimand.labels import Heading, Section
 from rieszreg.estimand.pooling import lacking
-from rieszreg.estimand.queries import with_wording
+from rieszreg.estimand.queries import with_design, with_wording
 from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.wording import worded
-from rieszreg.exceptions import DataError, RieszError
+from rieszreg.exceptions import DataError, FormulaError, RieszError
 from rieszreg.inference.notes import Advice, Note, VariableName
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.nuisances import Functional, Regression, partialling_out
 from rieszreg.overlap.requirements import ArmsMeet, Requirement, Varies
 from rieszreg.overlap.support import NEARLY_ALL, Need
+from rieszreg.solvers.links import LOG, LOGIT
 
-TREATMENT = columns.internal("treatment")
+TREATMENT, _GROUP = columns.internal("treatment"), columns.internal("slope's group")
+_LINKS = {
+    "log": (LOG, "With the log link, a unit more multiplies the outcome's mean by exp(coef)."),
+    "logit": (LOGIT, "With the logit link, a unit more multiplies the odds by exp(coef)."),
+}
 
 
 def per_unit_of_treatment(fitted: Fitted) -> Score:
@@ -117,6 +125,61 @@ class PartiallyLinear(LinearFunctional):
         return -float(np.average((tilt * centred) ** 2, weights=weights) / variance**2)
 
 
+class Linked(PartiallyLinear):
+    """The score is (D − m(Z))·(Y − μ), where m weights the rows by the link's slope.
+
+    That is the linear score of a Newton step, so θ is the fit's own plus that step.
+    """
+
+    def for_outcome(self, sample: Sample) -> Self:
+        own, by = super().for_outcome(sample), self.localization.by
+        regression = own.nuisances["regression"]
+        assert isinstance(regression, PartialRegression)
+        regression = replace(regression, treatment=TREATMENT, groups=_GROUP if by else "")
+        own = replace(own, nuisances=own.nuisances | {"regression": regression})
+        return with_design(own, columns=own.design.columns | {_GROUP: by.codes}) if by else own
+
+    def check(self, study: Study) -> None:
+        if self.localization.tilt is not None:
+            raise FormulaError(f"{self.call} has one coefficient, so it takes weights=, not tilt=.")
+        super().check(study)
+
+    def _step(self, fitted: Fitted) -> tuple[LinkedFit, Fitted]:
+        """Give the fit, and the linear problem whose answer is the step from it."""
+        fit = fitted["regression"]
+        assert isinstance(fit, LinkedFit)
+        fits = {**fitted.fits, "regression": fit.working}
+        linear = PartiallyLinear(**vars(self))
+        return fit, Fitted(linear, fit.working.study, fits, fitted.estimator)
+
+    def moments(self, fitted: Fitted) -> Sequence[Score]:
+        (fit, step), local = self._step(fitted), self.localization
+        for group in np.array(local.group_labels)[fit.unbounded]:
+            if group not in self.too_few(fitted.study):
+                name, where = self.design.partialled, group and f" in the group {group}"
+                raise DataError(
+                    f"{self.call} is infinite{where}: some values of {name!r} decide the outcome, "
+                    f"as in an arm that has no events. Use plr({name}) for a difference instead."
+                )
+        score, slope = step.score(), step.study.weights / fitted.study.weights
+        assert score.denominator is not None and score.representer is not None
+        theta = fit.coefficients[local.group_codes(len(slope))]
+        numerator = (score.numerator + theta * score.denominator) * slope
+        alpha = score.representer * np.sqrt(slope)  # on an outcome with one variance in all rows
+        return [Score(numerator, score.denominator * slope, representer=alpha)]
+
+    def sections(self, pool: Pool) -> Iterator[Section]:
+        fit, step = self._step(pool.members[0])
+        if self.localization.by is None or step.study.effects is None:
+            yield pool.means(pool.score)
+            return
+        # Fixed effects mix the groups' rows under the step's weights.
+        variance = replace(pool.variance, weights=step.study.weights)
+        (section,) = step.estimand.sections(replace(pool, members=[step], variance=variance))
+        values = section.estimates.by_repeat + fit.coefficients[pool.groups]
+        yield replace(section, estimates=replace(section.estimates, by_repeat=values))
+
+
 def _partial_out(data: Inputs, d: Any, ref: Any, binary: bool) -> PartiallyLinear:
     name, amount, label = data.amount(d, ref, binary)
     values = amount(data.sample.gather([name]))
@@ -133,11 +196,27 @@ def _partial_out(data: Inputs, d: Any, ref: Any, binary: bool) -> PartiallyLinea
     )
 
 
-@worded("Partially linear", "Effect of {d}")
+@worded("Partially linear", "Effect of {d} ({link} link)", "Effect of {d}")
 @builtin
-def plr(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
-    """The partially linear coefficient is θ in Y = θ·D + g(Z) + noise."""
-    return [_partial_out(data, d, ref, binary=False)]
+def plr(data: Inputs, d: Any, ref: Any = None, *, link: Any = None) -> list[Estimand]:
+    """The partially linear coefficient is θ in link(E[Y | D, Z]) = θ·D + g(Z)."""
+    linear = _partial_out(data, d, ref, binary=False)
+    if link is None or link == "identity":
+        return [linear]
+    if not isinstance(link, str) or link not in _LINKS:
+        raise FormulaError(
+            f"In {data.call}, link= must be 'log' for a Poisson model, 'logit' or 'identity', "
+            "in quotes."
+        )
+    own, note = _LINKS[link]
+    wording = Wording(
+        note,
+        no_curve="{call} has one coefficient, and no curve in {variable}. Compare groups with by=.",
+        no_bounds="{call} has a link, and these bounds hold for linear functionals. Fit ate().",
+    )
+    nuisances = linear.nuisances | {"regression": PartialRegression(OUTCOME, link=own)}
+    design = replace(linear.design, link=own)
+    return [Linked(nuisances=nuisances, headings=linear.headings, design=design, wording=wording)]
 
 
 @worded("Overlap ATE", "Overlap ATE of {d}")

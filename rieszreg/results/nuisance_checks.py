@@ -77,7 +77,7 @@ class NuisanceChecks:
         self._about = about
         balances, spreads, wrong, fits, terms = {}, {}, {}, {}, {}
         for label, (member, tilt, mass) in self._members.items():
-            weights, alpha = member.study.weights, self._weights(label)
+            weights, alpha = member["representer"].study.weights, self._weights(label)
             plain = measures.Unadjusted.of(member, tilt)
             fits[label] = measures.held_out_fit(member, tilt, mass, plain.loss)
             balances[label] = measures.balance(member, weights * tilt, plain)

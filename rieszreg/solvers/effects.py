@@ -73,6 +73,12 @@ class FixedEffects:
         codes = [pd.factorize(each[rows])[0] for each in self.codes]
         return FixedEffects(codes, None if self.weights is None else self.weights[rows], self.names)
 
+    def reweighted(self, weights: np.ndarray) -> FixedEffects:
+        """Give the same levels under other weights, without numbering them again."""
+        other = FixedEffects(self.codes, weights, self.names)
+        other.factors, other.levels = self.factors, self.levels
+        return other
+
     @cached_property
     def factors(self) -> list[np.ndarray]:
         """The codes in the order in which levels are numbered: the finest factor comes first."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.special import expit, logit
@@ -23,6 +24,10 @@ class Link:
     mean: Elementwise
     variance: Elementwise  # of a mean; it is also the slope of `mean`
     cumulant: Elementwise  # of an index
+    highest: float  # the largest outcome that it takes; the smallest is zero
+
+    def __reduce__(self) -> str:
+        return self.name.upper()  # so that a pickled link is the same object again
 
     def loss(self, y: np.ndarray, index: np.ndarray) -> np.ndarray:
         """Give each row's negative log quasi-likelihood."""
@@ -57,5 +62,9 @@ class Link:
         return t
 
 
-LOGIT = Link("logit", logit, expit, lambda p: p * (1 - p), lambda odds: np.logaddexp(0, odds))
-LOG = Link("log", np.log, np.exp, np.positive, np.exp)
+def _bernoulli_variance(p: np.ndarray) -> np.ndarray:
+    return p * (1 - p)
+
+
+LOGIT = Link("logit", logit, expit, _bernoulli_variance, partial(np.logaddexp, 0), 1.0)
+LOG = Link("log", np.log, np.exp, np.positive, np.exp, np.inf)

@@ -22,6 +22,7 @@ from rieszreg.limits import FEW_VALUES, MIN_DEFAULT_CLUSTERS, MIN_ROWS, SMALL_LE
 from rieszreg.plan import Choice
 from rieszreg.specification.differences import with_own_slopes
 from rieszreg.specification.formula import NAMED_LIKE_ID
+from rieszreg.specification.separation import without_separated
 from rieszreg.specification.specification import Specification
 from rieszreg.specification.units import label_of, repeats_evenly, with_units
 
@@ -337,6 +338,10 @@ def absorbing(specification: Specification) -> Specification:
                 _check_takes_fixed_effects(estimand, specification.sample)
     given = specification.formula.controls.terms
     specification, listed, has_small_levels = _absorbing_controls(specification)
+    links = {estimand.design.link for call in specification.estimands() for estimand in call}
+    if any(links):
+        lone = (parts for parts in _factor_terms(specification).values() if len(parts) == 1)
+        specification = without_separated(specification, links, [own.label for (own,) in lone])
     if not specification.absorbed:
         return specification
     specification = with_own_slopes(without_singletons(specification), given)

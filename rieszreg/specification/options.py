@@ -26,7 +26,7 @@ _ELSEWHERE |= {"random_state": "seed", "n_rep": "repeats", "cv": "folds"}
 
 def unknown_option(name: str, known: Sequence[str]) -> RieszError:
     remedy = suggest(_ELSEWHERE.get(name, name), known)
-    if name in (*OPTIONS, "ref", "time", "unit", "cutoff"):
+    if name in (*OPTIONS, "ref", "link", "time", "unit", "cutoff"):
         remedy = f"It belongs to a call in the formula, so write {name}= inside its parentheses."
     return RieszError(f"{name}= is not an option of the fit. {remedy}")
 

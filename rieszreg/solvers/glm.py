@@ -1,0 +1,174 @@
+"""A generalized linear model with fixed effects, by iteratively reweighted least squares."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from rieszreg.limits import ROUNDING, TINY
+from rieszreg.solvers.effects import FixedEffects
+from rieszreg.solvers.links import LOG, Link
+from rieszreg.solvers.screening import rough_coefficients
+
+_MOST_STEPS = 60
+_EXACT, _ROUGH = 1e-6, 1e-3  # a step's mean square, as a share of the residuals'
+_REACH = 25.0  # how far an index may lie from that of the mean, so that no weight vanishes
+_SELECTIONS = 4
+_RIDGE = 0.25  # in rows, on a selected column of unit variance, which may separate the outcome
+
+
+@dataclass(frozen=True)
+class GlmFit:
+    index: np.ndarray
+    slopes: np.ndarray
+    step: np.ndarray  # the last change in the slopes, which stays large for one that is infinite
+
+
+@dataclass(frozen=True)
+class Glm:
+    """Columns are over (columns, rows). Without fixed effects, the model has a constant."""
+
+    link: Link
+    y: np.ndarray
+    weights: np.ndarray
+    effects: FixedEffects | None
+
+    @cached_property
+    def _levels(self) -> FixedEffects:
+        return self.effects or FixedEffects([np.zeros(len(self.y), np.intp)])
+
+    @cached_property
+    def _centre(self) -> float:
+        mean = np.average(self.y, weights=self.weights)
+        return float(self.link.index(np.clip(mean, TINY**0.1, self.link.highest - ROUNDING)))
+
+    def _bounded(self, index: np.ndarray) -> np.ndarray:
+        return index.clip(self._centre - _REACH, _REACH + self._centre * (self.link is LOG))
+
+    def linearized(self, index: np.ndarray) -> tuple[np.ndarray, FixedEffects | None, np.ndarray]:
+        """Give a Newton step's weights, the fixed effects under those, and what it regresses.
+
+        The noise in each level's effect biases a logit's slopes, though not a Poisson model's.
+        So its score is that of the modified profile likelihood (Cox and Reid, 1987).
+        """
+        mean = self.link.mean(self._bounded(index))
+        slope = self.link.variance(mean)
+        residuals, weights = (self.y - mean) / slope, self.weights * slope
+        effects = self.effects and self.effects.reweighted(weights / weights.mean())
+        if effects is not None and self.link is not LOG:
+            noise = sum(
+                (np.bincount(codes, self.weights * weights) / np.bincount(codes, weights) ** 2)[
+                    codes
+                ]
+                for codes in effects.codes
+            )
+            residuals += effects.within(noise * (0.5 - mean))
+        return weights / weights.mean(), effects, residuals
+
+    def recentred(self, index: np.ndarray) -> np.ndarray:
+        """Give each level in turn the effect that fits its total, where that has a closed form."""
+        for codes in self._levels.factors[::-1] if self.link is LOG else ():
+            fitted = np.bincount(codes, self.weights * np.exp(self._bounded(index)))
+            ratios = np.bincount(codes, self.weights * self.y) / fitted
+            index = index + np.log(np.maximum(ratios, ROUNDING))[codes]
+        return index
+
+    def fit(self, columns: np.ndarray, offset: np.ndarray | float = 0.0) -> GlmFit:
+        """Maximize the quasi-likelihood, with an offset in the index."""
+        zeros = np.zeros(len(columns))
+        index = self.recentred(np.full(len(self.y), self._centre) + offset - np.mean(offset))
+        return self._improve(columns, GlmFit(index, zeros, zeros), zeros, _EXACT)
+
+    def select(self, columns: np.ndarray, candidates: np.ndarray) -> GlmFit:
+        """Fit roughly, adding what a lasso picks among candidates. Their slopes come last."""
+        fit, count, chosen = self.fit(columns), len(columns), np.arange(0)
+        for _ in range(_SELECTIONS if len(candidates) else 0):
+            used = np.vstack([columns, candidates[chosen]])
+            weights, effects, residuals = self.linearized(fit.index)
+            lines = self._within(weights, effects, np.vstack([residuals, used, candidates]))
+            lines *= np.sqrt(weights)
+            (target,), own, others = np.split(lines, [1, 1 + len(used)])
+            sizes = np.vecdot(others, others)
+            others -= others @ own.T @ _inverse(own @ own.T) @ own
+            least = 1e-6 * sizes + ROUNDING * np.vecdot(candidates, candidates)
+            others[np.vecdot(others, others) <= least] = 0.0
+            new = np.flatnonzero(rough_coefficients(others, target[None]))
+            if not len(new):
+                break
+            chosen = np.append(chosen, new)
+            ridge = np.append(np.zeros(count), _RIDGE * candidates[chosen].var(axis=1))
+            fit = replace(fit, slopes=np.append(fit.slopes, np.zeros(len(new))))
+            fit = self._improve(np.vstack([columns, candidates[chosen]]), fit, ridge, _ROUGH)
+        slopes = np.zeros(count + len(candidates))
+        slopes[np.append(np.arange(count), count + chosen)] = fit.slopes
+        return replace(fit, slopes=slopes)
+
+    def _within(
+        self, weights: np.ndarray, effects: FixedEffects | None, lines: np.ndarray
+    ) -> np.ndarray:
+        return (
+            effects.within(lines) if effects else lines - (lines @ weights)[:, None] / len(weights)
+        )
+
+    def _improve(
+        self, columns: np.ndarray, fit: GlmFit, ridge: np.ndarray, tolerance: float
+    ) -> GlmFit:
+        index, slopes = fit.index, fit.slopes
+        for _ in range(_MOST_STEPS):
+            weights, effects, residuals = self.linearized(index)
+            lines = self._within(weights, effects, np.vstack([residuals, columns]))
+            sums = (lines * weights) @ lines.T
+            # Of a column that the fixed effects span, only rounding is left.
+            varies = sums.diagonal()[1:] > ROUNDING**2 * np.vecdot(columns, columns)
+            gram = (sums[1:, 1:] + np.diag(ridge)) * np.outer(varies, varies)
+            step = _inverse(gram) @ (sums[0, 1:] - ridge * slopes)
+            change = residuals - lines[0] + step @ lines[1:]
+            del lines
+            share = self._share(index, change)
+            index, slopes = self._bounded(index + share * change), slopes + share * step
+            if weights @ change**2 <= tolerance * sums[0, 0] + ROUNDING**2:
+                break
+            index = self.recentred(index)
+        return GlmFit(index, slopes, step)
+
+    def _share(self, index: np.ndarray, change: np.ndarray) -> float:
+        """Halve a long step until the loss falls."""
+        share, longest = 1.0, np.abs(change).max()
+        if longest > 1:
+            before = self.weights @ self.link.loss(self.y, self._bounded(index))
+            while share * longest > 1:
+                trial = self._bounded(index + share * change)
+                if self.weights @ self.link.loss(self.y, trial) <= before:
+                    break
+                share /= 2
+        return share
+
+
+def _inverse(gram: np.ndarray) -> np.ndarray:
+    size = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), np.inf))
+    return (
+        np.linalg.pinv(gram / size / size[:, None], ROUNDING, hermitian=True) / size / size[:, None]
+    )
+
+
+def separated(link: Link, y: np.ndarray, factors: list[np.ndarray]) -> np.ndarray:
+    """Mark the rows that the effects of one factor or two can fit exactly, by becoming infinite.
+
+    Take a row's index as one level's effect less another's. An outcome above zero bounds that
+    from below, and one short of the highest from above. It is finite if a cycle of bounds holds it.
+    """
+    above, below, found = y > 0, y < link.highest, np.zeros(len(y), bool)
+    if (above & below).all():
+        return found
+    for a, b in combinations(factors if factors[1:] else [*factors, np.zeros(len(y), int)], 2):
+        b = b + (a.max() + 1)
+        ends = np.append(a[above], b[below]), np.append(b[above], a[below])
+        graph = sparse.csr_array((np.ones(len(ends[0]), bool), ends), (b.max() + 1,) * 2)
+        component = connected_components(graph, connection="strong")[1]
+        found |= component[a] != component[b]
+    return found

@@ -1,0 +1,99 @@
+"""What a link asks of the outcomes, and the rows that say nothing about its coefficients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rieszreg.data import columns
+from rieszreg.exceptions import DataError, span
+from rieszreg.limits import MIN_ROWS, PROBE_ROWS
+from rieszreg.plan import Choice
+from rieszreg.solvers.glm import separated
+from rieszreg.solvers.links import LOG, LOGIT, Link
+from rieszreg.specification.specification import Specification
+
+_FEWEST_FOR_A_LOGIT = 6  # rows in the average level; with fewer, its correction leaves a bias
+
+
+def _check_outcomes(specification: Specification, link: Link) -> None:
+    for column, label in specification.outcomes.items():
+        y = specification.sample.column(column)
+        if y.min() < 0 or y.max() > link.highest:
+            wanted = "that is not negative" if link is LOG else "from 0 to 1"
+            raise DataError(
+                f"link={link.name!r} needs an outcome {wanted}, but {label!r} runs from "
+                f"{span(y.min(), y.max())}. Recode it, or leave link= out."
+            )
+
+
+def _check_levels_suit_a_logit(specification: Specification) -> None:
+    for name, codes in specification.fixed_effects.items():
+        size = len(codes) / (codes.max() + 1)
+        if size < _FEWEST_FOR_A_LOGIT:
+            raise DataError(
+                f"link='logit' cannot absorb {name!r}: its levels have {size:.1f} rows on average, "
+                f"and with under {_FEWEST_FOR_A_LOGIT} their noise inflates the coefficient. Use "
+                "link='log' for a risk ratio, no link for a difference, or a coarser factor."
+            )
+
+
+def _dummies(specification: Specification) -> list[str]:
+    """Name the plain controls that have two values."""
+    formula, sample = specification.formula, specification.sample
+    lone = (formula.expressions.get(term[0]) for term in formula.controls.terms if len(term) == 1)
+    in_calls = {name for call in formula.calls for name in call.variables}
+    names = [e.label for e in lone if e is not None and e.plain and e.label not in in_calls]
+    first = sample.subset(np.arange(min(sample.n, PROBE_ROWS))).gather(names)
+    few = [name for name in names if len(columns.levels(first[name])) <= 2]
+    return [name for name in few if columns.is_binary(sample.column(name))]
+
+
+def _rows_to_keep(specification: Specification, link: Link, factors: Sequence[str]) -> np.ndarray:
+    """Dropping rows may separate others. With several outcomes, all must be separated."""
+    absorbed = list(specification.fixed_effects.values())
+    # A logit's dummies stay: to drop a small level for its outcomes would bias the coefficient.
+    controls = [*factors, *_dummies(specification)] if link is LOG else []
+    sets = [absorbed] * bool(absorbed) + [[specification.codes(name)] for name in controls]
+    outcomes = specification.sample.gather(specification.outcomes).values()
+    kept = np.arange(specification.sample.n)
+    while sets and len(kept):
+        gone = np.ones(len(kept), bool)
+        for y in outcomes:
+            gone &= np.any([separated(link, y[kept], [c[kept] for c in own]) for own in sets], 0)
+        kept = kept[~gone]
+        if not gone.any() or (len(absorbed) <= 2 and not controls):
+            break
+    return kept
+
+
+def without_separated(
+    specification: Specification, links: set[Link | None], factors: Sequence[str]
+) -> Specification:
+    """Drop the separated rows, if all calls have one link. `factors` are among the controls."""
+    for each in filter(None, links):
+        _check_outcomes(specification, each)
+    link, *others = links
+    if link is not None and not others:
+        kept, n = _rows_to_keep(specification, link, factors), specification.sample.n
+        if len(kept) < MIN_ROWS:
+            raise DataError(
+                f"The factors fit the outcome exactly in {n - len(kept):,} of {n:,} rows, which "
+                f"leaves nothing for link={link.name!r} to compare. Use coarser factors."
+            )
+        if len(kept) < n:
+            lost = {
+                name: codes.max() + 1 - np.count_nonzero(np.bincount(codes[kept]))
+                for name, codes in specification.fixed_effects.items()
+            }
+            levels = ", ".join(f"{count:,} of {name}" for name, count in lost.items() if count)
+            reason = "An infinite effect fits them exactly, as in a level whose outcomes are all 0."
+            counts = {"Dropped, separated": f"{n - len(kept):,}", "Separated levels": levels}
+            choices = (
+                Choice(*each, reason, "a coarser factor") for each in counts.items() if each[1]
+            )
+            specification = specification.keeping(kept, "separated").choosing(*choices)
+    if LOGIT in links:
+        _check_levels_suit_a_logit(specification)
+    return specification
