@@ -26,6 +26,8 @@ nav:
       - Whom to treat: targeting.md
       - Regression discontinuity: rd.md
       - Mediation: mediation.md
+      - Attrition: attrition.md
+      - Other populations and gaps: populations.md
       - Your own functional: custom.md
       - Large data: large-data.md
   - Checking and reporting:

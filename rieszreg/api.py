@@ -64,6 +64,7 @@ class DML(Portable):
             vcov: `HAC("month")` for time series, or `Conley("lat", "lon", km=100)` for maps.
             missing: `"drop"` rows with a missing value in a used column, or `"raise"`.
                 `"indicator"` keeps those that lack only controls, with a dummy for each gap.
+                `"weight"` keeps those that lack only the outcome, and estimates for everyone.
             trim: Drop the rows whose cross-fitted chance of an arm is below this cut-off, which
                 changes the target. `True` picks the cut-off with the smallest variance.
             dictionary: `"auto"` adds products with the treatment, lets continuous controls bend,

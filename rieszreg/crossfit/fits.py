@@ -90,6 +90,16 @@ class CrossFit:
             self._elsewhere[functional] = [self.predict(other.sample) for other in others]
         return self._elsewhere[functional]
 
+    def outside(self, functional: Functional) -> dict[int, np.ndarray]:
+        """Give the influence of each other sample's rows, or clusters, under its key."""
+        others, found = self.study.other_samples.get(functional, []), dict[int, np.ndarray]()
+        for other, predicted in zip(others, self.on_other_samples(functional), strict=True):
+            values = predicted.mean(axis=(0, 1))
+            own = other.sign * other.shares * (values - values @ other.shares)
+            own = own if other.clusters is None else np.bincount(other.clusters, own)
+            found[other.key] = found.get(other.key, 0.0) + own
+        return found
+
     def at_pieces(self, functional: Functional) -> np.ndarray:
         """Give the held-out function at each piece, over (repeats, pieces, rows)."""
         if functional in self.traces:

@@ -241,11 +241,12 @@ class StudyFitter:
             totals = reduce(iadd, self._pass(partial(_moments, asked, split.count), split.fold))
             moments.update(zip(asked, study.dictionary.select(totals), strict=True))
         for functional, mean in self._other_means.items():
-            if Representer(functional) not in moments:
+            representer = Representer(functional, study.given)
+            if representer not in moments:
                 continue
             own = study.weight_of(functional)
             mass = np.bincount(split.fold, study.weights * (1.0 if own is None else own))
-            total, added = moments[Representer(functional)], mass[:, None] * mean
+            total, added = moments[representer], mass[:, None] * mean
             total += added
             # A group's own dummy cancels, and the solver would take what rounding leaves for a gap.
             total[np.abs(total) <= ROUNDING * np.abs(added)] = 0.0

@@ -74,7 +74,7 @@ class SecondStage:
         others = study.other_samples.get(functional, [])
         self.outside: list[Points] = []  # each row takes their mean `outside_weight` times
         for other, values in zip(others, representer.on_other_samples(functional), strict=True):
-            arm = np.zeros(other.sample.n, np.int32)
+            arm = np.full(other.sample.n, arm_codes(representer, other.changes)[0])
             self.outside.append(Points(other.sign * other.shares, values.mean(axis=(0, 1)), arm))
         own = study.weight_of(functional)
         self.observed = Points(1.0, representer.values.mean(axis=0), arm_codes(representer, {}))

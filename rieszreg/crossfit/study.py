@@ -16,7 +16,7 @@ from rieszreg.data.sample import Sample
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.learners.blocks import Block, cut_into_blocks
 from rieszreg.learners.folds import Split
-from rieszreg.learners.nuisances import Functional, Given
+from rieszreg.learners.nuisances import Changes, Functional, Given
 from rieszreg.plan import Choice
 from rieszreg.solvers.effects import FixedEffects
 
@@ -33,6 +33,8 @@ class OtherSample(NamedTuple):
     sample: Sample
     shares: np.ndarray  # each row's weight in that mean
     key: int  # the same for the same frame, whose noise the estimates then share
+    changes: Changes  # those that were made to its rows
+    clusters: np.ndarray | None
 
 
 @dataclass(eq=False)

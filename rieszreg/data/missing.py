@@ -1,4 +1,4 @@
-"""Keeping rows that lack a control: a gap gets an ordinary value, and a column marks it."""
+"""Keeping rows that lack a value: a gap gets an ordinary value, and a column marks it."""
 
 from __future__ import annotations
 
@@ -90,6 +90,21 @@ def _ordinary(values: Values) -> Any:
     if columns.is_labels(seen):
         return seen.categories[np.bincount(seen.codes).argmax()]
     return np.sort(seen)[len(seen) // 2]
+
+
+def rows_with(sample: Sample, names: Iterable[str]) -> np.ndarray:
+    """Mark the rows that have a value in each of these columns."""
+    gappy = sample.gather(name for name in names if name in sample.gaps)
+    return ~np.any([np.zeros(sample.n, bool), *map(columns.is_missing, gappy.values())], axis=0)
+
+
+def on_all_rows(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Spread the values of the rows that are seen. The others get an ordinary one."""
+    if seen.all():
+        return values
+    spread = np.full(len(seen), _ordinary(values))
+    spread[seen] = values
+    return spread
 
 
 def with_gaps_filled(sample: Sample, names: Iterable[str]) -> Sample:

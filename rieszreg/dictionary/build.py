@@ -18,13 +18,13 @@ from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import Factor, FactorMaker, bend
 from rieszreg.dictionary.grid import Grid
 from rieszreg.dictionary.learned import RowStructure, Targets, learn_terms
-from rieszreg.dictionary.matrices import one_hot, takes_many_values
+from rieszreg.dictionary.matrices import centred, one_hot, takes_many_values
 from rieszreg.dictionary.powers import stored_powers
 from rieszreg.dictionary.tails import Tails, excess_terms, find_tails, tail_dummies, unclipped
 from rieszreg.exceptions import FormulaError, listing
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.terms import BEND, Terms, factors_of, too_many_columns, unbent
-from rieszreg.limits import MAX_DENSE_COLUMNS
+from rieszreg.limits import MAX_DENSE_COLUMNS, MIN_ROWS_PER_COLUMN
 from rieszreg.search.space import FEWEST_ROWS
 
 STYLES = ("auto", "additive", "linear", "as_written")
@@ -51,6 +51,7 @@ class Layout:
     outcomes: tuple[str, ...] = ()
     structure: RowStructure = field(default_factory=RowStructure)
     confounded: bool = True  # whether the controls must account for the treatments too
+    own_slopes: bool = False  # whether each arm needs its own slope in every listed control
 
     @cached_property
     def treatments(self) -> frozenset[str]:
@@ -70,6 +71,8 @@ class _Builder:
         plain = {e.label for e in alone if e is not None and e.plain} - layout.treatments
         self._power_of = stored_powers(self.pilot, sorted(plain)) if self.tidy else {}
         self.tails: dict[Factor, Tails] = {}
+        training = layout.structure.training  # only these rows of the pilot have an outcome
+        self.used = slice(None) if training is None else np.isin(maker.positions, training)
 
     def clip_long_tails(self) -> None:
         """Put each long-tailed control's clipped part in its place, before any bend is made."""
@@ -198,13 +201,15 @@ class _Builder:
     ) -> float:
         """Give `Dictionary.listed_precision`, from the outcomes on the pilot."""
         structure, n, positions = self.layout.structure, self.maker.sample.n, self.maker.positions
-        effects = structure.effects
+        effects, positions = structure.effects, positions[self.used]
+        n = n if structure.training is None else len(structure.training)
         rows = n - (0 if effects is None else effects.count)
         count = sum(term.width for term in listed)
         few = [c[positions] for c in structure.clusters if ROWS_PER_LISTED * count > c.max() + 1]
         if ROWS_PER_LISTED * count <= rows and (effects is not None or not few):
             return 0.0
         values = [static.pilot_values_of(listed), moving.pilot_values_of(mains), y]
+        values = [each[..., self.used] for each in values]
         if effects is not None:
             values = list(map(effects.on(positions).within, values))
         if ROWS_PER_LISTED * count > rows:
@@ -284,6 +289,10 @@ class _Builder:
         factors = [
             t for t in listed if t.width > 2 and all(f.levels is not None for f in t.factors)
         ]
+        if self.layout.own_slopes and self.arms:
+            fewest = min(np.bincount(arm.codes(self.pilot)[self.used]).min() for arm in self.arms)
+            if MIN_ROWS_PER_COLUMN * sum(t.width for t in listed) <= fewest:
+                factors = listed
         count = sum(t.width for t in listed) + sum(
             t.width * m.width for t in factors for m in mains
         )
@@ -313,8 +322,10 @@ class _Builder:
         if not candidates:
             return 0
         positions = np.concatenate([static.positions(term) for term in candidates]) - 1
-        treatments = moving.pilot_values_of(mains)
-        chosen = choose_bends(static.pilot_values(slice(1, None)), positions, treatments, y)
+        values = [static.pilot_values(slice(1, None)), moving.pilot_values_of(mains), y]
+        if self.layout.structure.training is not None:
+            values = [centred(each[..., self.used]) for each in values]
+        chosen = choose_bends(values[0], positions, *values[1:])
         bends = [bend(candidates[i].factors[0], self.pilot, CONTROL_KNOTS) for i in chosen]
         terms = [Term((factor,)) for factor in bends if factor is not None]
         static.extend(terms)

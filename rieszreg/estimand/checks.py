@@ -16,7 +16,7 @@ from rieszreg.learners.blocks import Block
 from rieszreg.learners.nuisances import Functional, Representer
 from rieszreg.limits import PROBE_ROWS, ROUNDING
 
-_OUTSIDE_SHARE = 0.25
+OUTSIDE_SHARE = 0.25
 _FAR_SHARE = 0.01
 
 
@@ -25,7 +25,7 @@ def check_within_range(name: str, moved: np.ndarray, observed: np.ndarray, call:
     low, high = observed.min(), observed.max()
     beyond = np.maximum(low - moved, moved - high) / (observed.std() or 1.0)
     outside = max(np.mean(beyond > 1e-3), beyond.clip(0).mean())  # one row may be far enough
-    if outside > _OUTSIDE_SHARE or np.mean(beyond > 1) > _FAR_SHARE:
+    if outside > OUTSIDE_SHARE or np.mean(beyond > 1) > _FAR_SHARE:
         raise OverlapError(
             f"{call} needs {name} from {span(moved.min(), moved.max())}, but the data "
             f"run from {span(low, high)}, and {100 * np.mean(beyond > 0):.3g}% of rows fall "

@@ -80,6 +80,11 @@ class Estimand(ABC):
         """Yield the estimates under one heading, with their labels."""
 
 
+def on_seen(name: str) -> str:
+    """Name the stage that stands behind a nuisance whose outcome is imputed."""
+    return f"{name}, on the rows seen"
+
+
 @dataclass(frozen=True)
 class Fitted:
     """An estimand with its cross-fitted nuisances, which it gives by name."""
@@ -109,6 +114,12 @@ class Fitted:
         fold's. So held-out rows give the noise, and each group is centred on the fit to all rows.
         A nested representer's term is its correction alone, so the terms of all stages add up.
         """
+        rows = self._own_term(regression, representer)
+        if on_seen(regression) in self.fits:
+            rows = rows + self._own_term(on_seen(regression), on_seen(representer))
+        return rows
+
+    def _own_term(self, regression: str, representer: str) -> np.ndarray:
         held_out, alpha = self[regression].by_arm or self[regression], self[representer]
         rows = self.estimator(held_out, held_out.effective.get(alpha.functional, alpha))
         effects, functional = self.estimand.design.arm_effects, alpha.functional
@@ -131,7 +142,8 @@ class Fitted:
     def over(self, denominator: np.ndarray | None) -> Score:
         """Give the score whose numerator is the term of the regression and the representer."""
         outcome, weights = self["regression"].outcome, self["representer"].outcome_weights
-        return Score(self.term(), denominator, outcome=outcome, representer=weights)
+        outside = self["regression"].outside(self["representer"].functional)
+        return Score(self.term(), denominator, outside, outcome, weights)
 
     def residuals(self, estimate: np.ndarray) -> np.ndarray:
         """Give Y − γ̂, less θ̂ times the residuals of any treatment that γ leaves out."""

@@ -32,6 +32,7 @@ def nuisances_of(functional: Functional) -> Nuisances:
 class Outcome(NamedTuple):
     column: str = OUTCOME
     label: str = ""  # its name where the formula has several outcomes, and otherwise empty
+    seen: str = ""  # a column that marks the rows that have it, if not all do
 
     @property
     def prefix(self) -> str:
@@ -62,6 +63,8 @@ class Design:
     instruments: tuple[Instrument, ...] = ()  # those that are not in the dictionary
     needs_controls: bool = True  # if not, any term that reads an excluded column is dropped
     stands_alone: bool = False  # whether it ignores the treatments of the formula's other calls
+    own_slopes: bool = False  # whether θ turns on each arm's own slope in every listed control
+    has_textbook: bool = True  # whether least squares on the controls as written estimates it too
 
     # Rows
     batch: Batch | None = None

@@ -197,7 +197,7 @@ class Arms:
                 return self.levels[0]
             raise DataError(
                 f"The levels of {self.name!r} ({listing(self.levels)}) have no order, so the "
-                f"untreated one is unknown. Name it, as in ref={show(self.levels[0])!r}."
+                f"reference is unknown. Name it, as in ref={show(self.levels[0])!r}."
             )
         wanted = folded(ref.label if isinstance(ref, Expression) else show(ref))
         for level in sorted(self.levels, key=lambda level: show(level) != show(ref)):  # exact first

@@ -66,6 +66,7 @@ def has_textbook_estimate(pool: Pool) -> bool:
     return is_average(estimand) and not (
         estimand.design.batch
         or estimand.design.scale
+        or not estimand.design.has_textbook
         or estimand.nuisances.is_staged
         or pool.members[1:]
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +14,10 @@ from rieszreg.estimand.localization import Localization
 from rieszreg.estimand.pooling import too_few
 from rieszreg.exceptions import DataError
 from rieszreg.limits import ROWS_FOR_A_RULE
-from rieszreg.overlap.requirements import Population
+from rieszreg.overlap.requirements import ArmsMeet, Population
+from rieszreg.overlap.support import Need
+
+_NOBODY_IS_SEEN = "No weights can stand in for those rows. Leave them out, or pass missing='drop'."
 
 
 def check_study(
@@ -41,6 +45,8 @@ def check_study(
     everyone = Population(study, np.arange(study.pilot.n), material)
     for estimand in estimands:
         local, requirements = estimand.localization, list(estimand.requirements(study))
+        if study.given.rows and study.given.rows == estimand.outcome.seen:
+            requirements += _outcomes_reach(study, estimand)
         tilt = np.ones(study.pilot.n)
         if local.tilt is not None:
             tilt = study.own(local.tilt)[study.pilot_positions]
@@ -54,6 +60,16 @@ def check_study(
                 population = Population(study, rows, material)
                 for requirement in requirements:
                     requirement.check(population, tilt, f"{estimand.call} {where}")
+
+
+def _outcomes_reach(study: Study, estimand: Estimand) -> Iterator[ArmsMeet]:
+    """Require rows that have the outcome, in each arm and wherever the estimand averages."""
+    seen, remedy = study.learned_from[study.pilot_positions], _NOBODY_IS_SEEN
+    for functional in estimand.nuisances.stages[study.given]:
+        meet = ArmsMeet.of(study, functional, "")
+        needs = [Need(f"{n.label} and an outcome", n.members & seen, n.asking) for n in meet.needs]
+        needs = needs or [Need("an outcome", seen, np.ones(len(seen), bool))]
+        yield replace(meet, needs=needs, if_a_control=remedy, if_decided=remedy)
 
 
 def _reported_parts(
@@ -76,7 +92,8 @@ def _check_outcome_has_no_copy(study: Study, column: str, outcome: str) -> None:
     found = static.learned_positions()
     suspects = np.setdiff1d(np.arange(static.width), found).astype(int)
     tails = [term.matrix(pilot.rows) for term in static.terms if term.factors[0].is_tail]
-    ordinary = np.flatnonzero(~np.vstack([np.zeros(len(y)), *tails]).any(axis=0))
+    unused = ~study.learned_from[study.pilot_positions]
+    ordinary = np.flatnonzero(~np.vstack([unused, *tails]).any(axis=0))
     for rows in (ordinary[:30], ordinary):
         order = rows[np.argsort(y[rows])]
         steps = np.sign(np.diff(dense(observations(pilot.static, order)[suspects]), axis=1))

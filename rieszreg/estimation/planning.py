@@ -43,7 +43,7 @@ def sharing_a_study(estimands: Sequence[Estimand]) -> list[list[Estimand]]:
         design = estimand.design
         call = estimand.localization if design.excluded or design.stands_alone else None
         weighting = design.link and estimand.outcome  # a link's slope differs with the outcome
-        key = design.batch or call, design.arm_effects, weighting
+        key = design.batch or call, design.arm_effects, weighting, estimand.outcome.seen
         groups.setdefault(key, []).append(estimand)
     return list(groups.values())
 
@@ -107,6 +107,7 @@ def plan_study(
         tuple(responses),
         RowStructure(weight, clusters, effects, training, first.design.link),
         first.design.needs_controls,
+        any(estimand.design.own_slopes for estimand in members),
     )
     maker = FactorMaker(sample, pilot, positions)
     dictionary = build_dictionary(layout, maker, np.array([pilot[name] for name in outcomes]))
@@ -118,6 +119,7 @@ def plan_study(
                 slopes = cluster_slopes(dictionary, pilot, codes[positions])
                 dictionary = dictionary.alone(slopes).freeing(slopes)
     whole, strata = [], [*by_codes[::-1], *variance.strata]
+    strata += [sample.column(name) for name in filter(None, [first.outcome.seen])]
     for cluster in clusters:
         own, told_apart = cluster[positions], False
         # With no check of overlap, dummies that fix the treatment would take its effect for theirs.

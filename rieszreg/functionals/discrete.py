@@ -14,6 +14,7 @@ from rieszreg.estimand.contract import Estimand, Pool
 from rieszreg.estimand.design import nuisances_of
 from rieszreg.estimand.inputs import Inputs, indicator
 from rieszreg.estimand.labels import Heading, Section
+from rieszreg.estimand.populations import averaged_over
 from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.scales import on_scale
 from rieszreg.estimand.wording import worded
@@ -63,9 +64,11 @@ def _contrasts(data: Inputs, d: Any, ref: Any, among: str, scale: Any) -> list[E
 
 @worded("ATE", "ATE of {d}")
 @builtin
-def ate(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
+def ate(
+    data: Inputs, d: Any, ref: Any = None, *, scale: Any = None, to: Any = None
+) -> list[Estimand]:
     """The average effect is E[γ(1, Z) − γ(0, Z)]."""
-    return _contrasts(data, d, ref, "all", scale)
+    return [averaged_over(each, to) for each in _contrasts(data, d, ref, "all", scale)]
 
 
 @worded("ATT", "ATT of {d}")

@@ -54,6 +54,7 @@ class DoseResponse(LinearFunctional):
         weights = pool.variance.weighted(share) / pool.variance.weighted(share).sum()
         means, ratio = at_nodes @ weights, averaged(representer.values)
         ratio = np.maximum(ratio, 0.05 * np.mean(np.abs(ratio))) * share
+        ratio *= representer.study.learned_from
         place, rows = np.interp(pool.v, nodes, np.arange(len(nodes))), np.arange(len(share))
         left = np.minimum(place.astype(int), len(nodes) - 2)
         low, high = (at_nodes[:, node, rows] - means[:, node] for node in (left, left + 1))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,7 @@ import numpy as np
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.estimand.average import LinearFunctional
-from rieszreg.estimand.contract import Estimand, Fitted
+from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.design import NO_ROW_EFFECTS, Design, Wording, nuisances_of
 from rieszreg.estimand.inputs import Inputs
 from rieszreg.estimand.registry import builtin
@@ -20,7 +18,6 @@ from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.inference.scales import SCALES
-from rieszreg.inference.scores import Score
 from rieszreg.learners.nuisances import Functional, Piece
 
 
@@ -61,19 +58,6 @@ _SHIFT = Wording(
 )
 
 
-class DistributionShift(LinearFunctional):
-    """The mean of γ over other samples of the controls, whose noise adds to that of the data."""
-
-    def moments(self, fitted: Fitted) -> Sequence[Score]:
-        (functional,) = self.nuisances.functionals
-        predictions = fitted["regression"].on_other_samples(functional)
-        others, outside = fitted.study.other_samples[functional], {}
-        for other, predicted in zip(others, predictions, strict=True):
-            values = predicted.mean(axis=(0, 1))
-            outside[other.key] = other.sign * other.shares * (values - values @ other.shares)
-        return [replace(score, outside=outside) for score in super().moments(fitted)]
-
-
 @builtin
 def dist_shift(data: Inputs, to: Any, base: Any = None) -> list[Estimand]:
     """The shift is the mean of γ over `to`, less its mean over `base` or over the data."""
@@ -84,7 +68,7 @@ def dist_shift(data: Inputs, to: Any, base: Any = None) -> list[Estimand]:
     functional = Functional.of(Piece(-1.0, {})) if base is None else Functional.of()
     frames = ((1.0, to),) if base is None else ((1.0, to), (-1.0, base))
     return [
-        DistributionShift(
+        LinearFunctional(
             nuisances=nuisances_of(functional), design=Design(other_frames=frames), wording=_SHIFT
         )
     ]

@@ -42,6 +42,7 @@ class Functional:
     traced: bool = False  # whether to keep the regression at each piece while it is scored
     # If so, `direct` is m's representer on the fixed effects, and multiplies Y − f. They cancel.
     stratifies: bool = False
+    outside: tuple[Piece, ...] = ()  # what to average over any other frames, if not f itself
 
     @classmethod
     def of(cls, *pieces: Piece, weight: PerRow | None = None) -> Functional:

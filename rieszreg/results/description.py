@@ -16,6 +16,7 @@ from rieszreg.estimand.wording import Phrase
 from rieszreg.inference.notes import Advice, Note, VariableName, separated
 from rieszreg.limits import MOST_NAMED
 from rieszreg.plan import Choice, Plan
+from rieszreg.results.attrition_notes import attrition_notes
 from rieszreg.results.table_facts import UNTREATED_MEAN, dummies_of, phrase_of, untreated_mean
 from rieszreg.specification.specification import Specification
 from rieszreg.specification.units import CLUSTERED_BY
@@ -98,7 +99,8 @@ def _rows_lost(specification: Specification) -> list[str]:
     if 10 * lost <= sample.total:
         return []
     formula = specification.formula
-    worst = sorted(set(sample.gaps) - set(sample.fills), key=lambda n: (-sample.gaps[n], n))
+    kept = [n for e in formula.outcomes for n in e.variables if e.label in specification.seen]
+    worst = sorted(set(sample.gaps) - {*sample.fills, *kept}, key=lambda n: (-sample.gaps[n], n))
     counts = _some([f"{name} ({sample.gaps[name]:,})" for name in worst], ", ")
     remedy = " The estimate is for the rows that are left."
     if not set(worst).isdisjoint(formula.variables_of(formula.controls.terms)):
@@ -171,6 +173,7 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
     notes += dict.fromkeys(note for m in members for note in _notes(m))
     notes += lacking_outcomes(specification) + _rows_lost(specification)
     notes += variance.notes
+    notes += attrition_notes(specification, members)
     if specification.sample.fills:
         table_facts[_FILLED] = facts[_FILLED] = f"{count_filled_rows(specification.sample):,}"
         gappy = [VariableName(name) for name in specification.sample.fills]
@@ -230,14 +233,14 @@ def lacking_outcomes(specification: Specification) -> list[str]:
     counts = [
         Note.of(VariableName(name), f" on {gaps[name]:,} rows") for name in names if name in gaps
     ]
-    if len(outcomes) == 1 or not counts:
+    if len(outcomes) == 1 or not counts or specification.seen:
         return []
     return [
         Note.of(
             "Outcomes are missing: ",
             separated(counts, ", "),
             ". Every estimate uses the rows that have all of them.",
-            Advice(" Fit an outcome alone to use all of its own rows."),
+            Advice(" Fit an outcome alone, or pass missing='weight', to use all of its own rows."),
         )
     ]
 

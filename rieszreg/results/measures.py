@@ -34,7 +34,8 @@ def expected_sign(member: Fitted, rows: np.ndarray) -> int:
     functional, arms = representer.functional, np.unique(arm_codes(representer, {})[rows])
     pieces = functional.pieces(study.sample.gather(functional.columns))
     asked = [p.coefficient * np.isin(arm_codes(representer, p.changes), arms) for p in pieces]
-    asked += [other.sign * other.shares for other in study.other_samples.get(functional, [])]
+    for other in study.other_samples.get(functional, []):
+        asked.append(other.sign * np.isin(arm_codes(representer, other.changes), arms))
     asked.append(representer.direct * rows)
     return int(any((each > 0).any() for each in asked)) - any((each < 0).any() for each in asked)
 
@@ -55,11 +56,11 @@ def distribution(alpha: np.ndarray, weights: np.ndarray, signed: bool) -> dict[s
 def held_out_fit(member: Fitted, tilt: np.ndarray, mass: float, plain: float) -> dict[str, float]:
     """Measure both fits. Losses are on the scale of the reported α̂, and `plain` is unadjusted."""
     estimand, regression, weights = member.estimand, member["regression"], member.study.weights
-    y = regression.outcome
-    error = np.average(averaged(regression.residuals**2), weights=weights)
-    variance = np.average((y - np.average(y, weights=weights)) ** 2, weights=weights)
+    y, used = regression.outcome, weights * member.study.learned_from
+    error = np.average(averaged(regression.residuals**2), weights=used)
+    variance = np.average((y - np.average(y, weights=used)) ** 2, weights=used)
     found = {"r2": 1 - error / variance if variance else np.nan, "rmse": np.sqrt(error)}
-    if not isinstance(estimand, HasSensitivity):
+    if not isinstance(estimand, HasSensitivity) or member["representer"].is_nested:
         return found | {"riesz_loss": np.nan, "unadjusted_loss": np.nan}
     squares = tilt**2 * estimand.second_moments(member, refine=False)
     return found | {
@@ -70,7 +71,8 @@ def held_out_fit(member: Fitted, tilt: np.ndarray, mass: float, plain: float) ->
 
 def calibration(regression: CrossFit) -> pd.DataFrame:
     """Give the means of the outcome and its out-of-fold regression, in bins of the latter."""
-    fitted, weights = averaged(regression.values), regression.study.weights
+    study, fitted = regression.study, averaged(regression.values)
+    weights = study.weights * study.learned_from
     edges = np.quantile(fitted, np.linspace(0, 1, DRAWN_BINS + 1)[1:-1])
     bins = edges.searchsorted(fitted)
     mass = np.bincount(bins, weights)
@@ -124,9 +126,10 @@ class Unadjusted:
         free = dictionary.pairs[dictionary.free & (dictionary.pairs[:, 1] == 0), 0]
         moving = np.union1d(free if functional.moves else [], [0]).astype(np.intp)
         design, drives = pilot.moving[moving], pilot.drive(representer.nuisance)[moving]
-        signs = sum(other.sign for other in study.other_samples.get(functional, []))
-        drives[0] += signs * (1.0 if functional.weight is None else functional.weight(pilot.rows))
-        mass = weights / weights.sum() * tilt
+        own = 1.0 if functional.weight is None else functional.weight(pilot.rows)
+        for other in study.other_samples.get(functional, []):
+            drives += other.sign * own * pilot.moved(other.changes)[moving]
+        mass, design = weights / weights.sum() * tilt, design * study.learned_from[positions]
         slopes = np.linalg.lstsq((design * mass) @ design.T, drives @ mass, rcond=None)[0]
         losses = (slopes @ design) ** 2 - 2 * slopes @ drives
         return cls(moving, slopes, float(losses @ (mass * tilt)))
@@ -136,8 +139,9 @@ def _sums(representer: Nuisance, plain: Unadjusted, probe: int, blocks: Blocks) 
     """Sum each static column times the gaps before and after, one, the contrast, and itself."""
     each = []
     for block, passed in blocks:
-        (alpha, mass), drive, t = passed.T, block.drive(representer)[probe], block.moving[probe]
-        before = plain.slopes @ block.moving[plain.moving] * t - drive
+        (alpha, mass, used), t = passed.T, block.moving[probe]
+        drive = block.drive(representer)[probe]
+        before = used * (plain.slopes @ block.moving[plain.moving]) * t - drive
         factors = np.array([before, alpha * t - drive, np.ones(block.n), before**2]) * mass
         each.append(np.vstack([(block.static @ factors.T).T, (block.static * block.static) @ mass]))
     return np.sum(each, axis=0)
@@ -155,7 +159,7 @@ def balance(member: Fitted, mass: np.ndarray, plain: Unadjusted) -> pd.DataFrame
         # Redrawing a treatment leaves each control's mean alone, and removes their covariance.
         term = next(t for t in dictionary.moving.terms if t.variables == set(functional.moves))
         probe = int(dictionary.moving.positions(term)[0])
-    passed = np.column_stack([averaged(representer.values), mass])
+    passed = np.column_stack([averaged(representer.values), mass, study.learned_from])
     sums = np.sum(list(study.map(partial(_sums, representer.nuisance, plain, probe), passed)), 0)
     means = sums / sums[2, 0]
     (centre, contrast, square), own = means[2:], study.weight_of(functional)

@@ -59,7 +59,7 @@ def _by_arm(member: Fitted) -> dict[str, np.ndarray]:
         arms["own outcomes"] = weight > 0
     # A subsample's arms are named after it, and that name labels the row already.
     own = "" if study.positions is None else f"{functional.moves[0]} = "
-    return {label.removeprefix(own): rows for label, rows in arms.items()}
+    return {label.removeprefix(own): rows & study.learned_from for label, rows in arms.items()}
 
 
 class NuisanceChecks:
@@ -122,7 +122,7 @@ class NuisanceChecks:
         }
         notes = [
             "Balance is the difference in means between arms or samples, in standard deviations of "
-            "the control; for a continuous or partialled-out treatment, it is their correlation.",
+            "the control; for a continuous or partialled-out variable, it is their correlation.",
             "A row's change is about what dropping it would do to the estimate. A lower Riesz loss "
             "is better, and 'unadjusted' is that of a representer without controls. Balancing "
             "weights hold no rows out, so their loss is measured on a lasso's.",

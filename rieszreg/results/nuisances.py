@@ -13,6 +13,7 @@ from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.estimand.design import filled
 from rieszreg.estimand.queries import is_average
 from rieszreg.exceptions import RieszError
+from rieszreg.inference.scores import averaged
 from rieszreg.results.fit import AssembledFit
 from rieszreg.results.nuisance_checks import named_members
 
@@ -28,6 +29,15 @@ def by_row(
         columns[name][slice(None) if positions is None else positions] = values(pool, member)
     frame = pd.DataFrame(columns, index=index)
     return frame.iloc[:, 0] if frame.shape[1] == 1 else frame
+
+
+def residuals(_: Pool, member: Fitted) -> np.ndarray:
+    """Give Y − γ̂, which is NaN where the outcome is missing."""
+    values, seen = averaged(member["regression"].residuals), member.estimand.outcome.seen
+    if not seen:
+        return values
+    y, rows = member.study.sample.gather([member.estimand.outcome.column, seen]).values()
+    return np.where(rows, y - averaged(member["regression"].values), np.nan)
 
 
 def estimators(fit: AssembledFit) -> pd.DataFrame:

@@ -27,6 +27,7 @@ from rieszreg.report.interop import TableColumn
 from rieszreg.report.summary import Summary
 from rieszreg.results import curves, nuisances, reporting, subtables
 from rieszreg.results.assembly import assemble
+from rieszreg.results.attrition_bounds import AttritionBounds, lee_bounds
 from rieszreg.results.description import Description
 from rieszreg.results.diagnostics import Diagnostics
 from rieszreg.results.distributions import distribution_bands, plot_distributions
@@ -121,9 +122,7 @@ class Results(Parameters):
     @property
     def resid(self) -> pd.Series | pd.DataFrame:
         """This is Y − γ̂ on each row: the outcome less `fittedvalues`."""
-        return nuisances.by_row(
-            self._fit, lambda _, member: averaged(member["regression"].residuals), shared=True
-        )
+        return nuisances.by_row(self._fit, nuisances.residuals, shared=True)
 
     def estimators(self) -> pd.DataFrame:
         """Give the least-squares, plug-in, weighting and doubly robust estimates.
@@ -171,6 +170,20 @@ class Results(Parameters):
         """
         scenario = Scenario(cf_y, cf_d, rho, alpha, null)
         return analyse(self._specification, self._pools, self.df, scenario, benchmark, refine)
+
+    @blas_threads(1)
+    def attrition_bounds(self) -> AttritionBounds:
+        """Give Lee's (2009) bounds on the effect for those who have an outcome in either arm.
+
+        They assume only that the treatment moves everyone's chance of being seen the same way.
+
+        Returns:
+            A row for the lower bound and one for the upper, with `effect_interval()`.
+
+        Examples:
+            >>> dml("wage ~ ate(trained) | age + educ", data).attrition_bounds().summary()
+        """
+        return lee_bounds(self._fit)
 
     def project(self, terms: str) -> Projection:
         """Project the effect on some controls by least squares, such as `"age + educ"`."""

@@ -57,6 +57,8 @@ def untreated_mean(
         rows = _reference_arm(specification, phrases, members)
     if rows is None:
         return {}
+    for seen in filter(None, [members[0].estimand.outcome.seen]):
+        rows = rows * specification.sample.column(seen)
     weights, outcome = specification.weight_values, specification.sample.column(OUTCOME)
     mean = float(np.average(outcome, weights=rows if weights is None else rows * weights))
     return {UNTREATED_MEAN: format_number(mean, decimals_for(mean))}

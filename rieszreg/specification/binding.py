@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values, show
-from rieszreg.data.missing import with_gaps_filled
+from rieszreg.data.missing import on_all_rows, rows_with, with_gaps_filled
 from rieszreg.data.sample import Sample, complete_rows, every_row
 from rieszreg.data.sources import Source, as_series, open_source
 from rieszreg.estimand.censored import Censored, event_column
@@ -24,13 +25,15 @@ from rieszreg.formula.parse import parse_formula
 from rieszreg.formula.text import names_in, normalize, on_one_line
 from rieszreg.learners.selectors import Selector
 from rieszreg.specification.absorbing import with_factors
-from rieszreg.specification.dependence import Survey, check_options
+from rieszreg.specification.dependence import Kernel, Survey, check_options
 from rieszreg.specification.derived import with_derived_columns
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.options import Options
 from rieszreg.specification.specification import WEIGHT, Specification
 
 _ARRAYS = (np.ndarray, pd.Series, pd.Categorical, pd.Index, list)
+# It gives the rows' dependence, the sample with the columns that this reads, and the clusters.
+_Locate = Callable[[Sample], tuple[Any, Sample, tuple[str, ...]]]
 
 
 def with_values(sample: Sample, expressions: Iterable[Expression]) -> Sample:
@@ -218,11 +221,38 @@ def bind(
     spare = [name for name in source.names if name not in taken]
     formula = BoundFormula.of(on_one_line(text), parsed, scope, spare, options.max_columns)
 
+    outcomes = {name for outcome in formula.outcomes for name in outcome.variables}
+    lacking = list(outcomes - {*replace(formula, outcomes=()).variables, *in_options})
     optional = []
     if options.missing == "indicator":
         required = {*formula.without(formula.variables).variables, *in_options}
         optional = [name for name in formula.variables if name not in required]
-    sample = binder.sample(formula, in_options, options.missing, optional)
+    read = partial(binder.sample, formula, in_options, options.missing)
+    sample = read(lacking if options.missing == "weight" else optional)
+    wider = None
+    if not (sample.gaps.keys().isdisjoint(lacking) or any(c.entry.fill for c in formula.calls)):
+        wider = sample if options.missing == "weight" else read(optional + lacking)
+    locate: _Locate | None = None
+    if located is not None:
+        locate = partial(_at_sites, replace(vcov, **sites), located)
+    elif strata is not None:
+        locate = partial(Survey.read, strata, clusters, parts, binder.apart([strata, *parts]))
+    start = Specification(formula, options, sample, weights, clusters, {}, {})
+    start = replace(start, unclustered=cluster is False)
+    complete = partial(_completed, optional, list(binder.crossed.values()), locate)
+    everyone = wider and partial(complete, replace(start, sample=wider))
+    return replace(complete(start), everyone=everyone)
+
+
+def _at_sites(kernel: Kernel, whole: Sample, sample: Sample) -> tuple[Any, Sample, tuple[str, ...]]:
+    return kernel, kernel.read(whole, sample), (kernel.blocks,)
+
+
+def _completed(
+    optional: list[str], crossed: list[list[str]], locate: _Locate | None, start: Specification
+) -> Specification:
+    """Add the weights, the outcomes and the derived columns to the rows that were read."""
+    formula, sample, weights = start.formula, start.sample, start.weights
     for name, constant in formula.comparisons:
         columns.check_comparable(sample.column(name), constant, name)
     dropped = {"missing": sample.total - sample.n}
@@ -233,27 +263,25 @@ def bind(
         sample = sample.assign({WEIGHT: values[values > 0] / values[values > 0].mean()})
     sample = with_gaps_filled(sample, optional)
     formula = formula.marking_gaps(sample.fills)
-    events, values_of = {}, {}
+    events, values_of, seen, patterns = {}, {}, {}, dict[bytes, str]()
     for position, outcome in enumerate(formula.outcomes):
-        values_of[outcome_column(position)], event = _outcome_values(outcome, sample)
-        events[outcome.label] = event
+        column, rows = outcome_column(position), rows_with(sample, outcome.variables)
+        if not rows.any():
+            raise DataError(f"The outcome {outcome.label!r} is missing in every row used.")
+        own = sample.subset(np.flatnonzero(rows))
+        y, events[outcome.label] = _outcome_values(outcome, own)
+        values_of[column] = on_all_rows(y, rows)
         if isinstance(outcome, Censored):
-            ended = outcome.events(sample.gather(outcome.variables))
-            values_of[event_column(outcome_column(position))] = ended
+            ended = outcome.events(own.gather(outcome.variables))
+            values_of[event_column(column)] = on_all_rows(ended, rows)
+        if not rows.all():  # outcomes that have the same rows share a study
+            seen[outcome.label] = patterns.setdefault(rows.tobytes(), f"{column} seen")
+            values_of[seen[outcome.label]] = rows.astype(np.int8)
     formula, derived = with_derived_columns(formula)
     sample = with_values(sample.assign(values_of), derived)
     sample = with_values(sample, [e for call in formula.calls for e in call.variable_options])
-    sample, _ = with_factors(
-        sample, [[*map(Expression.column, p)] for p in binder.crossed.values()]
-    )
+    sample, _ = with_factors(sample, [[*map(Expression.column, parts)] for parts in crossed])
     sample, absorbed = with_factors(sample, formula.absorbed)
-    dependence = None
-    if located is not None:
-        dependence = replace(vcov, **sites)
-        sample, clusters = dependence.read(located, sample), (dependence.blocks,)
-    elif strata is not None:
-        whole = binder.apart([strata, *parts])
-        dependence, sample, clusters = Survey.read(strata, clusters, parts, whole, sample)
-    specification = Specification(formula, options, sample, weights, clusters, dropped, events)
-    specification = replace(specification, absorbed=absorbed, dependence=dependence)
-    return replace(specification, unclustered=cluster is False)
+    dependence, sample, clusters = locate(sample) if locate else (None, sample, start.clusters)
+    bound = replace(start, formula=formula, sample=sample, dropped=dropped, events=events)
+    return replace(bound, absorbed=absorbed, seen=seen, clusters=clusters, dependence=dependence)

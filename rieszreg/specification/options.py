@@ -57,7 +57,7 @@ class Options:
     trim: float | bool | None = None
 
     def __post_init__(self) -> None:
-        _check_choice("missing", self.missing, ("drop", "raise", "indicator"))
+        _check_choice("missing", self.missing, ("drop", "raise", "indicator", "weight"))
         _check_choice("dictionary", self.dictionary, STYLES)
         _check_choice("progress", self.progress, ("auto", True, False))
         check_count("seed", self.seed, 0, float("inf"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,6 +11,7 @@ import numpy as np
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
+from rieszreg.estimand.attrition import for_everyone
 from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.design import OUTCOME, Outcome, outcome_column
 from rieszreg.estimand.inputs import Inputs
@@ -45,6 +46,8 @@ class Specification:
     unclustered: bool = False  # whether the user turned default clustering off
     dependence: Survey | Kernel | None = None  # from strata= or vcov=
     plan: Plan = field(default_factory=Plan)
+    seen: Mapping[str, str] = field(default_factory=dict)  # `Outcome.seen`, under its label
+    everyone: Callable[[], Specification] | None = None  # adds the rows that lack an outcome
 
     def choosing(self, *choices: Choice) -> Specification:
         return replace(self, plan=self.plan.with_choices(choices))
@@ -78,10 +81,10 @@ class Specification:
         calls, outcomes = self._calls(), self.outcomes
         copies = []
         for column, label in outcomes.items():
-            outcome = Outcome(column, label if len(outcomes) > 1 else "")
+            outcome = Outcome(column, label if len(outcomes) > 1 else "", self.seen.get(label, ""))
             for call in calls:
                 named = [replace(e, call=outcome.prefix + e.call, outcome=outcome) for e in call]
-                copies.append([estimand.for_outcome(self.sample) for estimand in named])
+                copies.append([for_everyone(e.for_outcome(self.sample)) for e in named])
         return copies
 
     def treatments(self) -> Rows:
