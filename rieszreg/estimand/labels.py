@@ -89,13 +89,28 @@ class Forest(NamedTuple):
     xlabel: str
 
 
+class Paths(NamedTuple):
+    """A figure with a line for each column, against the index."""
+
+    lines: pd.DataFrame
+    onset: int  # the position of the first treated row
+    ylabel: str  # {outcome} stands for the outcome
+    placebos: pd.DataFrame | None = None  # drawn behind the lines
+    below: Sequence[Paths] = ()  # further panels, unless the user gives the axes
+
+
+class Bars(NamedTuple):
+    values: pd.Series
+    xlabel: str
+
+
 class Diagnosis(NamedTuple):
     """One of an estimand's own diagnostics."""
 
     name: str
     title: str
     table: pd.DataFrame
-    figure: Binned | Forest
+    figure: Binned | Forest | Paths | Bars
     note: str = ""
 
 

@@ -12,7 +12,7 @@ from rieszreg.crossfit.splits import Learning
 from rieszreg.crossfit.study import Study
 from rieszreg.data.sample import Sample
 from rieszreg.estimand.contract import Fitted, Pool
-from rieszreg.estimand.labels import Binned, Diagnosis, Label, Marks, Section, Subtable
+from rieszreg.estimand.labels import Binned, Diagnosis, Label, Marks, Paths, Section, Subtable
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.scores import Score
@@ -86,7 +86,7 @@ class HasTables(Protocol):
 
 @runtime_checkable
 class HasFigures(Protocol):
-    def figure(self, pool: Pool) -> Binned | Marks:
+    def figure(self, pool: Pool) -> Binned | Paths | Marks:
         """Give a figure to draw in place of the estimates, or the marks to add to their curve."""
 
     def diagnoses(self, pool: Pool, tabulate: Tabulate) -> list[Diagnosis]:

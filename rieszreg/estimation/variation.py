@@ -16,8 +16,8 @@ from rieszreg.inference.variance import Variance
 from rieszreg.limits import MIN_ARM_CLUSTERS, ROUNDING
 
 _FEW_CLUSTERS = (
-    "So few clusters cannot show how noisy the estimate is. Use data with more such clusters, or "
-    "a method made for one or two, such as a synthetic control."
+    "So few clusters cannot show how noisy the estimate is. Use data with more such clusters. "
+    "For one or two treated units in a panel, use a synthetic control: synth(d, time=, unit=)."
 )
 
 

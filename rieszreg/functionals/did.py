@@ -70,7 +70,9 @@ def _from_dates(data: Inputs, adoption: Any, periods: pd.Index, owner: str | Non
     return cohorts_from_dates(position, len(periods), owners, name, owner)
 
 
-def _units(data: Inputs, unit: str, time: str, periods: pd.Index, period: np.ndarray) -> np.ndarray:
+def unit_codes(
+    data: Inputs, unit: str, time: str, periods: pd.Index, period: np.ndarray
+) -> np.ndarray:
     values = data.sample.column(unit)
     ids = pd.factorize(values)[0]
     for row in np.flatnonzero(pd.Index(ids * len(periods) + period).duplicated()):
@@ -169,7 +171,7 @@ def did(
     periods, period = read_periods(data.sample.column(time), time)
     if len(periods) < 2:
         raise DataError(f"{time!r} has one period. {data.call} needs one before treatment too.")
-    ids = None if unit is None else _units(data, data.name(unit), time, periods, period)
+    ids = None if unit is None else unit_codes(data, data.name(unit), time, periods, period)
     if adoption is None:
         cohort, name = _from_treatment(data, d, ref, period, time, owner), data.name(d)
         excluded = [name]

@@ -30,6 +30,7 @@ class Correction:
     shift: float = 0.0  # of the centre of tests and intervals, by pseudo-events
     variance: float = 0.0  # that the pseudo-events add
     bias: float = 0.0  # the largest that tests and intervals must allow for
+    df_is_final: bool = False  # the rows hold too little of the noise to lower `df`
 
     def inflate(self, totals: np.ndarray, way: int) -> None:
         """Scale in place each unit's influence."""

@@ -105,8 +105,8 @@ class Variance:
         corrections = corrections_of(groups)
         design = np.array([correction.df for correction in corrections])
         # Rare events make the scores look heavy-tailed, which pseudo-events already allow for.
-        rare = [correction.variance > 0 for correction in corrections]
-        own = np.where(rare, design, spread.effective_df)
+        settled = [correction.variance > 0 or correction.df_is_final for correction in corrections]
+        own = np.where(settled, design, spread.effective_df)
         own = np.where(local | (own < min(FEW_DF, self.df / 3)), own, np.inf)
         if not self.clusters:
             design[design >= (FEW_DF if self.weights is None else PLENTY_OF_DF)] = np.inf

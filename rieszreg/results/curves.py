@@ -10,7 +10,7 @@ import pandas as pd
 
 from rieszreg.data.columns import numbers
 from rieszreg.estimand.contract import Estimand, Pool
-from rieszreg.estimand.labels import Binned, Marks, Section
+from rieszreg.estimand.labels import Binned, Marks, Paths, Section
 from rieszreg.estimand.protocols import HasFigures
 from rieszreg.estimand.queries import smoothed
 from rieszreg.exceptions import RieszError
@@ -146,7 +146,7 @@ def plot(
     )
 
 
-def _figure(estimand: Estimand, pool: Pool) -> Binned | Marks:
+def _figure(estimand: Estimand, pool: Pool) -> Binned | Paths | Marks:
     return estimand.figure(pool) if isinstance(estimand, HasFigures) else Marks()
 
 

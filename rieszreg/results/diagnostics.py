@@ -65,7 +65,7 @@ class Diagnostics(Portable, Summarized):
     """It holds checks on the two fitted functions. Tables are indexed first by functional.
 
     A design with checks of its own has those instead: for `rd`, they are `density`, `balance`,
-    `bandwidths` and `first_stage`.
+    `bandwidths` and `first_stage`, and for `synth`, `units`, `periods`, `fit` and `paths`.
 
     Attributes:
         balance: Each control's imbalance `before` and `after` weighting by α̂: the difference in
@@ -115,7 +115,8 @@ class Diagnostics(Portable, Summarized):
 
         Args:
             kind: "balance", "riesz", "influence", "fit" or "terms". For `rd`, it is "density",
-                "balance", "bandwidths" or "first_stage".
+                "balance", "bandwidths" or "first_stage". For `synth`, it is "units", "periods",
+                "fit" or "paths".
             of: The functional, as the tables label it. The default is the first. The plot of
                 influence covers all functionals.
             ax: Axes to draw one kind on.

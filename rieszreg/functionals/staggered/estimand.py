@@ -57,7 +57,8 @@ WORDING = Wording(
     # Adoption is decided for whole clusters, so finer ones would only hide the noise.
     with_few_clusters=(
         "Fewer cannot tell an effect from their own shocks, and finer clusters would hide that. "
-        "Add clusters, or use a method made for one or two, such as synthetic control. If "
+        "Add clusters, or for one or two treated ones use a synthetic control: write synth() in "
+        "place of did(). If "
         "groups have no shocks of their own, cluster=False treats cross-sections' rows as "
         "independent."
     ),

@@ -1,0 +1,286 @@
+"""Synthetic control, for as few as one treated unit. `synthetic/` holds the parts.
+
+It weights donors and periods and corrects what is left by regression, like the triply robust
+estimator of Athey, Imbens, Qu and Viviano. Each donor in turn is a placebo, whose error both tunes
+the fit and measures its noise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import comb
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from rieszreg.crossfit.fits import CrossFit
+from rieszreg.crossfit.splits import Learning
+from rieszreg.crossfit.study import Study
+from rieszreg.data import columns
+from rieszreg.data.columns import show
+from rieszreg.data.sample import Sample
+from rieszreg.estimand.contract import Estimand, Fitted, Pool
+from rieszreg.estimand.design import OUTCOME, Batch, Design, Wording
+from rieszreg.estimand.inputs import Inputs, indicator
+from rieszreg.estimand.labels import (
+    BY_COHORT,
+    BY_EVENT_TIME,
+    BY_PERIOD,
+    Diagnosis,
+    Heading,
+    Paths,
+    Section,
+    Subtable,
+)
+from rieszreg.estimand.protocols import FurtherTable, Tabulate
+from rieszreg.estimand.registry import filling
+from rieszreg.estimand.wording import worded
+from rieszreg.exceptions import DataError, FormulaError, RieszError, SizeError
+from rieszreg.formula.expression import Expression
+from rieszreg.functionals.did import unit_codes
+from rieszreg.functionals.staggered import fills
+from rieszreg.functionals.staggered.periods import first_treated, read_periods
+from rieszreg.functionals.staggered.timing import NEVER, cohorts_from_dates, cohorts_from_treatment
+from rieszreg.functionals.synthetic import figures
+from rieszreg.functionals.synthetic.effects import MOST_PLACEBOS, Gaps
+from rieszreg.functionals.synthetic.panel import Grid, read_grid
+from rieszreg.functionals.synthetic.paths import net_paths
+from rieszreg.inference.scores import Score
+from rieszreg.inference.variance import Variance
+from rieszreg.learners.folds import Split
+from rieszreg.learners.graph import Nuisances
+from rieszreg.learners.nuisances import Regression
+from rieszreg.learners.selectors import Selector
+from rieszreg.limits import MAX_DENSE_COLUMNS, MAX_VALUES
+from rieszreg.overlap.requirements import Requirement
+from rieszreg.plan import Choice
+
+_NO_ROWS = "{call} compares whole paths, so it has no effect for each row. See diagnostics().fit."
+_WORDING = Wording(
+    without_fixed_effects=(
+        "its weights already take out those of units and periods. Remove the third part."
+    ),
+    no_curve="{call} has a row for each period, and no curve in {variable}. Remove along=.",
+    no_row_effects=_NO_ROWS,
+    no_bounds=(
+        "{call} is identified by the paths before adoption, and not by its controls. Use "
+        "diagnostics(), and backdate the adoption to test it."
+    ),
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Synthetic(Estimand):
+    """The mean effect on the treated cells, and then that in each period."""
+
+    grid: Grid
+    time: str
+    fit: Gaps | None = None
+
+    @property
+    def gaps(self) -> Gaps:
+        assert self.fit is not None
+        return self.fit
+
+    def check(self, study: Study) -> None:
+        for option in [*self.localization.given, *["at"] * (self.localization.at is not None)]:
+            raise FormulaError(
+                f"{self.call} takes no {option}=. For the effect on some treated units, fit them "
+                "with the donors alone. diagnostics().fit has each one's effect."
+            )
+        width = study.dictionary.static.width
+        if width > MAX_DENSE_COLUMNS or width * self.grid.observed.size > MAX_VALUES / 5:
+            raise SizeError(
+                f"The controls of {self.call} make {width:,} columns, too many for "
+                f"{self.grid.observed.size:,} cells. Use fewer, or pass dictionary='as_written'."
+            )
+
+    def requirements(self, study: Study) -> Iterator[Requirement]:
+        yield from ()
+
+    def too_few(self, study: Study) -> dict[str, str]:
+        return {}
+
+    def prepared(
+        self, study: Study, sample: Sample, variance: Variance, learning: Learning
+    ) -> Self:
+        grid, owner, static = self.grid, self.design.cluster, study.dictionary.static
+        learners = learning.learners.riesz, learning.learners.regression
+        if not all(isinstance(each, Selector) and each.is_dense for each in learners):
+            raise RieszError(f"{self.call} learns its own weights. Remove riesz= and regression=.")
+        if variance.cluster_counts != [len(pd.unique(sample.column(str(owner))))]:
+            raise DataError(
+                f"{self.call} takes each {owner} as a placebo, and so needs no cluster=. If whole "
+                "clusters are treated, name them with group= in place of unit=."
+            )
+        outcome = grid.means(sample.column(self.outcome.column)[None])[0]
+        controls, written = np.empty((0, *outcome.shape)), np.zeros(static.width, bool)
+        if static.width > 1:
+            controls = grid.means(study.whole_block().static)[1:]
+            written[[i for term in study.dictionary.written for i in static.positions(term)]] = True
+        paths, covariance = net_paths(grid, outcome, controls, written[1:])
+        rng = np.random.default_rng(learning.learners.seed)
+        placebos = np.sort(rng.permutation(grid.donors)[:MOST_PLACEBOS])
+        fit = Gaps(grid, outcome, paths, covariance, controls[written[1:]], placebos)
+        penalties = ", ".join(dict.fromkeys(f"{cohort.penalty:.2g}" for cohort in fit.cohorts))
+        reason = "It best predicts each donor's last periods from the other donors."
+        study.choices += (
+            Choice("Repeats", "1", "Each donor is left out in turn, so no split is drawn.", ""),
+            Choice(f"{self.outcome.prefix}Ridge penalty", penalties, reason, "", False),
+        )
+        return replace(self, fit=fit)
+
+    def pools(self, fitted: Fitted, sample: Sample, variance: Variance) -> Sequence[Pool]:
+        grid, study = self.grid, fitted.study
+        synthetic = np.full(grid.observed.shape, np.nan)
+        synthetic[grid.donors :] = self.gaps.outcome[grid.donors :] - self.gaps.gaps
+        values, (rows, cells) = np.full((1, sample.n), np.nan), grid.shares.nonzero()
+        values[0, rows] = synthetic.ravel()[cells]
+        study, nuisance = replace(study, sample=sample), self.nuisances["regression"]
+        fits = {"regression": CrossFit(study, nuisance, [Split.none(sample.n)], [], values)}
+        return [GapPool(Heading(), [replace(fitted, fits=fits)], sample, variance)]
+
+    def moments(self, fitted: Fitted) -> Sequence[Score]:
+        raise RieszError(_NO_ROWS.replace("{call}", self.call))
+
+    def _section(self, pool: Pool, keys: np.ndarray, headings: dict[int, Heading]) -> Section:
+        """Give the mean effect, and then one for the treated cells that have each key."""
+        keys = np.broadcast_to(keys, self.grid.since.shape)
+        found = np.unique(keys[self.grid.treated])
+        labels = [replace(pool, heading=headings[key]).label() for key in found]
+        return Section([pool.label(), *labels], self.gaps.means(found.searchsorted(keys)))
+
+    def _by_period(self, pool: Pool) -> Section:
+        periods, subtable = self.grid.periods, pool.heading.subtable
+        is_number = periods.dtype.kind in "iufM"
+        points = columns.numbers(periods) if is_number else np.arange(len(periods))
+        headings = {
+            t: Heading(f"{self.time} {show(period)}", "", float(points[t]), self.time, subtable)
+            for t, period in enumerate(periods)
+        }
+        section = self._section(pool, np.arange(len(periods)), headings)
+        dated = [label._replace(dated=periods.dtype.kind == "M") for label in section.labels]
+        return replace(section, labels=dated)
+
+    def sections(self, pool: Pool) -> Iterator[Section]:
+        grid, treated = self.grid, len(self.grid.start)
+        least = 1 / comb(len(self.gaps.placebos) + treated, treated)
+        facts = {
+            "Method": "synthetic control",
+            "Folds": "one donor each",
+            "Covariance": "placebo",
+            "Treated units": f"{treated:,}",
+            "Donors": f"{grid.donors:,}",
+            "Least p-value": f"{least:.3f}" if least >= 0.001 else "< 0.001",
+        }
+        if treated == 1:
+            facts["Placebo p-value"] = f"{self.gaps.placebo_pvalues[0]:.3f}"
+        yield replace(self._by_period(pool), facts=facts)
+
+    def table(self, pool: Pool, subtable: Subtable) -> FurtherTable:
+        grid, pool = self.grid, replace(pool, heading=Heading(subtable=subtable))
+        if subtable == BY_PERIOD:
+            return [self._by_period(pool)], {}
+        if subtable == BY_COHORT:
+            keys, axis = (grid.since >= 0).argmax(axis=1)[:, None], ""
+            names = {t: f"cohort {show(period)}" for t, period in enumerate(grid.periods)}
+        elif subtable == BY_EVENT_TIME:
+            keys, axis = grid.since, "periods since adoption"
+            names = {since: f"event time {since}" for since in range(keys.max() + 1)}
+        else:
+            return [], {}
+        headings = {
+            key: Heading(name, "", float(key) if axis else None, axis, subtable)
+            for key, name in names.items()
+        }
+        return [self._section(pool, keys, headings)], {}
+
+    def figure(self, pool: Pool) -> Paths:
+        return figures.paths(self.gaps, self.time)
+
+    def diagnoses(self, pool: Pool, tabulate: Tabulate) -> list[Diagnosis]:
+        return figures.diagnoses(self.gaps, self.time)
+
+
+class GapPool(Pool):
+    def representer(self, member: Fitted) -> np.ndarray:
+        """Give the weight of each row's outcome, net of its controls, in the mean effect."""
+        assert isinstance(member.estimand, Synthetic)
+        gaps, weights = member.estimand.gaps, member.study.weights
+        return gaps.grid.shares @ gaps.cell_weights.ravel() * weights.sum() / weights
+
+
+def _is_on(data: Inputs, d: Any, ref: Any) -> np.ndarray:
+    arms = data.arms(d)
+    level, _, _ = arms.pair(ref, data.call)
+    return indicator(arms.name, level)(data.sample.gather([arms.name])) > 0
+
+
+def _within(
+    cell: tuple[np.ndarray, np.ndarray], untreated: np.ndarray, y: np.ndarray
+) -> np.ndarray:
+    """Take out the untreated means of units and then of periods."""
+    for codes in cell:
+        y = y - (np.bincount(codes, y * untreated) / np.bincount(codes, untreated).clip(1))[codes]
+    return y
+
+
+@worded("ATT", "ATT of {d}", "ATT")
+@filling(fills.fill)
+def synth(
+    data: Inputs,
+    d: Any = None,
+    time: Any = None,
+    unit: Any = None,
+    group: Any = None,
+    ref: Any = None,
+    adoption: Any = None,
+) -> list[Estimand]:
+    """The effect on the treated, where their past shows which untreated units they move with."""
+    if (d is None) == (adoption is None) or time is None or (unit is None) == (group is None):
+        raise FormulaError(
+            f"{data.call} needs a treatment or adoption=, time=, and unit= or group=, as in "
+            "synth(d, time=year, unit=state). With group=, a state's rows in a year are averaged."
+        )
+    sample, time, owner = data.sample, data.name(time), data.name(unit or group)
+    periods, period = read_periods(sample.column(time), time)
+    if unit is not None:
+        unit_codes(data, owner, time, periods, period)
+    owners = sample.column(owner)
+    units = columns.levels(owners)
+    ids, first = columns.codes(owners, units), np.full(len(units), NEVER)
+    if adoption is None:
+        on, excluded = _is_on(data, d, ref), [data.name(d)]
+        cohorts_from_treatment(on, period, owners, excluded[0], owner, time)
+        np.minimum.at(first, ids[on], period[on])
+    elif isinstance(adoption, Expression) and ref is None:
+        excluded = list(adoption.variables)
+        dates = first_treated(
+            adoption.values(sample.gather(excluded), sample.n), periods, adoption.label
+        )
+        first[ids] = cohorts_from_dates(dates, len(periods), owners, adoption.label, owner).clip(0)
+    else:
+        raise FormulaError(f"In {data.call}, adoption= must be a column, and takes no ref=.")
+    weights = np.ones(sample.n) if data.weights is None else data.weights
+    if fills.NO_BASE in sample.held:
+        weights = weights * ~sample.held[fills.NO_BASE]
+    grid = read_grid(data.call, units, periods, (ids, period), first, weights)
+    untreated = period < first[ids]
+    note = (
+        "synth takes each donor in turn as a placebo. By rank among placebos, no p-value can be "
+        "below the least p-value; those in the table come from a t distribution fitted to them."
+    )
+    design = Design(
+        batch=Batch(np.flatnonzero(untreated), partial(_within, (ids, period), untreated)),
+        excluded=(*excluded, time, owner),
+        stands_alone=True,
+        cluster=owner,
+        untreated=untreated,
+        own_axis=time,
+    )
+    wording = _WORDING._replace(note=" ".join([note, *grid.notes]))
+    nuisances = Nuisances(regression=Regression(OUTCOME))
+    return [Synthetic(nuisances=nuisances, design=design, wording=wording, grid=grid, time=time)]

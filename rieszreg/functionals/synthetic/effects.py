@@ -1,0 +1,193 @@
+"""The gap between each treated unit and its synthetic control, and the noise in their means."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from rieszreg.functionals.synthetic.panel import MIN_BEFORE, Grid
+from rieszreg.functionals.synthetic.weights import donor_weights, period_weights, variances
+from rieszreg.inference.influence import Correction, Estimates
+from rieszreg.limits import ROUNDING, TINY
+
+MOST_PLACEBOS = 500
+_BACKDATES = 4
+
+
+class Matched(NamedTuple):
+    """Some treated units and the placebos, all matched on the periods before `start`."""
+
+    start: int
+    units: np.ndarray  # positions among the treated
+    periods: np.ndarray  # weights, over (earlier periods, later periods)
+    donors: np.ndarray  # weights, over (units, donors)
+    gaps: np.ndarray  # over (units, periods)
+    placebo_gaps: np.ndarray
+    variance: np.ndarray  # each unit's, beside the donors' mean
+    noise: np.ndarray  # each placebo's own errors at a variance of one, over the later periods
+    residuals: np.ndarray  # each donor's at its own variance
+    error_variance: np.ndarray  # each unit's with that of its donors, on the scale of `noise`
+    penalty: float
+
+
+@dataclass(frozen=True, eq=False)
+class Gaps:
+    """It holds the synthetic controls for one outcome."""
+
+    grid: Grid
+    outcome: np.ndarray  # over (units, periods)
+    paths: np.ndarray
+    covariance: np.ndarray
+    traits: np.ndarray  # the controls as written, over (columns, units, periods)
+    placebos: np.ndarray  # positions among the donors
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    def _features(self, rows: np.ndarray, start: int) -> list[np.ndarray]:
+        """Give the past paths to match on, and the same with the means of the controls."""
+        past, count = self.paths[rows, :start], self.grid.donors
+        past = past - past.mean(axis=1, keepdims=True)
+        seen = self.grid.observed[rows, :start]
+        means = (self.traits[:, rows, :start].sum(axis=2) / seen.sum(axis=1).clip(1)).T
+        means[~seen.any(axis=1)] = means[seen.any(axis=1)].mean(axis=0)
+        spread = means[:count].std(axis=0)
+        varies = spread > ROUNDING * np.abs(means).max(axis=0)
+        if not varies.any():
+            return [past]
+        size = np.sqrt((past[:count].var(axis=0).sum() or 1.0) / varies.sum())
+        return [past, np.hstack([past, means[:, varies] / spread[varies] * size])]
+
+    def _match(self, units: np.ndarray, start: int, end: int) -> Matched:
+        count, placebos = self.grid.donors, self.placebos
+        rows = np.concatenate([np.arange(count), count + units])
+        paths, targets = self.paths[rows, :end], np.append(placebos, np.arange(count, len(rows)))
+        periods = period_weights(paths[:count], start, self.covariance)
+        before = paths[:, :start]
+        errors = paths - before @ np.column_stack([*[periods.mean(axis=1)] * start, periods])
+        later = errors[:count, start:]
+        variance = variances(before, later)
+        tried = (
+            donor_weights(features, later, variance[:count], targets)
+            for features in self._features(rows, start)
+        )
+        match = min(tried, key=lambda each: each.loss)
+        gaps, own = errors[targets] - match.weights @ errors[:count], slice(len(placebos), None)
+        total = variance[targets] + match.weights**2 @ variance[:count]
+        # A cell that was filled in has no noise of its own.
+        seen = self.grid.observed[placebos, start:end].mean(axis=1).clip(0.5)
+        noise = gaps[: own.start, start:] / np.sqrt(total[: own.start] * seen)[:, None]
+        return Matched(
+            *(start, units, periods, match.weights[own], gaps[own], gaps[: own.start]),
+            *(variance[count:], noise, match.residuals, total[own], match.penalty),
+        )
+
+    @cached_property
+    def cohorts(self) -> list[Matched]:
+        starts, end = self.grid.start, len(self.grid.periods)
+        return [self._match(np.flatnonzero(starts == s), int(s), end) for s in np.unique(starts)]
+
+    @cached_property
+    def gaps(self) -> np.ndarray:
+        """They are over (treated units, periods), and zero where a cell is missing."""
+        gaps = np.zeros(self.grid.since.shape)
+        for cohort in self.cohorts:
+            gaps[cohort.units] = cohort.gaps
+        return gaps * self.grid.observed[self.grid.donors :]
+
+    @cached_property
+    def shared(self) -> float:
+        """Give the variance that treated units share, as a multiple of one unit's.
+
+        They were not drawn at random, so their errors need not cancel as the placebos' do. With
+        adoption backdated, their mean gap shows how much is left.
+        """
+        grid = self.grid
+        end = np.sort(grid.start)[(len(grid.start) - 1) // 2]
+        seen = grid.observed[grid.donors :, :end]
+        units = np.flatnonzero((grid.start >= end) & (2 * seen.sum(axis=1) > end))
+        if len(units) < 2 or end < MIN_BEFORE:
+            return 0.0
+        length, shares = min(len(grid.periods) - end, end // 3), grid.mass[units]
+        shares, excesses = shares / shares.sum(), []
+        for start in np.unique(np.linspace(end // 3, end - length, _BACKDATES).round().astype(int)):
+            early = self._match(units, start, start + length)
+            noise = np.mean(early.noise.mean(axis=1) ** 2)
+            donors = np.sum((shares @ early.donors * early.residuals.mean(axis=1)) ** 2)
+            expected = noise * shares**2 @ early.variance + donors
+            excess = (shares @ early.gaps[:, start:].mean(axis=1)) ** 2 - expected
+            excesses.append(excess / (noise * (shares @ np.sqrt(early.variance)) ** 2 + TINY))
+        return max(float(np.mean(excesses)), 0.0)
+
+    def shares(self, cells: np.ndarray) -> np.ndarray:
+        """Give each treated cell's weight in the mean over those that are marked."""
+        masses = (cells & self.grid.treated) * self.grid.mass[:, None]
+        return masses / masses.sum()
+
+    def means(self, groups: np.ndarray) -> Estimates:
+        """Estimate the mean effect on all treated cells, and then in each group of them.
+
+        `groups` numbers the cells from zero. The donors' rows carry their own noise, and the
+        placebos stand in for that of the treated.
+        """
+        grid, placebos = self.grid, len(self.placebos)
+        count, masses = groups[grid.treated].max() + 2, grid.treated * grid.mass[:, None]
+        totals = np.append(masses.sum(), np.bincount(groups[grid.treated], masses[grid.treated]))
+        values, donors = np.zeros(count), np.zeros((count, grid.donors))
+        common, outside = np.zeros((count, placebos)), {}
+        for cohort in self.cohorts:
+            later = slice(cohort.start, None)
+            keys = np.where(grid.treated, groups, -1)[cohort.units, later]
+            patterns, kinds = np.unique(keys, axis=0, return_inverse=True)
+            for kind, pattern in enumerate(patterns):  # units that lack the same cells
+                mass = grid.mass[cohort.units] * (kinds.ravel() == kind)
+                shares = np.vstack([pattern >= 0, pattern == np.arange(count - 1)[:, None]])
+                shares = shares / totals[:, None]
+                values += shares @ (mass @ self.gaps[cohort.units, later])
+                donors -= shares @ cohort.residuals.T * (mass @ cohort.donors)
+                noise = shares @ cohort.noise.T / np.sqrt(placebos)
+                common += noise * (mass @ np.sqrt(cohort.variance))
+                key = hash((id(grid), cohort.start, kind))
+                outside[key] = noise * np.sqrt(mass**2 @ cohort.variance)
+        outside[id(grid)] = common * np.sqrt(self.shared)
+        # Satterthwaite's degrees of freedom, which are few where the placebos have long tails.
+        squares = (common / (np.abs(common).max(axis=1, keepdims=True) + TINY)) ** 2
+        df = 2 * placebos * squares.mean(axis=1) ** 2 / (squares.var(axis=1) + ROUNDING)
+        corrections = [Correction(df=each, df_is_final=True) for each in df.clip(2, placebos - 1)]
+        influence = sparse.csr_array(donors) @ self._over_rows
+        return Estimates(values[None], [(None, influence)], outside, corrections=corrections)
+
+    @property
+    def _over_rows(self) -> sparse.csr_array:
+        """It spreads each donor's influence over the rows of its last period."""
+        count, width = self.grid.donors, len(self.grid.periods)
+        last = width - 1 - self.grid.observed[:count, ::-1].argmax(axis=1)
+        return sparse.csr_array(self.grid.shares[:, np.arange(count) * width + last].T)
+
+    @property
+    def cell_weights(self) -> np.ndarray:
+        """It gives the weight of each cell's outcome in the mean effect, over (units, periods)."""
+        grid, shares = self.grid, self.shares(self.grid.treated)
+        weights = np.zeros(grid.observed.shape)
+        for cohort in self.cohorts:
+            own = shares[cohort.units, cohort.start :]
+            own = np.hstack([-own @ cohort.periods.T, own])
+            weights[grid.donors + cohort.units] = own
+            weights[: grid.donors] -= cohort.donors.T @ own
+        return weights
+
+    @property
+    def placebo_pvalues(self) -> np.ndarray:
+        """They rank each treated unit's mean gap among the placebos', in units of their noise."""
+        pvalues = np.ones(len(self.gaps))
+        for cohort in self.cohorts:
+            cells = self.grid.treated[cohort.units, cohort.start :]
+            own = np.sum(cohort.gaps[:, cohort.start :] * cells, axis=1)
+            own = np.abs(own) / np.sqrt(cohort.error_variance)
+            larger = np.sum(np.abs(cohort.noise @ cells.T) >= own, axis=0)
+            pvalues[cohort.units] = (1 + larger) / (1 + len(self.placebos))
+        return pvalues
