@@ -111,6 +111,7 @@ class Wording(NamedTuple):
     # Refusals, which are empty where there is nothing to refuse
     no_curve: str = ""  # of along=, whose variable is {variable}
     no_row_effects: str = ""  # of predict(), targeting() and policy()
+    no_projection: str = ""  # of project()
     no_bounds: str = ""  # of sensitivity()
 
 

@@ -61,6 +61,8 @@ class Section:
     notes: Sequence[str] = ()  # on the rows that it lacks
     scale: RatioScale | None = None  # where the estimates are ratios
     gaps: Sequence[QuantileGap] = ()  # one for each estimate, where they are between quantiles
+    # In a system with a noisy A, each estimate's entry of Â⁻¹A, under the rows that it multiplies.
+    slopes: dict[tuple[str, ...], Estimates] = field(default_factory=dict)
 
 
 class Binned(NamedTuple):

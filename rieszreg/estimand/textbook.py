@@ -19,7 +19,7 @@ from rieszreg.crossfit.graph import cross_fit
 from rieszreg.crossfit.partialling import net_of_controls
 from rieszreg.crossfit.passes import Learners
 from rieszreg.crossfit.study import Study
-from rieszreg.data.columns import Rows, internal
+from rieszreg.data.columns import internal
 from rieszreg.dictionary.matrices import pseudo_inverse
 from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.inputs import indicator
@@ -105,20 +105,27 @@ class Textbook:
 
     def estimates(self) -> Iterator[TextbookEstimates]:
         """Yield each member's. Raise a `RieszError` where least squares has no answer."""
+        if self._instruments and len(self.members[0].estimand.design.excluded) > 1:
+            yield from self._joint_estimates()
+            return
         study, estimands = self._by_group()
         fits = _unpenalized(study, wanted_by(each.nuisances for own in estimands for each in own))
         for member, own in zip(self.members, estimands, strict=True):
             groups = [Fitted(e, study, {k: fits[n] for k, n in e.nuisances.items()}) for e in own]
             yield _solved(member, groups)
 
+    def _study(self) -> Study:
+        design = self.design
+        cells = design.source.sample.n * design.groups * max(width_of(self._instruments), 1)
+        if design.groups > 1 and cells > MAX_VALUES:
+            raise SizeError(f"Least squares by group needs {cells:,} values. Merge groups.")
+        return design.study()
+
     def _by_group(self) -> tuple[Study, list[list[Estimand]]]:
         """Give each member an estimand for each group. The groups share the controls' slopes, so
         one's estimate puts weight on the others' rows, and needs a representer of its own."""
         design, local = self.design, self.design.localization
-        cells = design.source.sample.n * design.groups * max(width_of(self._instruments), 1)
-        if design.groups > 1 and cells > MAX_VALUES:
-            raise SizeError(f"Least squares by group needs {cells:,} values. Merge groups.")
-        study, functionals = design.study(), {}
+        study, functionals = self._study(), {}
         for each in dict.fromkeys(
             f
             for member in self.members
@@ -130,7 +137,8 @@ class Textbook:
             confined = (_within(tilted, group) for group in range(design.groups))
             functionals[each] = [tilted] if local.by is None else list(confined)
         if self._instruments:
-            stages = self._first_stages(study)
+            lines = self._first_stages(study, self._treatments(self.members[:1]))
+            stages = {internal(f"first stage {g}"): line for g, line in enumerate(lines)}
             study = study.with_columns(stages)
             own = [partialling_out(itemgetter(name), name) for name in stages]
             functionals = dict.fromkeys(functionals, own)
@@ -148,19 +156,43 @@ class Textbook:
             [in_group(unstratified(member.estimand), g) for g in groups] for member in self.members
         ]
 
-    def _first_stages(self, study: Study) -> Rows:
-        """Give the instruments' part in the regression of each group's treatment."""
+    def _in_each_group(self, values: np.ndarray) -> np.ndarray:
+        """Repeat the lines for each group, with zeros in the others' rows."""
+        n = values.shape[1]
+        inside = self.design.localization.group_codes(n) == np.arange(self.design.groups)[:, None]
+        return (inside[:, None] * values).reshape(-1, n)
+
+    def _treatments(self, members: Sequence[Fitted]) -> np.ndarray:
+        return self._in_each_group(np.array([member["treatment"].outcome for member in members]))
+
+    def _joint_estimates(self) -> Iterator[TextbookEstimates]:
+        """Instrument every treatment in every group at once."""
+        study, count = self._study(), len(self.members)
+        treatments, outcome = self._treatments(self.members), self.members[0]["regression"].outcome
+        raw = np.vstack([self._first_stages(study, treatments), treatments, outcome])
+        raw -= raw.mean(axis=1, keepdims=True)
+        net, _ = net_of_controls(study, np.arange(study.sample.n), study.weights, raw, len(raw))
+        stages, treatments = np.split(net[:-1], 2)
+        weighted = stages * study.weights
+        inverse = pseudo_inverse(weighted @ stages.T, ROUNDING)
+        values = inverse @ weighted @ net[-1]
+        influence = inverse @ weighted * (net[-1] - values @ treatments)
+        for k in range(count):
+            yield TextbookEstimates(
+                values[k::count], influence[k::count], {}, [], inverse, [], True
+            )
+
+    def _first_stages(self, study: Study, treatments: np.ndarray) -> np.ndarray:
+        """Give the instruments' part in the regression of each line."""
         n, weights = study.sample.n, study.weights
-        members = self.design.localization.group_codes(n) == np.arange(self.design.groups)[:, None]
         raw = np.vstack([instrument.matrix() for instrument in self._instruments])
         raw -= raw.mean(axis=1, keepdims=True)
-        raw = (members[:, None] * raw).reshape(-1, n)
+        raw = self._in_each_group(raw)
         net, _ = net_of_controls(study, np.arange(n), weights, raw, len(raw))
         varies = net**2 @ weights > ROUNDING * (raw**2 @ weights)
         raw, net = raw[varies], net[varies]
-        weighted, treatment = net * weights, members * self.members[0]["treatment"].outcome
-        slopes = treatment @ weighted.T @ pseudo_inverse(weighted @ net.T, ROUNDING)
-        return {internal(f"first stage {g}"): line for g, line in enumerate(slopes @ raw)}
+        weighted = net * weights
+        return treatments @ weighted.T @ pseudo_inverse(weighted @ net.T, ROUNDING) @ raw
 
 
 def _within(functional: Functional, group: int) -> Functional:

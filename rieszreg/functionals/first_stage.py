@@ -1,15 +1,17 @@
-"""The first stage of `pliv`: instruments net of the controls, combined into one column."""
+"""The first stage of `pliv`: instruments net of the controls, combined for each treatment."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rieszreg.crossfit.partialling import net_of_controls
 from rieszreg.crossfit.study import Study
+from rieszreg.data.columns import internal
+from rieszreg.dictionary.matrices import lengths
 from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.instruments import Instrument, width_of
 from rieszreg.estimand.pooling import too_few
@@ -19,9 +21,10 @@ from rieszreg.functionals.partially_linear import TREATMENT
 from rieszreg.inference.combinations import FEW_INSTRUMENTS, Combination
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.means import projection
+from rieszreg.inference.relevance import InstrumentChecks
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
-from rieszreg.limits import DOMINANT, MIN_ROWS
+from rieszreg.limits import DOMINANT, MIN_ROWS, ROUNDING, TINY
 from rieszreg.overlap.amounts import LEAST_VARIANCE
 
 _OWN_SHARE = 0.6  # of the first stage, that clusters may learn from themselves alone
@@ -32,11 +35,27 @@ MUST_VARY = (
 )
 
 
+class Endogenous(NamedTuple):
+    """A treatment that is instrumented."""
+
+    name: str
+    position: int  # in its call
+
+    @property
+    def column(self) -> str:
+        return f"{TREATMENT} {self.position}" if self.position else TREATMENT
+
+    @property
+    def instrument(self) -> str:
+        """It names the column of its only instrument, or of its combination of several."""
+        return internal(f"instrument {self.position}")
+
+
 class GroupFindings(NamedTuple):
     """It is what combining the instruments found in one group."""
 
     rank: int
-    effective_f: float
+    effective_f: np.ndarray  # of each treatment, given the others
     overidentification: float
     dependence: np.ndarray  # see `Combination.dependence`
 
@@ -45,7 +64,7 @@ class FirstStage(NamedTuple):
     """It is what combining several instruments found. With one, it has no groups."""
 
     groups: Mapping[str, GroupFindings] = {}
-    coefficients: Estimates | None = None  # each instrument's own, where they are few
+    coefficients: Sequence[Estimates] = ()  # on each treatment, where the instruments are few
     thin: Mapping[str, str] = {}  # why a group has no first stage
 
 
@@ -54,25 +73,30 @@ class Combining:
     """It takes the controls out of the instruments within each group, and combines what is left."""
 
     estimand: Estimand
-    instruments: tuple[Instrument, ...]
+    treatments: tuple[Endogenous, ...]
     study: Study
     variance: Variance
 
-    def run(self, held_out: np.ndarray | None) -> tuple[np.ndarray, FirstStage]:
-        """Give the one instrument that results, on each row, with what was found.
+    @property
+    def instruments(self) -> tuple[Instrument, ...]:
+        return self.estimand.design.instruments
 
-        Several instruments need `held_out`, the residuals of the outcome and of the treatment.
+    def run(self, held_out: np.ndarray | None) -> tuple[np.ndarray, FirstStage]:
+        """Give the instruments that result, over (treatments, rows), with what was found.
+
+        Several instruments need `held_out`, the residuals of the outcome and of each treatment.
         """
         study, variance, call = self.study, self.variance, self.estimand.call
         local, n = self.estimand.localization, study.sample.n
         weights = study.weights if local.tilt is None else study.weights * local.tilt
         # A lone instrument needs no first stage here, so it keeps what predicts only the treatment.
-        treatment = [] if held_out is None else [self.estimand.design.columns[TREATMENT]]
-        values = np.vstack([*(z.matrix() for z in self.instruments), *treatment])
+        design, count = self.estimand.design, width_of(self.instruments)
+        treatments = [] if held_out is None else [design.columns[t.column] for t in self.treatments]
+        values = np.vstack([*(z.matrix() for z in self.instruments), *treatments])
         values -= values.mean(axis=1, keepdims=True)
-        index, varies = np.zeros(n), np.zeros(width_of(self.instruments), bool)
+        index, varies = np.zeros((len(self.treatments), n)), np.zeros(count, bool)
 
-        def fill(group: str) -> tuple[GroupFindings | None, Estimates | None]:
+        def fill(group: str) -> tuple[GroupFindings | None, Sequence[Estimates]]:
             rows = np.flatnonzero(local.rows_of(group, n))
             raw, root = values if len(rows) == n else values[:, rows], np.sqrt(weights[rows])
             where = f"{call} in the group {group}" if group else call
@@ -80,22 +104,34 @@ class Combining:
             varies[kept] = True
             if held_out is None:
                 _check_is_spread(weights[rows] * net[0] ** 2, rows, variance, where)
-                index[rows] = net[0]
-                return None, None
+                index[0, rows] = net[0]
+                return None, ()
             whole = len(rows) == n and local.tilt is None and kept.all()
-            coefficients = self._each_coefficient(net) if whole else None
+            coefficients = self._each_coefficient(net[:count], net[count:]) if whole else ()
             net *= root
-            usable = net[:-1] if kept.all() else net[:-1][kept]
-            clusters = [cluster[rows] for cluster in variance.clusters]
-            absorbed = variance.absorbed * len(rows) / n
-            combination = Combination(usable, net[-1], held_out[:, rows] * root, clusters, absorbed)
+            usable, stages = net[:count] if kept.all() else net[:count][kept], net[count:]
+            own = variance if len(rows) == n else variance.of(rows)
+            own = replace(own, absorbed=variance.absorbed * len(rows) // n)
+            residuals, absorbed = held_out[:, rows] * root, variance.absorbed * len(rows) / n
+            combination = Combination(usable, stages, residuals, own.blocks, absorbed)
+            if len(stages) > 1:
+                size = np.maximum(lengths(raw[count:] * root), TINY)[:, None]
+                self._check_is_identified(combination.rank, stages / size, where)
+            checks = InstrumentChecks(usable, combination.orthonormal, own)
+            units = min(*variance.counts_among(rows), len(rows), variance.df + 1)
+            is_testable = len(stages) < combination.rank <= units / 2
+            agreement = checks.overidentification(residuals) if is_testable else np.nan
+            tests = checks.conditional_f(stages, controls), agreement
             _check_clusters(combination, variance, where)
-            slopes = np.zeros(len(raw))
-            slopes[:-1][kept] = combination.coefficients
-            spread = np.sqrt(np.cov(slopes @ raw, aweights=root**2))
-            index[rows] = combination.index() / root / spread
-            tests = combination.effective_f(controls), combination.overidentification()
-            dependence = combination.dependence() / spread
+            combined, slopes = combination.index(), np.zeros((len(stages), len(raw)))
+            slopes[:, :count][:, kept] = combination.coefficients
+            # Each treatment gets the combination that moves no other, in standard deviations.
+            turn = np.linalg.inv(combined @ stages.T) if len(stages) > 1 else np.eye(1)
+            turn /= np.sqrt([np.cov(each, aweights=root**2) for each in turn @ slopes @ raw])[
+                :, None
+            ]
+            index[:, rows] = turn @ combined / root
+            dependence = np.tensordot(turn, combination.dependence(), 1)
             return GroupFindings(combination.rank, *tests, dependence), coefficients
 
         few = too_few(self.estimand, study)
@@ -132,11 +168,27 @@ class Combining:
                     f"instrument {instrument.label!r}. {MUST_VARY}"
                 )
 
-    def _each_coefficient(self, net: np.ndarray) -> Estimates | None:
-        if len(net) - 1 > FEW_INSTRUMENTS or np.linalg.cond(np.corrcoef(net[:-1])) > 1e10:
-            return None
+    def _check_is_identified(self, rank: int, treatments: np.ndarray, where: str) -> None:
+        """`treatments` are what the controls leave of lines of length one."""
+        if rank < len(treatments):
+            raise OverlapError(
+                f"{where} has {len(treatments)} treatments, but its instruments vary in only "
+                f"{rank} way{'s' * (rank > 1)} at given controls. Add instruments that restate "
+                "neither each other nor the controls."
+            )
+        roots, vectors = np.linalg.eigh(treatments @ treatments.T)
+        if roots[0] < ROUNDING:
+            tied = (t.name for t in self.treatments if vectors[t.position, 0] ** 2 > ROUNDING)
+            raise OverlapError(
+                f"{where} is not identified: at given controls, a combination of "
+                f"{listing(tied)} never varies. Remove one, or the control that ties them."
+            )
+
+    def _each_coefficient(self, net: np.ndarray, treatments: np.ndarray) -> list[Estimates]:
+        if len(net) > FEW_INSTRUMENTS or np.linalg.cond(np.corrcoef(net)) > 1e10:
+            return []
         names = [name for instrument in self.instruments for name in instrument.names()]
-        return projection(Score(net[-1:], None), self.variance, net[:-1], names)
+        return [projection(Score(d[None], None), self.variance, net, names) for d in treatments]
 
 
 def _check_clusters(combination: Combination, variance: Variance, where: str) -> None:

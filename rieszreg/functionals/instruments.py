@@ -1,4 +1,4 @@
-"""Reading the instruments of a call from its arguments."""
+"""Reading the treatments and instruments of a call from its arguments."""
 
 from __future__ import annotations
 
@@ -8,25 +8,41 @@ from typing import Any
 
 import numpy as np
 
-from rieszreg.data.columns import show
+from rieszreg.data.columns import is_labels, show
 from rieszreg.dictionary.factors import Factor, FactorMaker
 from rieszreg.estimand.inputs import Inputs
 from rieszreg.estimand.instruments import Instrument, width_of
-from rieszreg.exceptions import DataError, FormulaError, SizeError
+from rieszreg.exceptions import DataError, FormulaError, SizeError, listing
 from rieszreg.formula.expression import Expression, Scope
 from rieszreg.formula.text import parse_python
+from rieszreg.learners.nuisances import PerRow
 from rieszreg.limits import MAX_VALUES
 
 MAX_INSTRUMENTS = 2_000
+MAX_TREATMENTS = 20
 
 
 def one_at_a_time(treatments: str) -> str:
     """Advise one who has several treatments to instrument."""
-    return (
-        f"A joint fit, pliv([{treatments}], ...), is not available yet, so use two-stage least "
-        "squares for it. If each instrument moves only its own treatment, give each treatment a "
-        "formula of its own."
-    )
+    return f"For a joint fit, list them in one call, as in pliv([{treatments}], z1, z2, ...)."
+
+
+def read_treatments(data: Inputs, given: Any, ref: Any) -> list[tuple[str, PerRow, str]]:
+    """Give `Inputs.amount` of a column, or of each in a list. `ref` is for those with labels."""
+    listed = [given]
+    if isinstance(given, Expression) and isinstance(node := parse_python(given.text), ast.List):
+        listed = [Expression(ast.unparse(part), data.scope) for part in node.elts]
+    names = [data.name(each) for each in listed]
+    for name in (name for name in names if names.count(name) > 1):
+        raise FormulaError(f"{data.call} lists the treatment {name!r} twice. Remove one.")
+    if len(names) > MAX_TREATMENTS:
+        raise SizeError(
+            f"{data.call} has {len(names)} treatments, past the limit of {MAX_TREATMENTS}. For an "
+            "effect in each group, use one treatment and by=."
+        )
+    labelled = [name for name in names if is_labels(data.sample.column(name))] or names
+    refs = (ref if name in labelled else None for name in names)
+    return [data.amount(each, own, binary=False) for each, own in zip(listed, refs, strict=True)]
 
 
 def _operands(
@@ -43,12 +59,12 @@ def _operands(
     return operands if all(each.variables for each in operands) else [expression]
 
 
-def read_instruments(data: Inputs, given: Sequence[Any], treatment: str) -> list[Instrument]:
+def read_instruments(data: Inputs, given: Sequence[Any], treatments: list[str]) -> list[Instrument]:
     """Read each argument. As among the controls, + parts terms, and * multiplies their columns."""
     for argument in given:
         if not isinstance(argument, Expression):
             raise data.not_a_column(argument)
-        if treatment in argument.variables:
+        for treatment in (name for name in treatments if name in argument.variables):
             raise FormulaError(
                 f"In {data.call} the treatment is its own instrument. Use plr({treatment})."
             )
@@ -70,7 +86,7 @@ def read_instruments(data: Inputs, given: Sequence[Any], treatment: str) -> list
     terms = [_operands(addend, ast.Mult, data.scope) for addend in addends]
     distinct = {tuple(part.label for part in term): term for term in terms}
     instruments = [Instrument(tuple(map(factor, term)), maker.pilot) for term in distinct.values()]
-    _check_size(instruments, data)
+    _check_size(instruments, treatments, data)
     _check_dot(instruments, data)
     return instruments
 
@@ -89,13 +105,19 @@ def _check_dot(instruments: list[Instrument], data: Inputs) -> None:
             )
 
 
-def _check_size(instruments: list[Instrument], data: Inputs) -> None:
+def _check_size(instruments: list[Instrument], treatments: list[str], data: Inputs) -> None:
     count, n = width_of(instruments), data.sample.n
-    if count > MAX_INSTRUMENTS or (count > 1 and count * n > MAX_VALUES):
+    if count < len(treatments):
+        raise FormulaError(
+            f"{data.call} has {len(treatments)} treatments but {count} instrument"
+            f"{'s' * (count > 1)} ({listing(z.label for z in instruments)}), and needs one for "
+            "each. Add instruments, or move a treatment that needs none to the controls."
+        )
+    if count > MAX_INSTRUMENTS or (count > 1 and count * n * len(treatments) > MAX_VALUES):
         widest = max(instruments, key=lambda instrument: instrument.width)
         raise SizeError(
             f"{data.call} has {count:,} instruments on {n:,} rows, past the limit of "
-            f"{MAX_INSTRUMENTS:,} instruments or {MAX_VALUES:,} values: {widest.label} gives "
-            f"{widest.width:,}. Merge rare levels, or use one instrument, such as each judge's "
-            "mean treatment in their other cases."
+            f"{MAX_INSTRUMENTS:,} instruments or {MAX_VALUES // len(treatments):,} values: "
+            f"{widest.label} gives {widest.width:,}. Merge rare levels, or use one instrument, "
+            "such as each judge's mean treatment in their other cases."
         )

@@ -1,4 +1,4 @@
-"""Choosing one combination of several instruments, and measuring what they say together.
+"""Choosing a combination of several instruments for each treatment.
 
 Matrices are over (instruments, rows), with each row times the root of its weight. A unit is a
 cluster, or a row where there are none.
@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 import pandas as pd
-import scipy.linalg
-from scipy.optimize import minimize_scalar
+from scipy.linalg import block_diag
 
-from rieszreg.dictionary.matrices import lengths, one_hot, pseudo_inverse
+from rieszreg.dictionary.matrices import lengths, one_hot
 from rieszreg.learners.folds import combine
 from rieszreg.limits import CHUNK_CELLS, ROUNDING, TINY
 from rieszreg.solvers.screening import critical_value
@@ -48,23 +48,22 @@ class Grouping:
 class Combination:
     """It learns each unit's combination of the instruments from the other units.
 
-    `instruments` are net of the controls, and are overwritten. `treatment` is net of them by least
-    squares too, and `held_out` holds the out-of-fold residuals of the outcome and the treatment.
+    `instruments` are net of the controls, and are overwritten. `treatments` are net of them by
+    least squares too, and `held_out` holds the out-of-fold residuals of the outcome and of those.
     Fixed effects, which take `absorbed` degrees of freedom, leave those residuals too small.
     """
 
     def __init__(
         self,
         instruments: np.ndarray,
-        treatment: np.ndarray,
+        treatments: np.ndarray,
         held_out: np.ndarray,
         clusters: Sequence[np.ndarray],
         absorbed: float = 0.0,
     ) -> None:
-        self._ways, self._n = Grouping.every(clusters), len(treatment)
-        self._absorbed, self._inflation = absorbed, np.sqrt(self._n / (self._n - absorbed))
-        self._treatment, self._held_out = treatment, held_out * self._inflation
-        self._units = min((len(np.unique(cluster)) for cluster in clusters), default=self._n)
+        self._ways, self._n = Grouping.every(clusters), instruments.shape[1]
+        self._inflation = np.sqrt(self._n / (self._n - absorbed))
+        self._held_out = held_out * self._inflation
         size = lengths(instruments)
         roots, vectors = np.linalg.eigh(instruments @ instruments.T / size / size[:, None])
         roots, vectors = roots[roots > ROUNDING], vectors[:, roots > ROUNDING]
@@ -73,127 +72,117 @@ class Combination:
         # matters only where there are nearly as many instruments as rows.
         damped = roots + (len(size) / self._n) ** 4
         self._whitening = (vectors / np.sqrt(damped)) @ vectors.T / size
-        self._orthonormal = (vectors * np.sqrt(damped / roots)).T
+        self.orthonormal = (vectors * np.sqrt(damped / roots)).T  # from the overwritten ones
         self._columns = instruments
         for span in self._chunks():
             instruments[:, span] = self._whitening @ instruments[:, span]
-        self._moments = self._columns @ treatment
-        # For each way of grouping: the units' parts in the moments of the treatment.
-        self._parts = [way.totals(self._columns, self._held_out[1]) for way in self._ways]
-        self._noise = max(np.vdot(part, part) for part in self._parts) / len(size)
+        self._moments = treatments @ self._columns.T
+
+    @cached_property
+    def _parts(self) -> list[list[np.ndarray]]:
+        """They are the units' parts in the moments, for each treatment and way of grouping."""
+        return [[way.totals(self._columns, d) for way in self._ways] for d in self._held_out[1:]]
+
+    @cached_property
+    def _noise(self) -> list[float]:
+        return [max(np.vdot(p, p) for p in parts) / len(self._columns) for parts in self._parts]
 
     def _chunks(self) -> list[slice]:
         step = max(CHUNK_CELLS // len(self._columns), 256)
         return [slice(start, start + step) for start in range(0, self._n, step)]
 
-    def _shrinkage(self, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _shrinkage(self, moments: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray]:
         """Give the share of least squares that all keep, and the garrote's cut, for each column."""
-        threshold = critical_value(len(moments)) ** 2 * self._noise
+        threshold = critical_value(len(moments)) ** 2 * noise
         squares = np.maximum(moments * moments, TINY)
         ordinary = np.minimum(squares, threshold).sum(axis=0)
-        share = 1 - (self.rank - FEW_INSTRUMENTS) * self._noise / ordinary
+        share = 1 - (self.rank - FEW_INSTRUMENTS) * noise / ordinary
         return share.clip(_LEAST_SHARE, 1), threshold / np.maximum(squares, threshold)
 
-    def _weights(self, moments: np.ndarray) -> np.ndarray:
+    def _weights(self, moments: np.ndarray, noise: float) -> np.ndarray:
         """Shrink many instruments' weights as James and Stein do, sparing those that stand out."""
         if self.rank <= FEW_INSTRUMENTS:
             return moments
-        share, cut = self._shrinkage(moments)
+        share, cut = self._shrinkage(moments, noise)
         return moments * (1 - (1 - share) * cut)
 
     @property
     def _left_out(self) -> float:
-        """A unit keeps 1/K of its own part, as it does in the IV estimate with one instrument."""
-        return 1 - 1 / self.rank
+        """With p treatments and K instruments, a unit keeps p/K of its own part: all of it in the
+        IV estimate with as many of each."""
+        return 1 - len(self._moments) / self.rank
 
     @property
     def coefficients(self) -> np.ndarray:
-        """They give the combination that all rows choose, on the instruments as they came."""
-        return self._weights(self._moments) @ self._whitening
+        """They give the combinations that all rows choose, on the instruments as they came."""
+        return np.array(list(map(self._weights, self._moments, self._noise))) @ self._whitening
 
     def index(self) -> np.ndarray:
-        """Give each row's value of the combination that the other units choose."""
-        index = np.empty(self._n)
-        for span in self._chunks():
+        """Give each row's value of the combinations that the other units choose."""
+        index = np.empty((len(self._moments), self._n))
+        for (j, moments), span in product(enumerate(self._moments), self._chunks()):
             own = sum(
                 way.sign * part[:, span if way.codes is None else way.codes[span]]
-                for way, part in zip(self._ways, self._parts, strict=True)
+                for way, part in zip(self._ways, self._parts[j], strict=True)
             )
-            weights = self._weights(self._moments[:, None] - self._left_out * self._inflation * own)
-            index[span] = np.einsum("kn,kn->n", weights, self._columns[:, span])
+            others = moments[:, None] - self._left_out * self._inflation * own
+            weights = self._weights(others, self._noise[j])
+            index[j, span] = np.einsum("kn,kn->n", weights, self._columns[:, span])
         return index
 
-    @cached_property
-    def _fitted(self) -> np.ndarray:
-        return (self._orthonormal @ self._moments) @ self._orthonormal @ self._columns
-
     def own_shares(self) -> list[float]:
-        """Give, for each way of clustering, the share of the fit that no other cluster informs."""
-        whole = self._columns @ self._fitted
+        """Give, for each way of clustering, the largest share of a treatment's fit that no other
+        cluster informs."""
+        fits = self._moments @ self.orthonormal.T @ self.orthonormal @ self._columns
+
+        def share(way: Grouping, fit: np.ndarray) -> float:
+            return np.sum(way.totals(self._columns, fit) ** 2) / np.sum((self._columns @ fit) ** 2)
+
         ways = [way for way in self._ways[:2] if way.codes is not None]
-        parts = (way.totals(self._columns, self._fitted) for way in ways)
-        return [float(np.vdot(part, part) / (whole @ whole)) for part in parts]
+        return [max(share(way, fit) for fit in fits) for way in ways]
 
-    @cached_property
-    def _products(self) -> tuple[np.ndarray, np.ndarray]:
-        """With y and d for a unit's moments, they are Σ yy′, Σ yd′ and Σ dd′ over the units, and
-        the 2 × 2 sum of the products of d′Jy and d′Jd. J is the weights' slope in the moments."""
-        crossed, own = np.zeros((3, len(self._columns), len(self._columns))), np.zeros((2, 2))
-        for way, d in zip(self._ways, self._parts, strict=True):
-            y = way.totals(self._columns, self._held_out[0])
-            crossed += way.sign * np.array([y @ y.T, y @ d.T, d @ d.T])
-            each = np.array([np.einsum("k,kg,kg->g", self._slopes, d, part) for part in (y, d)])
-            own += way.sign * each @ each.T
-        return crossed, own
+    def _pairs(self) -> np.ndarray:
+        """Sum over pairs of units, over (index, variable, index, variable).
 
-    @cached_property
-    def _slopes(self) -> np.ndarray:
-        share, cut = self._shrinkage(self._moments)
-        return np.where(cut < 1, 1 + (1 - share) * cut, share)
+        With d and e for a unit's moments of a treatment and of any variable, and J for the weights'
+        slope in the moments, one unit's e′Jd on another is multiplied by the other's on it.
+        """
+        (count, width), variables = self._moments.shape, len(self._held_out)
+        shrinkage = map(self._shrinkage, self._moments, self._noise)
+        slopes = [np.where(cut < 1, 1 + (1 - share) * cut, share) for share, cut in shrinkage]
+        crossed, own = (
+            np.zeros((count, variables, width, width)),
+            np.zeros((count * variables,) * 2),
+        )
+        for w, way in enumerate(self._ways):
+            parts = [way.totals(self._columns, self._held_out[0]), *(p[w] for p in self._parts)]
+            each = []
+            for j, e in product(range(count), range(variables)):
+                crossed[j, e] += way.sign * slopes[j][:, None] * (parts[e] @ parts[1 + j].T)
+                each.append(np.einsum("k,kg,kg->g", slopes[j], parts[1 + j], parts[e]))
+            own += way.sign * np.array(each) @ np.array(each).T
+        return np.einsum("jfab,leba->jelf", crossed, crossed) - own.reshape((count, variables) * 2)
 
     def dependence(self) -> np.ndarray:
-        """Give a root L of what the covariance of Σ index·(outcome, treatment) gains, as LL′.
+        """Give a root L of what the covariance of Σ index·variable gains, as LL′. It is over
+        (index, the outcome and each treatment, columns). The treatments' lie in the first columns.
 
         Unit g's treatment enters unit h's index, and h's enters g's, so their scores covary.
         The sum over all such pairs is that of Chao, Swanson, Hausman, Newey and Woutersen (2012).
         """
-        crossed, own = self._products
-        sloped = self._slopes[:, None] * crossed[1:]
-        pairs = self._left_out * (np.einsum("aij,bji->ab", sloped, sloped) - own)
-        size = np.sqrt(np.maximum(np.abs(pairs.diagonal()), TINY))
+        count, treatments = len(self._moments), self._held_out[1:]
+        # Negative parts are dropped in coordinates where the treatments are uncorrelated.
+        mix = np.transpose(np.linalg.qr(treatments.T, mode="r"))
+        mix = np.kron(mix, block_diag(1, mix))
+        pairs = self._left_out * self._pairs().reshape(mix.shape)
+        pairs = np.linalg.solve(mix, np.linalg.solve(mix, pairs).T)
+        size = np.sqrt(np.abs(pairs.diagonal()).reshape(count, -1).mean(axis=0).clip(TINY))
+        size = np.tile(size, count)
         roots, vectors = np.linalg.eigh(pairs / size / size[:, None])
-        return size[:, None] * vectors * np.sqrt(np.maximum(roots, 0))
-
-    def effective_f(self, controls: int) -> float:
-        """Give Montiel Olea and Pflueger's (2013) π′Z′Zπ / tr(Var(π) Z′Z), or NaN for no noise."""
-        spare = self._n - self.rank - controls - self._absorbed
-        if spare <= 0:
-            return np.nan
-        noise, residuals = [], self._treatment - self._fitted
-        for way in self._ways:
-            parts = way.totals(self._columns, residuals)
-            covariance = self._orthonormal @ (parts @ parts.T)
-            noise.append(way.sign * np.vdot(covariance, self._orthonormal))
-        factor = self._units / max(self._units - 1, 1) * (self._n - 1) / spare
-        return float(self._fitted @ self._fitted / max(sum(noise), *noise, TINY) / factor)
-
-    def overidentification(self) -> float:
-        """Give the least Anderson–Rubin statistic over all effects, which is Hansen's J with
-        continuous updating. It is NaN where the units are too few to measure its covariance."""
-        if self._units < 2 * self.rank:
-            return np.nan
-        size = np.maximum(lengths(self._held_out), TINY)
-        residuals = self._held_out / size[:, None]
-        moments = self._orthonormal @ (self._columns @ residuals.T) / self._inflation
-        yy, yd, dd = self._orthonormal @ self._products[0] @ self._orthonormal.T
-        yy, yd, dd = yy / size[0] ** 2, (yd + yd.T) / size.prod(), dd / size[1] ** 2
-
-        def statistic(angle: float) -> float:
-            a, b = np.cos(angle), np.sin(angle)
-            gap = moments @ [a, b]
-            return float(gap @ pseudo_inverse(a * a * yy + a * b * yd + b * b * dd, ROUNDING) @ gap)
-
-        spread = residuals @ residuals.T + ROUNDING * np.eye(2)
-        a, b = scipy.linalg.eigh(moments.T @ moments, spread)[1][:, 0]  # as LIML chooses
-        start = np.arctan2(b, a)
-        return float(minimize_scalar(statistic, (start, start + 0.01), tol=1e-4).fun)
+        root = (size[:, None] * vectors * np.sqrt(np.maximum(roots, 0))).reshape(
+            count, count + 1, -1
+        )
+        # The treatments' symmetric root is unique, and so is alike for every outcome.
+        left, _, right = np.linalg.svd(root[:, 1:].reshape(count**2, -1))
+        root = root @ right.T @ block_diag(left.T, np.eye(count))
+        return (mix @ root.reshape(mix.shape)).reshape(root.shape)

@@ -15,7 +15,7 @@ from scipy.special import chdtrc, fdtrc, ndtri
 
 from rieszreg.exceptions import RieszError, listing
 from rieszreg.inference.intervals import DRAWS, Inference, correlation_spectrum, largest_statistics
-from rieszreg.inference.restrictions import Restrictions, combines_ratios
+from rieszreg.inference.restrictions import combines_ratios
 from rieszreg.limits import ROUNDING, TINY
 
 _SHOWN_TERMS = 4
@@ -44,7 +44,7 @@ def restrictions_test(
     contrasts = replace(inference.mapped(matrix), null=target * np.ones(len(matrix)))
     least = None
     if combines_ratios(inference, matrix):
-        least = Restrictions(inference, matrix).least(target)
+        least = inference.restricted(matrix).least(target)
     return wald_test(contrasts, hypothesis, least)
 
 

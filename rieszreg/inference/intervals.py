@@ -9,7 +9,8 @@ import pandas as pd
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from rieszreg.exceptions import check_alpha
-from rieszreg.limits import ROUNDING, TINY
+from rieszreg.inference.systems import Restrictions, System, on_tangent
+from rieszreg.limits import TINY
 
 DRAWS = 10_000
 _EVERYTHING = np.array([[-np.inf], [np.inf]])
@@ -21,18 +22,6 @@ def upper_tail(statistic: np.ndarray, df: np.ndarray) -> np.ndarray:
 
 def critical_values(tail: np.ndarray | float, df: np.ndarray) -> np.ndarray:
     return np.where(np.isinf(df), -ndtri(tail), -stdtrit(np.minimum(df, 1e9), tail))
-
-
-def on_tangent(gaps: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Give h·log(h / (h − gap)) and its slope in the gap, which stays as it is where h is NaN.
-
-    That is a gap of logarithms in the estimate's own units, so the standard error still applies.
-    Past the floor, it goes on as a steep line.
-    """
-    left = 1 - gaps / heights
-    kept = np.maximum(left, ROUNDING)
-    bent = heights * (1 - left / kept - np.log(kept))
-    return np.where(np.isnan(heights), gaps, bent), np.where(np.isnan(heights), 1.0, 1 / kept)
 
 
 def correlation_spectrum(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -79,8 +68,7 @@ class Inference:
     denominator_variance: np.ndarray
     denominator_covariance: np.ndarray  # with the estimate
     bias: np.ndarray | None = None  # the largest that tests and intervals allow for, if any
-    # Those two in full, over (2, k, k), with the denominators last. `mapped` does not keep them.
-    denominators: np.ndarray | None = None
+    system: System | None = None  # the denominators' noise in full, which `mapped` does not keep
     null: np.ndarray | None = None  # the values that stand for no effect, if not zeros
     # Tests and intervals are of log|θ − floor|, in the rows where it is not NaN.
     floor: np.ndarray | None = None
@@ -106,8 +94,8 @@ class Inference:
         covariance = self.covariance[np.ix_(rows, rows)]
         noisy = self.denominator_variance[rows], self.denominator_covariance[rows]
         part = Inference(self.values[rows], covariance, self.df[rows], self.shift[rows], *noisy)
-        if self.denominators is not None:
-            part = replace(part, denominators=self.denominators[:, rows][:, :, rows])
+        if self.system is not None:
+            part = replace(part, system=self.system.subset(rows))
         optional = {name: getattr(self, name) for name in ("bias", "null", "floor")}
         return replace(part, **{k: v[rows] for k, v in optional.items() if v is not None})
 
@@ -142,6 +130,15 @@ class Inference:
         logs = self.mapped(slopes, np.where(is_plain, self.centres, np.log(np.abs(heights))))
         return replace(logs, shift=np.zeros(len(heights)))
 
+    def restricted(self, matrix: np.ndarray) -> Restrictions:
+        system = self.system or System.of(np.zeros((2, 0), int), self.covariance)
+        return Restrictions(system, matrix, self.centres, self.heights)
+
+    def _coupled(self) -> dict[int, Restrictions]:
+        """Give the test of each row that is solved together with others, under its position."""
+        rows = np.flatnonzero(self.system.coupled).tolist() if self.system else []
+        return {i: self.restricted(np.arange(len(self.values)) == i) for i in rows}
+
     def _spread_at(self, error: np.ndarray) -> np.ndarray:
         """Give the standard errors that hold if the centres exceed the truth by `error`."""
         added = error * (2 * self.denominator_covariance + error * self.denominator_variance)
@@ -166,7 +163,10 @@ class Inference:
         """They test the nulls. Anderson and Rubin's allows a ratio's denominator to be weak."""
         gaps = self.departures
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(gaps == 0, 0.0, gaps / self._spread_at(gaps))
+            statistics = np.where(gaps == 0, 0.0, gaps / self._spread_at(gaps))
+        for i, restriction in self._coupled().items():
+            statistics[i] = restriction.signed_root(self.nulls[i])
+        return statistics
 
     @property
     def pvalues(self) -> np.ndarray:
@@ -211,6 +211,8 @@ class Inference:
             return self._bias_aware_limits(2 * tail, self.bias)
         low, high, bounded = self.fieller(tail)
         lower, upper = np.where(bounded, [low, high], self._from_tangent(_EVERYTHING))
+        for i, restriction in self._coupled().items():
+            lower[i], upper[i] = restriction.limits(critical_values(tail, self.df)[i])
         # Pseudo-events must not lift an interval off an estimate that is all but on its floor.
         return np.where(self.heights > 0, np.minimum(lower, self.values), lower), upper
 

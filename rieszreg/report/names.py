@@ -74,9 +74,17 @@ class Namer:
             found = re.fullmatch(rf"(?:(.*): )?{re.escape(call)}(?:\[(.*)\])?(?:: (.*))?", name)
             if found:
                 outcome, inside, term = found.groups("")
+                phrase, (first, *rest) = phrases[call], _split(inside, ", ")
+                if (
+                    phrase
+                    and phrase.treatment[:1] == "["
+                    and first in _split(phrase.treatment[1:-1], ", ")
+                ):
+                    phrase = phrase._replace(arguments={**phrase.arguments, "d": first})
+                    inside = ", ".join(rest)  # the row is that of one treatment in a list
                 details = [self.details(inside)] if inside else []
                 details += [self._term(term)] if term else []
-                head, phrase = self._head(call, phrases[call])
+                head, phrase = self._head(call, phrase)
                 return RowName(head, tuple(details), self.expression(outcome), phrase)
         grouped = re.fullmatch(r"([^\[]+)\[(?!T\.)(.*=.*)\]", name)
         if grouped and phrases:

@@ -10,11 +10,12 @@ import numpy as np
 
 from rieszreg.estimand.labels import Label, Section, Subtable
 from rieszreg.exceptions import FormulaError
-from rieszreg.inference.influence import Estimates, corrections_of
+from rieszreg.inference.influence import Estimates, Spread, corrections_of
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.leverage import small_sample_notes
 from rieszreg.inference.quantiles import with_quantiles
 from rieszreg.inference.scales import RatioScale
+from rieszreg.inference.systems import System
 from rieszreg.inference.variance import Variance
 
 
@@ -51,6 +52,29 @@ class Assembly:
         return influence * (self.variance.n if weights is None else self.variance.n / weights)
 
 
+def _system(
+    sections: Sequence[Section],
+    variance: Variance,
+    spread: Spread,
+    ratios: np.ndarray,
+    sizes: np.ndarray,
+) -> System:
+    """Gather what multiplies each θ: its section's slopes, or else its scaled denominator."""
+    labels = [label for section in sections for label in section.labels]
+    place = {label.text: i for i, label in enumerate(labels) if not label.subtable}
+    pairs = ((s.labels, texts) for s in sections for texts in s.slopes)
+    coupled = [(place[a.text], place[b]) for pair in pairs for a, b in zip(*pair, strict=True)]
+    slopes = [each for section in sections for each in section.slopes.values()]
+    if slopes:
+        spread = variance.spread([*(section.estimates for section in sections), *slopes])
+    k, alone = len(labels), ~np.isin(ratios, coupled)
+    below = k - len(ratios) + np.flatnonzero(alone)
+    used = np.r_[:k, below, k : k + len(coupled)]
+    scale = np.r_[np.ones(k), sizes[alone], np.ones(len(coupled))]
+    entries = np.array([*((i, i) for i in ratios[alone]), *coupled]).T
+    return System.of(entries, spread.covariance[np.ix_(used, used)] / scale / scale[:, None])
+
+
 def assemble(sections: Sequence[Section], variance: Variance) -> Assembly:
     """Join the sections, and after them their denominators."""
     texts = Counter(label.text for s in sections for label in s.labels if not label.subtable)
@@ -75,10 +99,7 @@ def assemble(sections: Sequence[Section], variance: Variance) -> Assembly:
     if bias.any():
         inference = replace(inference, bias=bias)
     if len(ratios):
-        relative = np.zeros(spread.covariance.shape)
-        relative[below, ratios] = 1 / sizes
-        between = spread.covariance @ relative
-        inference = replace(inference, denominators=np.array([relative.T @ between, between]))
+        inference = replace(inference, system=_system(sections, variance, spread, ratios, sizes))
     gaps = [s.gaps[i] if s.gaps else None for s in sections for i in range(len(s.labels))]
     inference = with_quantiles(inference, gaps)
     scales = [section.scale for section in sections for _ in section.labels]

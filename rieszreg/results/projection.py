@@ -95,6 +95,8 @@ def project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section,
         raise FormulaError(f"{estimand.call} has no effect for each row to project. Use by=.")
     if design.scale:
         raise FormulaError(filled(estimand.wording.no_row_effects, call=estimand.call))
+    if estimand.wording.no_projection:
+        raise FormulaError(filled(estimand.wording.no_projection, call=estimand.call))
     text = re.sub(r"^~\s*", "", normalize(terms, scope.columns))
     controls = parse_controls(text, [], MAX_TERMS)
     expressions = {text: Expression(text, scope) for text in factors_of(controls.terms)}

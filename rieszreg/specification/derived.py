@@ -91,7 +91,18 @@ def _as_columns(call: BoundCall, derived: dict[str, Expression], scope: Scope) -
     def column(parameter: str, value: Any) -> Any:
         if not isinstance(value, Expression) or value.plain:
             return value
-        key = _key(parse_python(value.text))
+        node = parse_python(value.text)
+        if (
+            parameter == "d"
+            and "instruments" in parameters
+            and isinstance(node, ast.List | ast.Tuple)
+        ):
+            known = replace(scope, columns=dict.fromkeys([*scope.columns, *derived]))
+            parts = [Expression(ast.unparse(part), known) for part in node.elts]
+            texts = [(column("d", part) if part.variables else part).text for part in parts]
+            known = replace(scope, columns=dict.fromkeys([*scope.columns, *derived]))
+            return Expression(f"[{', '.join(texts)}]", known)
+        key = _key(node)
         first = next((e for e in derived.values() if _key(parse_python(e.text)) == key), value)
         if parameter not in COLUMN_PARAMETERS and first.label not in derived:
             return value
@@ -111,7 +122,7 @@ def with_derived_columns(formula: BoundFormula) -> tuple[BoundFormula, list[Expr
     derived: dict[str, Expression] = {}
     calls = [_as_columns(call, derived, formula.scope) for call in formula.calls]
     if not derived:
-        return formula, []
+        return replace(formula, calls=tuple(calls)), []
     # A deriv in the same expression must move the new column too, wherever it stands.
     calls = [_as_columns(call, derived, formula.scope) for call in calls]
     scope = replace(formula.scope, columns=dict.fromkeys([*formula.scope.columns, *derived]))

@@ -159,13 +159,13 @@ def test_the_index_and_its_dependence_are_sums_over_other_clusters(seed, count, 
     z, (y, d) = rng.standard_normal((count, 240)), rng.standard_normal((2, 240))
     cluster, y = np.arange(240) // size, y + d
     hat, same = z.T @ np.linalg.solve(z @ z.T, z), cluster[:, None] == cluster
-    combination = Combination(z, d, np.array([y, d]), [cluster] if size > 1 else [])
-    assert_allclose(combination.index(), np.where(same, hat / count, hat) @ d, atol=1e-5)
+    combination = Combination(z, d[None], np.array([y, d]), [cluster] if size > 1 else [])
+    assert_allclose(combination.index()[0], np.where(same, hat / count, hat) @ d, atol=1e-5)
     members = np.eye(240 // size)[cluster]
     pairs = [members.T @ (v[:, None] * np.where(same, 0, hat) * d) @ members for v in (y, d)]
     expected = np.array([[np.sum(a * b.T) for b in pairs] for a in pairs]) * (1 - 1 / count)
     if np.linalg.eigvalsh(expected).min() > 0:
-        root = combination.dependence()
+        root = combination.dependence()[0]
         assert_allclose(root @ root.T, expected, rtol=1e-4)
 
 
@@ -318,12 +318,11 @@ def test_outcomes_share_the_noise_of_many_weak_instruments():
         "late(d1, z1 > 0) + pliv(d2, z2)",
         "late(d1, z1 > 0) + late(d2, z1 > 0)",
         "pliv(d1 + d2, z1, z2)",
-        "pliv([d1, d2], z1, z2)",
     ],
 )
 def test_two_instrumented_treatments_are_never_fitted_apart(calls):
     z1, z2, a, b = np.random.default_rng(0).standard_normal((4, 300))
     data = {"z1": z1, "z2": z2, "d1": z1 + z2 / 2 + a, "d2": z1 / 2 + z2 + b, "y": z1 + z2 + a}
-    with pytest.raises(FormulaError, match=r"pliv\(\[d1, d2\], \.\.\.\)") as refusal:
+    with pytest.raises(FormulaError, match=r"pliv\(\[d1, d2\], z1, z2") as refusal:
         dml(f"y ~ {calls} | 1", data)
     assert "can be joined" not in str(refusal.value)
