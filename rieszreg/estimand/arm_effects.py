@@ -8,7 +8,7 @@ part that balances the controls.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import permutations
@@ -50,7 +50,7 @@ def staggered_over(
 
 def sets_arms(functional: Functional, sample: Sample) -> bool:
     """Tell whether all that a functional changes is to put rows in an arm of one treatment."""
-    if len(functional.moves) != 1 or functional.direct or functional.traced:
+    if len(functional.moves) != 1 or functional.direct:
         return False
     (name,) = functional.moves
     pieces = functional.form(sample.subset(np.arange(2)).gather(functional.columns))
@@ -202,6 +202,38 @@ class ArmEffects:
     def _leverage(self) -> np.ndarray:
         weights = np.ones(len(self.arm)) if self.pooled.weights is None else self.pooled.weights
         return np.max([weights / np.bincount(f, weights)[f] for f in self.crossed.factors], axis=0)
+
+    def arm_score(
+        self, arm: np.ndarray, alpha: np.ndarray, weight: np.ndarray, variance: Variance
+    ) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
+        """Give the function from fitted values and outcomes to the score of one arm's mean, as a
+        numerator and a denominator whose rows show all of its noise. `alpha` has every arm's.
+
+        An arm's mean in a level takes a share of each row's noise, which is put back. Where it
+        takes all, the level is one observation, held by the row that weighs most.
+        """
+        levels, level = self._levels_in(int(self.arm[arm][0])), self.pooled.factors[0]
+        h, holder, n = self._leverage * self._is_imputed, np.arange(len(arm)), len(arm)
+        own, weights = arm * alpha, variance.weighted(np.ones(n))
+        if any(map(self.nest_with, variance.clusters)):
+            size = 1.0
+        else:
+            size = np.sqrt(max(n - 1 - variance.absorbed, 1) / (n - 1))  # the variance undoes it
+            shown = np.minimum(h, 1 / np.maximum(np.bincount(level, weight != 0), 1)[level])
+            own = own * np.sqrt((1 - shown) / np.maximum(1 - h, ROUNDING))
+            is_whole = np.bincount(level, (h > 1 - ROUNDING) & (np.abs(alpha) > ROUNDING)) > 0
+            heaviest = pd.Series(np.abs(alpha)).groupby(level).idxmax().to_numpy()
+            holder = np.where(is_whole[level], heaviest[level], holder)
+
+        def held(values: np.ndarray) -> np.ndarray:
+            return np.bincount(holder, weights * values, n) / weights
+
+        def score(fitted: np.ndarray, outcome: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            fitted = fitted + self._fit(arm * (outcome - fitted))[levels].sum(axis=1)
+            return size * held(weight * fitted + own * (outcome - fitted)), mass
+
+        mass = held(weight)
+        return score
 
     def hidden_variance(
         self, alpha: np.ndarray, residuals: np.ndarray, influence: np.ndarray, counted: np.ndarray

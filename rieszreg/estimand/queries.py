@@ -31,7 +31,7 @@ def takes_fixed_effects(estimand: Estimand) -> bool:
     design, nuisances = estimand.design, estimand.nuisances
     if design.batch or design.other_frames or nuisances.is_staged:
         return False
-    return design.absorbs_controls and not any(f.traced for f in nuisances.functionals)
+    return design.absorbs_controls
 
 
 def changes(estimand: Estimand, variable: Expression) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -33,6 +33,8 @@ class ArmDistribution:
     sampling_weights: np.ndarray
     thresholds: Sequence[float]
     fits: np.ndarray  # under this arm: the rank from the top, and then each threshold
+    # Beside fixed effects: see `ArmEffects.arm_score`.
+    by_level: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
 
     @cached_property
     def _sorted(self) -> np.ndarray:
@@ -93,5 +95,9 @@ class ArmDistribution:
         for place in np.union1d(np.floor(places), np.ceil(places)):
             chance += np.maximum(1 - np.abs(places - place), 0)[group] * self._chance(int(place))
         below = (self.y <= points[group]).astype(float)
-        numerator = self.weight * chance + self.alpha * (below - chance)
-        return Score(numerator, self.weight[None], outcome=below, representer=averaged(self.alpha))
+        if self.by_level is None:
+            numerator, mass = self.weight * chance + self.alpha * (below - chance), self.weight
+        else:
+            line, mass = self.by_level(chance, below)
+            numerator = np.broadcast_to(line, self.alpha.shape)
+        return Score(numerator, mass[None], outcome=below, representer=averaged(self.alpha))

@@ -89,7 +89,7 @@ def dose(data: Inputs, d: Any) -> list[Estimand]:
     pieces = [Piece(share, {name: node}) for share, node in zip(shares, nodes, strict=True)]
     nuisances = nuisances_of(replace(Functional.of(*pieces), traced=True))
     design, wording = (
-        Design(along=name, stays_in_range=True),
+        Design(absorbs_controls=False, along=name, stays_in_range=True),
         Wording(no_row_effects=NO_ROW_EFFECTS),
     )
     headings = (Heading(level=True),)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from rieszreg.crossfit.fits import CrossFit
 from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import show
 from rieszreg.data.sample import Sample
@@ -22,7 +23,7 @@ from rieszreg.estimand.options import MAX_POINTS
 from rieszreg.estimand.protocols import FurtherTable
 from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.wording import worded
-from rieszreg.exceptions import FormulaError, SizeError
+from rieszreg.exceptions import FormulaError, OverlapError, SizeError
 from rieszreg.functionals.discrete import difference
 from rieszreg.functionals.distributions import ArmDistribution
 from rieszreg.inference.influence import Estimates
@@ -30,7 +31,8 @@ from rieszreg.inference.intervals import Inference
 from rieszreg.inference.notes import Advice, Note
 from rieszreg.inference.quantiles import Distribution, QuantileGap
 from rieszreg.inference.scores import Score, averaged
-from rieszreg.learners.nuisances import Regression
+from rieszreg.learners.nuisances import Functional, Regression
+from rieszreg.overlap.arms import MATERIAL_SHARE
 
 LEVELS = np.arange(2, 19) / 20
 _THRESHOLD_SHARES = [0.1, 0.3, 0.5, 0.7, 0.9]
@@ -80,24 +82,41 @@ class QuantileEffect(LinearFunctional):
                 f"{MAX_POINTS:,}. Choose fewer with at=, or merge groups."
             )
         super().check(study)
+        (functional,) = self.nuisances.functionals
+        if functional.direct is not None:
+            (name,), rows = functional.moves, study.sample.gather(functional.columns)
+            weights = functional.direct(rows) * (2 * indicator(name, self.levels[0])(rows) - 1)
+            if -weights.clip(None, 0).sum() > MATERIAL_SHARE * weights.sum():
+                raise OverlapError(
+                    f"{self.call} is not identified: the fixed effects leave no comparable rows "
+                    f"in the other arm of {name!r}, and parallel trends impute a mean but not a "
+                    f"quantile. Use att({name}), or drop one of the factors."
+                )
 
     def _arms(self, pool: Pool) -> list[ArmDistribution]:
         (fitted,) = pool.members
         study, representer, (name,) = fitted.study, fitted["representer"], self.nuisances.moves
         y, functional = fitted["regression"].outcome, representer.functional
         names = ["rank", *(f"below {i}" for i in range(len(self.thresholds)))]
-        at_arms = np.stack([averaged(fitted[each].at_pieces(functional)) for each in names], 1)
-        own = [indicator(name, level)(study.sample.gather([name])) for level in self.levels]
-        alphas = [own[0] * representer.values, -own[1] * representer.values]
-        weight = own[0] if self.on_treated else np.ones(len(y))
-        if self.on_treated:  # their own distribution is observed
-            alphas[0] = np.broadcast_to(weight, alphas[0].shape)
-        return [
-            ArmDistribution(
-                y, np.flatnonzero(rows), alpha, weight, study.weights, self.thresholds, fits
+        at_arms = np.stack([_at_arms(fitted[each], functional) for each in names], 1)
+        effects, weight = self.design.arm_effects, study.weight_of(functional)
+        weight = np.ones(len(y)) if weight is None else weight
+        arms = []
+        for sign, level, own_fits in zip((1, -1), self.levels, at_arms, strict=True):
+            rows = indicator(name, level)(study.sample.gather([name])) != 0
+            alpha = sign * (representer.values + representer.direct)
+            if self.on_treated and sign > 0:  # their own distribution is observed
+                alpha = np.where(rows, weight, alpha)
+            by_level = None
+            if effects is not None:
+                by_level = effects.arm_score(rows, averaged(alpha), weight, pool.variance)
+            own = np.flatnonzero(rows)
+            arms.append(
+                ArmDistribution(
+                    y, own, rows * alpha, weight, study.weights, self.thresholds, own_fits, by_level
+                )
             )
-            for rows, alpha, fits in zip(own, alphas, at_arms, strict=True)
-        ]
+        return arms
 
     def _by_group(self, pool: Pool, arm: ArmDistribution) -> list[Distribution]:
         local = self.localization
@@ -155,7 +174,11 @@ class QuantileEffect(LinearFunctional):
         alpha = pool.members[0]["representer"].outcome_weights
         linear = _means(pool, Score(numerator, first.denominator, representer=alpha))
         by_repeat = linear.by_repeat - linear.values + [gap.estimate for gap in gaps]
-        return replace(linear, by_repeat=by_repeat), gaps
+        shape = (
+            len(pool.members[0]["regression"].values),
+            count,
+        )  # as the formula's other calls have
+        return replace(linear, by_repeat=np.broadcast_to(by_repeat, shape)), gaps
 
     def table(self, pool: Pool, subtable: Subtable) -> FurtherTable:
         return list(self._distributions(pool)) if subtable == DISTRIBUTIONS else [], {}
@@ -199,6 +222,17 @@ class QuantileEffect(LinearFunctional):
             yield "A limit is infinite where an arm has too few rows beyond that quantile."
 
 
+def _at_arms(fit: CrossFit, functional: Functional) -> np.ndarray:
+    """Give a regression under the arm and its reference. A level's effect is that of its other
+    rows, and is left out where those cannot show it in each arm, as in matched pairs."""
+    values = averaged(fit.without_offsets().at_pieces(functional))[:2]
+    if fit.by_arm is None or fit.study.effects is None:
+        return values
+    level, weights = fit.study.effects.factors[0], fit.study.weights
+    own = weights / (np.bincount(level, weights)[level] - weights)
+    return values + fit.mean_offsets - own * averaged(fit.residuals)
+
+
 def _means(pool: Pool, score: Score) -> Estimates:
     return pool.means(pool.pooled(lambda _: score)).estimates
 
@@ -222,10 +256,6 @@ def _effects(data: Inputs, d: Any, ref: Any, on_treated: bool) -> list[Estimand]
             "already. Use by= or tilt= with a control, or qtt() for the treated."
         ),
         intervals="test-inversion",
-        without_fixed_effects=(
-            "a quantile depends on the level of the outcome, which they take out. List the factor "
-            "among the controls, in C()."
-        ),
         no_row_effects=NO_ROW_EFFECTS,
         no_bounds=(
             "{call} is no mean, so the bounds do not apply. Bound the effect on the chance of "

@@ -11,6 +11,7 @@ import numpy as np
 
 from rieszreg.data import columns
 from rieszreg.data.sample import Sample
+from rieszreg.estimand.arm_effects import sets_arms
 from rieszreg.estimand.checks import ignores_a_constant
 from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.queries import takes_fixed_effects
@@ -28,6 +29,7 @@ from rieszreg.specification.units import label_of, repeats_evenly, with_units
 
 _MANY_CELLS = 100  # of crossed factors
 _MOST_DUMMIES = 2_000
+_MANY_LEVELS = 200  # beside fixed effects, dummies cost the cube of their number
 _SMALL_SHARE = 0.2  # of the rows
 _IDENTIFYING = 0.6  # levels for each row; a panel of two periods has half as many
 _FIRST_LOOK = 1_000  # rows
@@ -301,7 +303,10 @@ def _absorbing_controls(
     sample, labels = with_factors(specification.sample, [terms[term] for term in chosen])
     # The dictionary centres a factor's products on its dummies, so it needs those beside them.
     others = [set(term) for term in formula.controls.terms if term not in chosen]
-    gone = [t for t in (small if moved else small + large) if not any(set(t) < o for o in others)]
+    if moved:  # arms have fixed effects of their own, so only their row effects need the dummies
+        by_arm = all(sets_arms(f, sample) for e in estimands for f in e.nuisances.functionals)
+        large = [t for t in large if by_arm and len(_level_sizes(sample, terms[t])) > _MANY_LEVELS]
+    gone = [t for t in small + large if not any(set(t) < o for o in others)]
     left = {term: kept for term, kept in formula.controls.terms.items() if term not in gone}
     specification = replace(
         specification,

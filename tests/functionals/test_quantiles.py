@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from scipy.special import expit, ndtr, ndtri
 
-from rieszreg import FormulaError, RieszError, dml
+from rieszreg import FormulaError, OverlapError, RieszError, dml
 from rieszreg.inference.quantiles import Distribution, QuantileGap
 
 QUARTILES = np.array([0.25, 0.5, 0.75])
@@ -164,9 +164,53 @@ def test_each_method_works_or_says_why(curve):
         ("qte(d, at=[25, 50]) | x", "between 0 and 1"),
         ("qte(d, along=x) | x", "no meaning"),
         ("qte(d, by=d) | x", "qtt"),
-        ("qte(d) | x | g", "no fixed effects"),
     ],
 )
 def test_what_has_no_meaning_is_refused(data, right, message):
     with pytest.raises(FormulaError, match=message):
         dml(f"y ~ {right}", data)
+
+
+def in_levels(count, size, seed=0):
+    """A level's effect confounds, and the treatment adds one to every quantile."""
+    rng = np.random.default_rng(seed)
+    g = rng.integers(count, size=count * size)
+    level, (x, noise) = rng.standard_normal(count)[g], rng.standard_normal((2, len(g)))
+    d = 1 * (rng.logistic(size=len(g)) < 0.7 * level + 0.6 * x)
+    return pd.DataFrame({"g": g, "x": x, "d": d, "y": d + level + x + noise})
+
+
+@pytest.mark.parametrize("call", ["qte", "qtt"])
+def test_a_factor_of_many_small_levels_is_absorbed_and_leaves_no_bias(call):
+    result = dml(f"y ~ {call}(d, {AT}) | x + C(g)", in_levels(2000, 10))
+    assert "where g has both arms" in result.params.index[0]
+    assert (np.abs(result.params - 1) < 3 * result.bse).all() and (result.bse < 0.045).all()
+    assert len(pickle.loads(pickle.dumps(result)).distribution()) == 78
+
+
+@settings(max_examples=4, deadline=None, derandomize=True)
+@given(st.integers(0, 1000), st.integers(4, 30))
+def test_with_levels_alone_the_quantiles_are_those_of_the_stratified_weights(seed, size):
+    data = in_levels(60, size, seed)
+    found = dml(f"y ~ qte(d, {AT}) | 1 | g", data, repeats=1)
+    share = data.groupby("g")["d"].transform("mean")
+    both = data.assign(w=1 / np.where(data["d"], share, 1 - share))[(share > 0) & (share < 1)]
+    treated, untreated = (
+        np.quantile(arm["y"], QUARTILES, weights=arm["w"], method="inverted_cdf")
+        for arm in (both[both["d"] == 1], both[both["d"] == 0])
+    )
+    assert (np.abs(found.params - (treated - untreated)) < found.bse).all()
+
+
+def test_parallel_trends_are_not_taken_to_impute_a_quantile():
+    state, year = np.divmod(np.arange(600), 15)
+    d = 1 * ((state < 20) & (year >= 5 + state % 4))
+    y = d + np.random.default_rng(0).standard_normal(600)
+    data = pd.DataFrame({"y": y, "d": d, "state": state, "year": year})
+    with pytest.raises(OverlapError, match="not a quantile"):
+        dml("y ~ qtt(d) | C(state) + C(year)", data)
+
+
+def test_quantiles_and_a_mean_share_one_formula(data):
+    both = dml("y ~ qte(d, at=0.5) + ate(d) | x", data, repeats=2)
+    assert np.allclose(both.params, 1, atol=0.2) and both.cov_params().iloc[0, 1] > 0
