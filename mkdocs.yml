@@ -28,6 +28,7 @@ nav:
       - Mediation: mediation.md
       - Attrition: attrition.md
       - Other populations and gaps: populations.md
+      - Ratios: ratios.md
       - Your own functional: custom.md
       - Large data: large-data.md
   - Checking and reporting:

@@ -147,10 +147,8 @@ def _few_moved_values(
 
 def _sets_arms(estimand: Estimand, sample: Sample) -> bool:
     functionals = estimand.nuisances.functionals
-    is_usual = (
-        len(functionals) == 1 + ("reference" in estimand.nuisances)
-        and "representer" in estimand.nuisances
-    )
+    is_single = len(functionals) == 1 or estimand.design.scale is not None
+    is_usual = is_single and "representer" in estimand.nuisances
     return is_usual and takes_fixed_effects(estimand) and sets_arms(functionals[0], sample)
 
 

@@ -81,7 +81,8 @@ def weighted_sum(
 class Mean:
     """One of the two means behind each of k effects.
 
-    Where events are few, its centre has half an event more and half a non-event (Haldane, 1956).
+    Where events are few, its variance counts half an event more, and its centre is at least that
+    half. To add it to every centre would raise the smaller arm's mean, and so reject too often.
     """
 
     estimates: Estimates
@@ -102,7 +103,8 @@ class Mean:
 
     @property
     def centres(self) -> np.ndarray:
-        return self.values + self.pseudo_events[0]
+        half = self.pseudo_events[0]
+        return np.where(half > 0, np.maximum(self.values, half), self.values)
 
     def why_unusable(self, scale: RatioScale, variance: Variance, is_below: bool) -> dict[int, str]:
         """Say which means have no logarithm, or no odds, that the data can measure."""

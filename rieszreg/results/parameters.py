@@ -15,6 +15,7 @@ from rieszreg.inference import hypotheses
 from rieszreg.inference.hypotheses import JointTest, delta_method
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.restrictions import OneByOne
+from rieszreg.inference.scales import SCALES
 from rieszreg.report.interop import ROBUST, TableColumn, TableInterop, read_estimates, read_facts
 from rieszreg.report.names import Namer
 from rieszreg.report.plots import plot_forest
@@ -247,7 +248,10 @@ class Parameters(Portable, Summarized, TableInterop):
                 "There are no groups or arms to compare. Add by= to the functional; for curves, "
                 "also give the groups the same points with at=."
             )
-        return hypotheses.restrictions_test(self._inference, contrasts, 0.0, hypothesis)
+        inference = self._inference
+        if inference.denominators is None:  # which the logarithms would lose
+            inference = inference.logged()
+        return hypotheses.restrictions_test(inference, contrasts, 0.0, hypothesis)
 
     def _kind_of_row(self, label: Label) -> tuple[bool, ...] | None:
         """Give a key that the means of one outcome share, and another for the effects on it."""
@@ -297,7 +301,9 @@ class Parameters(Portable, Summarized, TableInterop):
             note += f" Tests are against {nulls[0]:zg}" + (", on the log scale." if log else ".")
         if jacobian[:, self._inference.denominator_variance > 0].any():
             note += " It needs a strong instrument: check the first stage."
-        about = replace(self._description, notes=[*self._description.notes, note])
+        outdated = {scale.note for scale in SCALES.values()}
+        notes = [each for each in self._description.notes if each not in outdated]
+        about = replace(self._description, notes=[*notes, note])
         scores, known = self._scores, dict(zip(self._names, self._labels, strict=True))
         return Parameters(
             [known.get(name, Label(name)) for name in names],
