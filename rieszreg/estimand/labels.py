@@ -124,4 +124,5 @@ GROUP_TIME = Subtable("Group-time effects")
 BY_COHORT = Subtable("Effects by cohort")
 BY_PERIOD = Subtable("Effects by period")
 BY_EVENT_TIME = Subtable("Effects by event time")
+DRIFTS = Subtable("Bounds for trends")  # the event study, with one-period changes before adoption
 PRETRENDS, OVERIDENTIFICATION = "pre-trends", "overidentification"

@@ -38,6 +38,7 @@ from rieszreg.results.prediction import RowEffects, averages_among, choose_one, 
 from rieszreg.results.projection import Projection, project
 from rieszreg.results.sensitivity import Benchmarks, Scenario, Sensitivity, analyse
 from rieszreg.results.targeting import Targeting
+from rieszreg.results.trend_bounds import TrendBounds, trend_bounds
 from rieszreg.specification.specification import Specification
 
 if TYPE_CHECKING:
@@ -98,6 +99,25 @@ class Results(Parameters):
     def test_pretrends(self) -> JointTest:
         """For `did`: test that every effect before adoption is zero."""
         return subtables.only_pretrend_test(self._fit)
+
+    def trend_bounds(
+        self, multiples: Any = (0.5, 1, 2), at: Any = 0, alpha: float = 0.05
+    ) -> TrendBounds:
+        """For `did`: give intervals that hold if trends are not quite parallel.
+
+        Args:
+            multiples: Bounds on each period's departure from parallel after adoption, as multiples
+                of the largest before it.
+            at: The event time of the effect, or a list of them for their mean.
+            alpha: One minus the level.
+
+        Returns:
+            A frame with `lower` and `upper` for each multiple. It has `breakdown` and `plot()`.
+
+        Examples:
+            >>> result.trend_bounds([0.5, 1, 2], at=0).breakdown
+        """
+        return trend_bounds(self._fit, multiples, at, alpha)
 
     @property
     def by_outcome(self) -> dict[str, Results]:

@@ -16,7 +16,16 @@ from rieszreg.estimand import checks
 from rieszreg.estimand.average import LinearFunctional
 from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.estimand.design import Wording
-from rieszreg.estimand.labels import PRETRENDS, Diagnosis, Heading, Label, Marks, Section, Subtable
+from rieszreg.estimand.labels import (
+    DRIFTS,
+    PRETRENDS,
+    Diagnosis,
+    Heading,
+    Label,
+    Marks,
+    Section,
+    Subtable,
+)
 from rieszreg.estimand.protocols import FurtherTable, Tabulate
 from rieszreg.estimand.queries import with_wording
 from rieszreg.estimand.scales import check_outcome
@@ -25,7 +34,7 @@ from rieszreg.exceptions import DataError, listing
 from rieszreg.functionals.staggered import sharing
 from rieszreg.functionals.staggered.averages import Averages
 from rieszreg.functionals.staggered.comparisons import Comparisons
-from rieszreg.functionals.staggered.pools import CellPool, Effects, event_heading
+from rieszreg.functionals.staggered.pools import CellPool, Effects, event_heading, grouped
 from rieszreg.functionals.staggered.pretrends import pretrend_test
 from rieszreg.functionals.staggered.timing import Cell, Timing
 from rieszreg.inference.hypotheses import JointTest
@@ -217,7 +226,22 @@ class Staggered(LinearFunctional):
 
     def table(self, pool: Pool, subtable: Subtable) -> FurtherTable:
         assert isinstance(pool, CellPool)
+        if subtable == DRIFTS and len(self.timing.periods) > 2 and not self.localization.along:
+            return [each.estimates for each in self._drifts(pool)], {}
         return pool.effects.table(subtable)
+
+    def _drifts(self, pool: CellPool) -> list[CellPool]:
+        """Give every event time as base="varying" does. Differences between the rows of
+        base="universal" would mix in the cohorts' coming and going."""
+        timing, averages = replace(self.timing, universal=False), pool.effects.averages
+        own = replace(self, timing=timing)
+        cells = [cell for cell in timing.cells() if timing.has_rows(timing.parts(cell))]
+        cells = [cell for cell in cells if own._compared(cell, pool.variance) >= MIN_ARM_CLUSTERS]
+        comparisons = replace(averages.comparisons, timing=timing)
+        uncompared = replace(own, cells=cells).uncompared
+        averages = replace(averages, comparisons=comparisons, uncompared=uncompared)
+        effects = Effects(self, self.treatment, cells, averages, pool.sample)
+        return effects.pools(grouped(cells, lambda c: event_heading(c)._replace(subtable=DRIFTS)))
 
     def tests(self, pool: Pool, labels: list[Label], inference: Inference) -> dict[str, JointTest]:
         assert isinstance(pool, CellPool)
