@@ -58,8 +58,9 @@ def for_everyone(estimand: Estimand) -> Estimand:
         or (design.scale and "reference" not in graph)  # its reference is the outcome itself
     ):
         raise FormulaError(
-            f"missing='weight' does not cover {estimand.call}. Pass missing='drop', which "
-            "estimates it for the rows that have the outcome."
+            f"missing='weight' does not cover {estimand.call} here: it takes no quantile, link, "
+            "censored time, cut-off or periods, and no instrument but that of a plain late(). Pass "
+            "missing='drop', which estimates for the rows that have the outcome."
         )
     given = Given(terms, seen)
     inner = Regression(column, given)

@@ -83,10 +83,11 @@ def read_other_samples(
         counted = np.flatnonzero(share) if moved else np.arange(sample.n)
         probed = sample.subset(counted[:: len(counted) // PILOT_ROWS + 1]).gather(needed)
         share, clusters = share / share.sum(), _clusters(sample, specification)
+        key = hash((id(frame), sample.n))  # another call may keep other rows of the same frame
         for coefficient, changes in pieces:
             _check_is_covered(probed, study, changes, label)
             own = sample.assign({n: _in_arm(study, n, v, sample.n) for n, v in changes.items()})
-            bound.append(OtherSample(sign * coefficient, own, share, id(frame), changes, clusters))
+            bound.append(OtherSample(sign * coefficient, own, share, key, changes, clusters))
     return bound
 
 

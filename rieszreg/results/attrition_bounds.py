@@ -20,6 +20,7 @@ from scipy.optimize import brentq
 from rieszreg.crossfit.graph import cross_fit
 from rieszreg.crossfit.passes import Learners
 from rieszreg.data.columns import internal
+from rieszreg.data.sample import Sample
 from rieszreg.estimand.contract import Estimand, Fitted, Pool, unprefixed
 from rieszreg.estimand.design import OUTCOME, outcome_column
 from rieszreg.estimand.labels import Section
@@ -65,7 +66,7 @@ class AttritionBounds(Parameters):
         for i, name in zip(range(0, len(self._labels), 2), self._effects, strict=True):
             ends, se = inference.values[i : i + 2], inference.se[i : i + 2]
             width, df = (
-                max(ends[1] - ends[0], 0) / max(se.max(), TINY),
+                np.ptp(ends) / max(se.max(), TINY),
                 inference.df[i : i + 2].min(),
             )
             critical = brentq(_missed, -10, 1e6, (width, df, alpha))
@@ -87,23 +88,18 @@ def _missed(critical: float, width: float, df: np.ndarray, alpha: float) -> floa
     return float(upper_tail(np.array([critical, critical + width]), df).sum() - alpha)
 
 
-def _check(estimand: Estimand, specification: Specification) -> None:
+def _check(estimand: Estimand, sample: Sample) -> None:
     design, functionals = estimand.design, estimand.nuisances.functionals
-    if specification.absorbed or specification.options.trim:
-        raise RieszError(
-            "attrition_bounds() takes neither fixed effects nor trim=. List a factor among the "
-            "controls, in C(), with dictionary='as_written' if it has very many levels."
-        )
     coefficients = []
     if len(estimand.nuisances.every) == 2 and is_average(estimand) and not design.other_frames:
         (functional,) = functionals
-        pieces = functional.form(specification.sample.gather(functional.columns))
+        pieces = functional.form(sample.gather(functional.columns))
         is_set = all(p.changes and all(map(np.isscalar, p.changes.values())) for p in pieces)
         coefficients = [p.coefficient for p in pieces if is_set and np.isscalar(p.coefficient)]
     if coefficients != [1, -1] or estimand.headings[0].point is not None:
         raise RieszError(
-            f"attrition_bounds() needs a difference between arms, which {estimand.call} is not. "
-            "Fit ate(d), att(d) or atu(d), with no scale=, to= or along=."
+            f"attrition_bounds() needs a difference in the arms' means, and {estimand.call} is not "
+            "one here. Fit ate(d), att(d) or atu(d), with no scale=, to=, along= or Surv()."
         )
 
 
@@ -117,19 +113,24 @@ def lee_bounds(fit: AssembledFit) -> AttritionBounds:
             "No row lacks only the outcome, so there is no attrition to bound. Keep such rows in "
             "the data, with NaN for the outcome."
         )
+    if everyone.absorbed or given.options.trim:
+        raise RieszError(
+            "attrition_bounds() takes neither fixed effects nor trim=. List a factor among the "
+            "controls, in C(), or drop the rows beforehand."
+        )
+    for name in set(fit.description.clusters).difference(everyone.variance([]).cluster_names):
+        raise RieszError(f"attrition_bounds() picks no clusters. Fit with cluster={name!r}.")
     plain = replace(everyone, seen={}, everyone=None)
     for first, *_ in plain.estimands():
-        _check(first, replace(given, sample=plain.sample))
+        _check(first, plain.sample)
     sections, effects, rows = list[Section](), list[str](), list[int]()
     for label in labels:
         prefix = f"{label}: " * (len(given.outcomes) > 1)
         pools = estimate(_with_response(plain, label, everyone.seen[label]))
         for pool in (p for p in pools if p.estimand.outcome.column == _SEEN):
             (member,) = pool.members
-            call = prefix + unprefixed(member.estimand).call
-            pool = replace(
-                pool, members=[replace(member, estimand=replace(member.estimand, call=call))]
-            )
+            estimand = replace(member.estimand, call=prefix + unprefixed(member.estimand).call)
+            pool = replace(pool, members=[replace(member, estimand=estimand)])
             count = len(pool.groups)
             rows += [len(rows) + group + k for group in range(count) for k in (0, count)]
             effects += [pool.label(group).text for group in pool.group_labels]
@@ -138,12 +139,15 @@ def lee_bounds(fit: AssembledFit) -> AttritionBounds:
     facts = {name: text for name, text in about.facts.items() if name in _FACTS}
     facts["No. observations"] = f"{plain.sample.n:,}"
     about = replace(about, title="Lee bounds", index=plain.sample.index, notes=[_ASSUMED])
-    about = replace(about, facts=facts, table_facts={}).with_facts_of(sections)
+    about = replace(about, facts=facts, table_facts={})
+    about = about.with_facts_of(sections) if len(effects) == 1 else about
     order = np.array(rows)
+    inference = assembly.inference.subset(order)
+    # Where next to nothing is trimmed, noise can cross the bounds. They then meet halfway.
+    crossed = np.maximum(inference.values[::2] - inference.values[1::2], 0)
+    inference = replace(inference, values=inference.values + np.kron(crossed, [-0.5, 0.5]))
     named, scores = [assembly.labels[i] for i in rows], partial(assembly.scores, order)
-    return AttritionBounds(
-        Parameters(named, assembly.inference.subset(order), scores, about), effects
-    )
+    return AttritionBounds(Parameters(named, inference, scores, about), effects)
 
 
 def _with_response(plain: Specification, label: str, seen: str) -> Specification:
@@ -237,5 +241,5 @@ def _sections(pool: Pool, learners: Learners) -> Iterator[Section]:
         contrast = ", ".join(filter(None, [pool.heading.contrast, side]))
         named = replace(pool, heading=pool.heading._replace(contrast=contrast))
         section = named.means(score if tilt is None else score.times(tilt))
-        yield replace(section, facts={"Trimmed": shares[0]} if len(shares) == 1 else {})
+        yield replace(section, facts={"Trimmed": shares[0]})
     study.release()

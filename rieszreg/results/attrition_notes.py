@@ -39,7 +39,7 @@ def _uneven_rates(everyone: Specification, members: Sequence[Fitted]) -> Iterato
     variance, sample, names = everyone.variance([]), everyone.sample, dict[str, None]()
     for estimand in (member.estimand for member in members):
         own = [*estimand.nuisances.moves, estimand.design.partialled]
-        if not estimand.design.batch and estimand.design.has_textbook:
+        if not estimand.design.batch:
             names |= dict.fromkeys(n for n in own if n and n not in estimand.design.columns)
     for name, values in sample.gather(names).items():
         levels = columns.levels(values)
@@ -55,8 +55,7 @@ def _uneven_rates(everyone: Specification, members: Sequence[Fitted]) -> Iterato
             if tail * len(arms) * (len(arms) - 1) < LEVEL:  # two tails for each pair of arms
                 shown = " and ".join(f"{rates.values[k]:.1%} where {arms[k]}" for k in ends)
                 yield Note.of(
-                    "The arms lose ",
                     VariableName(label),
-                    f" at different rates: {shown}. Those that are left may not be comparable.",
+                    f" is missing at different rates: {shown}. The rest may not be comparable.",
                     Advice(" Pass missing='weight', or see attrition_bounds()."),
                 )

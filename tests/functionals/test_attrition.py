@@ -159,3 +159,11 @@ def test_job_corps_has_the_bounds_of_pyleebounds(shared_data):
     data["y"] = np.log(data.earny4.where(data.earny4 > 0))
     bounds = dml("y ~ ate(assignment) | 1", data).attrition_bounds()
     assert_allclose(bounds.params, [-0.0115, 0.1304], atol=5e-4)  # it trims whole rows
+
+
+@settings(max_examples=5, derandomize=True, deadline=None)
+@given(st.integers(0, 999))
+def test_bounds_never_cross_where_the_arms_lose_alike(seed):
+    data = survey(seed, 600).assign(y=lambda f: f.full.where(f.index % 5 > 0))
+    bounds = dml("y ~ ate(z, by=g) | x + m + C(school)", data, cluster=False).attrition_bounds()
+    assert (np.diff(bounds.params)[::2] >= -1e-12).all()
