@@ -50,11 +50,8 @@ class LinearFunctional(Average):
             own = fitted.score(pool.heading)
             if "reference" in fitted.fits:
                 term, weights = fitted.term(representer="reference"), fitted["reference"]
-                alpha, outside = (
-                    weights.outcome_weights,
-                    fitted["regression"].outside(weights.functional),
-                )
-                return replace(own, numerator=term, representer=alpha, outside=outside)
+                own = replace(own, outside=fitted["regression"].outside(weights.functional))
+                return replace(own, numerator=term, representer=weights.outcome_weights)
             observed = np.broadcast_to(own.masses * own.outcome, own.numerator.shape)
             return replace(own, numerator=observed, representer=own.masses)
 

@@ -66,7 +66,8 @@ def _compared(
     is_bounded = reference.outcome is not None and reference.outcome.min() >= 0
     below = estimate(reference)
     above = weighted_sum([(1.0, effects), (1.0, below)])
-    if is_bounded and effect.representer is not None:  # that arm's own events
+    if is_bounded and any(each.variance for each in effects.corrections):  # events are few
+        assert effect.representer is not None
         weights = effect.representer + reference.representer
         above = replace(
             above, corrections=estimate(replace(reference, representer=weights)).corrections

@@ -208,9 +208,10 @@ class Inference:
         check_alpha(alpha)
         tail = joint_tail(self.covariance, alpha) if joint else alpha / 2
         if self.bias is not None:
-            return self._bias_aware_limits(2 * tail, self.bias)
-        low, high, bounded = self.fieller(tail)
-        lower, upper = np.where(bounded, [low, high], self._from_tangent(_EVERYTHING))
+            lower, upper = self._bias_aware_limits(2 * tail, self.bias)
+        else:
+            low, high, bounded = self.fieller(tail)
+            lower, upper = np.where(bounded, [low, high], self._from_tangent(_EVERYTHING))
         for i, restriction in self._coupled().items():
             lower[i], upper[i] = restriction.limits(critical_values(tail, self.df)[i])
         # Pseudo-events must not lift an interval off an estimate that is all but on its floor.

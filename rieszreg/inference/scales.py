@@ -14,7 +14,7 @@ from scipy import sparse
 from rieszreg.inference.influence import Estimates, corrections_of
 from rieszreg.inference.variance import Variance
 
-_CLEAR = 2.0  # standard errors between a mean and zero
+_CLEAR = 2.0  # standard errors between zero and a mean that could be negative
 
 
 class RatioScale(NamedTuple):
@@ -30,7 +30,7 @@ class RatioScale(NamedTuple):
     @property
     def note(self) -> str:
         return (
-            f"{self.meaning} Tests are against {self.null:g}, which is no effect, and tests and "
+            f"{self.meaning} It is tested against {self.null:g}, which is no effect. Its tests and "
             "intervals use the log of the ratio."
         )
 
@@ -109,21 +109,20 @@ class Mean:
     def why_unusable(self, scale: RatioScale, variance: Variance, is_below: bool) -> dict[int, str]:
         """Say which means have no logarithm, or no odds, that the data can measure."""
         values, (shifts, _) = self.values, self.pseudo_events
-        errors = np.sqrt(
-            variance.spread([replace(self.estimates, corrections=())]).covariance.diagonal()
-        )
+        spread = variance.spread([replace(self.estimates, corrections=())])
+        errors = np.sqrt(spread.covariance.diagonal())
+        # An average of positive values exceeds its standard error, unless it is adjustment alone.
+        margins = errors * (np.where(shifts, 0.0, 1 / _CLEAR) if self.is_bounded else _CLEAR)
         reasons = {}
-        for i, (value, shift, error) in enumerate(zip(values, shifts, errors, strict=True)):
-            least = 0.0 if self.is_bounded else _CLEAR * error
-            shown = f"{value:.3g} (standard error {error:.2g})"
+        for i, (value, shift, least) in enumerate(zip(values, shifts, margins, strict=True)):
+            shown = f"{value:.3g} (standard error {errors[i]:.2g})"
             if shift > 0 and is_below and value < shift:
                 reasons[i] = f"{shown}, with next to no events: too near zero to divide by"
             elif value + max(shift, 0) <= 0:
                 reasons[i] = f"{shown}, which is not positive"
             elif value < least:
-                reasons[i] = f"{shown}, too near zero " + (
-                    "to divide by" if is_below else "for a ratio"
-                )
+                use = "to divide by" if is_below else "for a ratio"
+                reasons[i] = f"{shown}, too near zero {use}"
             elif scale.of_odds and 1 - value <= max(least, -shift):
                 reasons[i] = f"{shown}, too near one to have odds"
         return reasons

@@ -249,7 +249,7 @@ class Parameters(Portable, Summarized, TableInterop):
                 "also give the groups the same points with at=."
             )
         inference = self._inference
-        if inference.denominators is None:  # which the logarithms would lose
+        if inference.system is None:  # the logarithms would lose its weak denominators
             inference = inference.logged()
         return hypotheses.restrictions_test(inference, contrasts, 0.0, hypothesis)
 

@@ -101,7 +101,8 @@ def test_a_flat_ratio_over_a_bending_mean(data):
     fit = dml(f"y ~ ate(d, {RATIO}, along=v) | v", frame)
     np.testing.assert_allclose(fit.band()[["estimate", "lower", "upper"]], 1.2, rtol=0.03)
     assert fit.test_zero().pvalue < 0.001 < fit.test_constant().pvalue
-    assert [line.get_ydata()[0] for line in fit.plot().lines if line.get_gid() == "zero"] == [1]
+    ax = dml(f"y ~ ate(d, {RATIO}, along=v) | v", data).plot()
+    assert [line.get_ydata()[0] for line in ax.lines if line.get_gid() == "zero"] == [1]
 
 
 def test_compliers_ratio_is_that_of_two_reduced_forms(data):
@@ -161,6 +162,13 @@ def test_an_arm_without_events():
     assert exact < upper < 3 * exact
     with pytest.raises(DataError, match="too near zero to divide by"):
         dml(f"y ~ ate(d, ref=1, {RATIO}) | 1", frame)
+
+
+@pytest.mark.parametrize("controls", ["1", "x"])
+def test_a_small_reference_arm_of_zeros(data, controls):
+    frame = data.assign(d=data.v > 0.1, y=np.exp(data.x) * (data.v > 0.1))
+    with pytest.raises(DataError, match=r"not positive|too near zero"):
+        dml(f"y ~ ate(d, {RATIO}) | {controls}", frame)
 
 
 def test_a_group_without_a_ratio_is_left_out(data):
