@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -110,14 +110,13 @@ class Combining:
             coefficients = self._each_coefficient(net[:count], net[count:]) if whole else ()
             net *= root
             usable, stages = net[:count] if kept.all() else net[:count][kept], net[count:]
-            own = variance if len(rows) == n else variance.of(rows)
-            own = replace(own, absorbed=variance.absorbed * len(rows) // n)
+            blocks = [codes[rows] for codes in variance.blocks]
             residuals, absorbed = held_out[:, rows] * root, variance.absorbed * len(rows) / n
-            combination = Combination(usable, stages, residuals, own.blocks, absorbed)
+            combination = Combination(usable, stages, residuals, blocks, absorbed)
             if len(stages) > 1:
                 size = np.maximum(lengths(raw[count:] * root), TINY)[:, None]
                 self._check_is_identified(combination.rank, stages / size, where)
-            checks = InstrumentChecks(usable, combination.orthonormal, own)
+            checks = InstrumentChecks(usable, combination.orthonormal, variance, rows)
             units = min(*variance.counts_among(rows), len(rows), variance.df + 1)
             is_testable = len(stages) < combination.rank <= units / 2
             agreement = checks.overidentification(residuals) if is_testable else np.nan

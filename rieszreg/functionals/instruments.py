@@ -27,11 +27,15 @@ def one_at_a_time(treatments: str) -> str:
     return f"For a joint fit, list them in one call, as in pliv([{treatments}], z1, z2, ...)."
 
 
+def _listed(given: Any, scope: Scope) -> list[Any]:
+    if isinstance(given, Expression) and isinstance(node := parse_python(given.text), ast.List):
+        return [Expression(ast.unparse(part), scope) for part in node.elts]
+    return [given]
+
+
 def read_treatments(data: Inputs, given: Any, ref: Any) -> list[tuple[str, PerRow, str]]:
     """Give `Inputs.amount` of a column, or of each in a list. `ref` is for those with labels."""
-    listed = [given]
-    if isinstance(given, Expression) and isinstance(node := parse_python(given.text), ast.List):
-        listed = [Expression(ast.unparse(part), data.scope) for part in node.elts]
+    listed = _listed(given, data.scope)
     names = [data.name(each) for each in listed]
     for name in (name for name in names if names.count(name) > 1):
         raise FormulaError(f"{data.call} lists the treatment {name!r} twice. Remove one.")
@@ -61,8 +65,9 @@ def _operands(
 
 def read_instruments(data: Inputs, given: Sequence[Any], treatments: list[str]) -> list[Instrument]:
     """Read each argument. As among the controls, + parts terms, and * multiplies their columns."""
+    given = [each for argument in given for each in _listed(argument, data.scope)]
     for argument in given:
-        if not isinstance(argument, Expression):
+        if not isinstance(argument, Expression) or not argument.variables:
             raise data.not_a_column(argument)
         for treatment in (name for name in treatments if name in argument.variables):
             raise FormulaError(

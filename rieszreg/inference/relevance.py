@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import eigh
 from scipy.optimize import minimize
 
-from rieszreg.dictionary.matrices import lengths, pseudo_inverse
-from rieszreg.inference.influence import Estimates
+from rieszreg.dictionary.matrices import Matrix, lengths, pseudo_inverse
+from rieszreg.inference.influence import Estimates, sparse_rows
 from rieszreg.inference.variance import Variance
 from rieszreg.limits import ROUNDING, TINY
 
@@ -21,14 +21,24 @@ class InstrumentChecks:
 
     columns: np.ndarray
     orthonormal: np.ndarray  # it turns those into uncorrelated instruments of length one
-    variance: Variance
+    variance: Variance  # of the whole fit
+    rows: np.ndarray  # their positions in it
+
+    @property
+    def _absorbed(self) -> int:
+        return self.variance.absorbed * len(self.rows) // self.variance.n
 
     def _covariance(self, residuals: Iterable[np.ndarray]) -> np.ndarray:
         """Give that of the sums of each residual times each instrument."""
-        sums = np.zeros((1, len(self.columns)))
-        parts = [Estimates(sums, [(None, self.columns * each)]) for each in residuals]
-        shape = (len(parts), len(self.columns)) * 2
-        covariance = self.variance.spread(parts).covariance.reshape(shape).transpose(0, 2, 1, 3)
+        variance, rows, count = self.variance, self.rows, len(self.columns)
+        parts: list[Matrix] = [self.columns * each for each in residuals]
+        if len(rows) < variance.n and (variance.blocks or variance.strata):
+            # Some rows of a design are a domain of it, in which the others count as zeros.
+            parts = [sparse_rows([rows] * count, list(part), variance.n) for part in parts]
+        elif len(rows) < variance.n:
+            variance = replace(variance.of(rows), absorbed=self._absorbed)
+        spread = variance.spread([Estimates(np.zeros((1, count)), [(None, p)]) for p in parts])
+        covariance = spread.covariance.reshape((len(parts), count) * 2).transpose(0, 2, 1, 3)
         return self.orthonormal @ covariance @ self.orthonormal.T
 
     def conditional_f(self, treatments: np.ndarray, controls: int) -> np.ndarray:
@@ -38,7 +48,7 @@ class InstrumentChecks:
         the other first stages leave free. With equal variances, that is Sanderson and
         Windmeijer's (2016). It is NaN where no noise is left to measure.
         """
-        rows = self.variance.n - self.variance.absorbed
+        rows = len(self.rows) - self._absorbed
         spare, found = rows - len(self.orthonormal) - controls, np.full(len(treatments), np.nan)
         slopes = treatments @ self.columns.T @ self.orthonormal.T
         residuals = treatments - slopes @ self.orthonormal @ self.columns
@@ -72,4 +82,6 @@ class InstrumentChecks:
             slopes = solved @ moments - half @ solved @ solved
             return float(solved @ moments @ mix), 2 * slopes @ turn
 
-        return float(minimize(statistic, np.eye(len(turn))[0], jac=True, tol=1e-3).fun)
+        least = float(minimize(statistic, np.eye(len(turn))[0], jac=True, tol=1e-3).fun)
+        # Strata centre the moments, which with few units rejects too often. This undoes that.
+        return least / (1 + least / self.variance.df) if self.variance.strata else least

@@ -31,10 +31,14 @@ def _key(node: ast.AST) -> str:
 class _Substitution(ast.NodeTransformer):
     """Write controls and options in the derived columns, so that they move or drop with them."""
 
-    def __init__(self, derived: Mapping[str, Expression], scope: Scope, timed: bool) -> None:
+    def __init__(
+        self, derived: Mapping[str, Expression], scope: Scope, timed: bool, listed: set[str]
+    ) -> None:
         self._scope, self._timed = scope, timed
         self._labels = {_key(parse_python(e.text)): label for label, e in derived.items()}
-        self._sources = {name: label for label, e in derived.items() for name in e.variables}
+        # Treatments in a list never move, and may be products with a control, as in [d, d * x].
+        alone = {label: e for label, e in derived.items() if label not in listed}
+        self._sources = {name: label for label, e in alone.items() for name in e.variables}
 
     def visit(self, node: ast.AST) -> ast.AST:
         label = self._labels.get(_key(node))
@@ -126,7 +130,10 @@ def with_derived_columns(formula: BoundFormula) -> tuple[BoundFormula, list[Expr
     # A deriv in the same expression must move the new column too, wherever it stands.
     calls = [_as_columns(call, derived, formula.scope) for call in calls]
     scope = replace(formula.scope, columns=dict.fromkeys([*formula.scope.columns, *derived]))
-    rewrite = _Substitution(derived, scope, any("time" in call.keywords for call in calls))
+    listed = {
+        n for call in calls for e in call.expressions if e.text[0] == "[" for n in e.variables
+    }
+    rewrite = _Substitution(derived, scope, any("time" in call.keywords for call in calls), listed)
     for i, call in enumerate(calls):
         options = {key: rewrite(value, f"{key}=") for key, value in call.options.items()}
         calls[i] = replace(call, options=options)

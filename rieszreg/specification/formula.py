@@ -54,15 +54,19 @@ class BoundCall:
         registry.check_arguments(entry, call)
         declared = {*inspect.signature(entry.build).parameters, *OPTIONS} - set(_TAKE_TEXT)
 
-        def bind(text: str, may_name_column: bool) -> Any:
+        def bind(text: str, may_name_column: bool, may_list: bool = False) -> Any:
             expression = Expression(text, scope)
             if expression.variables:
                 return expression
             value = expression({})
+            names = value if may_list and isinstance(value, list | tuple) else ()
+            if names and all(isinstance(each, str) and each in scope.columns for each in names):
+                return Expression(f"[{', '.join(map(identifier, value))}]", scope)
             quoted = may_name_column and isinstance(value, str) and value in scope.columns
             return Expression.column(value) if quoted else value
 
-        arguments = tuple(bind(text, entry.written is None) for text in call.arguments)
+        is_builtin = entry.written is None
+        arguments = tuple(bind(text, is_builtin, is_builtin) for text in call.arguments)
         keywords = {key: bind(text, key in declared) for key, text in call.keywords.items()}
         options = {key: keywords.pop(key) for key in OPTIONS if key in keywords}
         if "by" in options:

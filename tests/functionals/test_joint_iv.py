@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from linearmodels import IV2SLS, IVGMMCUE
 from numpy.testing import assert_allclose
 from scipy.linalg import eigh
+from scipy.signal import lfilter
 
-from rieszreg import FormulaError, OverlapError, RieszError, dml, table
+from rieszreg import HAC, FormulaError, OverlapError, RieszError, dml, table
 from rieszreg.inference.combinations import Combination
 from rieszreg.inference.systems import Restrictions, System
 
@@ -179,6 +180,33 @@ def test_fixed_effects_match_the_within_estimator():
     assert_allclose(ours.estimators()["least_squares"], theirs.params[1:])
     assert_allclose(ours.params, theirs.params[1:], atol=0.2 * ours.bse.min())
     assert_allclose(ours.bse, theirs.std_errors[1:], rtol=0.05)
+
+
+def test_serial_errors_reach_the_f_statistics_and_the_test():
+    series = DATA.drop(columns=["firm", "g", "w"]).transform(lambda v: lfilter([1], [1, -0.7], v))
+    data = series.assign(t=np.arange(len(DATA)), g=np.arange(len(DATA)) // 750)
+    ours, plain = fit(data=data, vcov=HAC("t", lags=10)), fit(data=data)
+    formula, how = "y ~ 1 + x + [d1 + d2 ~ z1 + z2 + z3]", {"kernel": "bartlett", "bandwidth": 10}
+    theirs = IV2SLS.from_formula(formula, data).fit(cov_type="kernel", **how)
+    assert_allclose(ours.bse, theirs.std_errors[["d1", "d2"]], rtol=0.08)
+    updated = IVGMMCUE.from_formula(formula, data, weight_type="kernel", **how).fit(display=False)
+    assert ours.test_overidentification().statistic == pytest.approx(updated.j_stat.stat, rel=0.1)
+    serial, robust = (float(each.table_facts["Conditional F, d2"]) for each in (ours, plain))
+    assert 1.8 < robust / serial < 3.2
+
+
+@pytest.mark.parametrize("design", [{"strata": "s"}, {"vcov": HAC("firm", lags=2)}])
+def test_groups_are_domains_of_a_design(design):
+    data = DATA.assign(s=DATA.firm % 6)
+    ours, plain = (fit(f"{CALL[:-1]}, by=g) | x", data, **own) for own in (design, {}))
+    first, second = (float(r.table_facts["Conditional F, d2"].split()[0]) for r in (ours, plain))
+    assert first == pytest.approx(second, rel=0.3)
+
+
+def test_a_treatment_may_be_a_product_with_a_control_and_lists_may_be_quoted():
+    data = DATA.assign(dx=DATA.d1 * DATA.x)
+    written = fit("pliv([d1, d1 * x], z1, z1 * x) | x", data)
+    assert_allclose(written.params, fit("pliv(['d1', 'dx'], [z1, z1 * x]) | x", data).params)
 
 
 def test_order_units_and_frames_change_nothing():
