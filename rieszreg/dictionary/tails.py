@@ -58,21 +58,31 @@ class _Range(NamedTuple):
     edges: np.ndarray  # the farthest values within the fences
     spread: float  # of the clipped values
 
-    @classmethod
-    def of(cls, factor: Factor, ordered: np.ndarray) -> _Range:
-        """Put fences beyond the outer deciles. The median's ties are left out of those, since a
-        control that is mostly zeros has a tail only among its other values."""
-        median = ordered[len(ordered) // 2]
-        first, last = ordered.searchsorted(median), ordered.searchsorted(median, "right")
-        ranks = np.round(_SHARES * (len(ordered) - 1 - (last - first))).astype(int)
-        a, b, c, d = ordered.take(ranks + (last - first) * (ranks >= first), mode="clip")
-        slack = ROUNDING * (d - a)  # so that a value on a fence is inside it in any units
-        low = min(a - _REACH * (b - a) - slack, median)
-        high = max(d + _REACH * (d - c) + slack, median)
-        edges = ordered[[ordered.searchsorted(low), ordered.searchsorted(high, "right") - 1]]
-        width = edges[1] - edges[0]
-        spread = width and width * np.std(ordered.clip(*edges) / width)
-        return cls(factor, np.array([low, high]), edges, spread)
+
+def _ranges(factors: Sequence[Factor], pilot: Rows, whole: bool) -> dict[int, _Range]:
+    """Put fences beyond the outer deciles. The median's ties are left out of those, since a
+    control that is mostly zeros has a tail only among its other values.
+
+    Give, by position, the factors that may have a tail: all, unless the pilot is the `whole`.
+    """
+    ordered = np.concatenate([factor.evaluate(pilot) for factor in factors])
+    ordered.sort()
+    n, lines = ordered.shape[1], np.arange(len(factors))[:, None]
+    median = ordered[:, [n // 2]]
+    first, ties = ((marks.sum(axis=1)[:, None]) for marks in (ordered < median, ordered == median))
+    ranks = np.round(_SHARES * (n - 1 - ties)).astype(int)
+    a, b, c, d = ordered[lines, (ranks + ties * (ranks >= first)).clip(0, n - 1)].T
+    slack = ROUNDING * (d - a)  # so that a value on a fence is inside it in any units
+    low = np.minimum(a - _REACH * (b - a) - slack, median[:, 0])
+    high = np.maximum(d + _REACH * (d - c) + slack, median[:, 0])
+    found = {}
+    for i in np.flatnonzero((ordered[:, 0] < low) | (ordered[:, -1] > high) | (not whole)).tolist():
+        own = ordered[i]
+        edges = own[[own.searchsorted(low[i]), own.searchsorted(high[i], "right") - 1]]
+        if width := edges[1] - edges[0]:
+            spread = width * np.std(own.clip(*edges) / width)
+            found[i] = _Range(factors[i], np.array([low[i], high[i]]), edges, spread)
+    return found
 
 
 def _widened(own: _Range, side: int, values: np.ndarray, allowance: float) -> float:
@@ -101,14 +111,15 @@ def find_tails(
     sources: Mapping[Factor, Factor], sample: Sample, pilot: Rows
 ) -> dict[Factor, Tails]:
     """Map the clipped part of each long-tailed factor to its tails. Each comes with its source."""
-    every: list[_Range] = []
-    for batch in in_batches(list(sources.values()), columns.length(pilot)):
-        every += map(_Range.of, batch, np.sort(np.concatenate([f.evaluate(pilot) for f in batch])))
-    ranges = {factor: own for factor, own in zip(sources, every, strict=True) if own.spread}
+    whole = sample.n == columns.length(pilot)
+    ranges: dict[Factor, _Range] = {}
+    for batch in in_batches(list(sources), columns.length(pilot)):
+        own_ranges = _ranges([sources[factor] for factor in batch], pilot, whole)
+        ranges |= {batch[i]: own for i, own in own_ranges.items()}
     if not ranges:
         return {}
     measure = partial(_excess_sizes, list(ranges.values()))
-    names, whole = [n for f in ranges for n in f.reads], sample.n == columns.length(pilot)
+    names = [n for f in ranges for n in f.reads]
     sizes, roots = measure(pilot) if whole else np.hypot.reduce(list(sample.map(measure, names)))
     relative = sizes / np.array([[own.spread] for own in ranges.values()])
     least = np.sqrt(_MATERIAL * np.sqrt(sample.n))
@@ -139,6 +150,8 @@ def _excess(raw: Term, clipped: Term, size: float, rows: Rows) -> np.ndarray:
 
 
 def unclipped(term: Term, tails: Mapping[Factor, Tails]) -> Term:
+    if tails.keys().isdisjoint(term.factors):
+        return term
     return Term(tuple(tails[f].raw if f in tails else f for f in term.factors))
 
 

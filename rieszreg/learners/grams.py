@@ -17,6 +17,7 @@ from rieszreg.dictionary.matrices import in_batches
 from rieszreg.limits import CHUNK_CELLS, ROUNDING
 
 _FEW_COLUMNS = 300  # up to here, all rows at once cost less than several requests
+_FEW_ROWS = 500  # up to here, a product of the rows costs less than mixing the folds' Grams
 
 
 @dataclass(frozen=True)
@@ -234,6 +235,7 @@ class TrainingGrams:
 
     def __init__(self, held_out: FoldGrams, averaging: np.ndarray) -> None:
         self.held_out, self.averaging = held_out, averaging
+        self._block = np.empty(0, np.intp), np.empty((len(averaging), 0, 0))
         folds, size = len(averaging), len(held_out.pairs)
         self._whole = len(held_out.patterns) * held_out.width <= _FEW_COLUMNS
         if self._whole:
@@ -294,10 +296,22 @@ class TrainingGrams:
         return (patterns @ totals).reshape(len(folds), -1)[:, self.held_out.places]
 
     def block(self, columns: np.ndarray) -> np.ndarray:
-        """Give every fold's G on some sorted columns, over (folds, columns, columns)."""
-        if self._whole:
-            return self._rows.take(columns, axis=1).take(columns, axis=2)
-        return self.held_out.block(columns, self.averaging)
+        """Give every fold's G on some sorted columns, over (folds, columns, columns).
+
+        It must not be changed, since it serves again where only the penalties differ.
+        """
+        if not np.array_equal(columns, self._block[0]):
+            if self._whole:
+                grams = self._rows.take(columns, axis=1).take(columns, axis=2)
+            elif self.has_roots and sum(z.shape[1] for *_, z in self._cells()) <= _FEW_ROWS:
+                grams = np.empty((len(self.averaging), len(columns), len(columns)))
+                for fold, out in enumerate(grams):
+                    roots = self.roots(fold, columns)
+                    np.matmul(roots, roots.T, out=out)
+            else:
+                grams = self.held_out.block(columns, self.averaging)
+            self._block = columns, grams
+        return self._block[1]
 
     def _form(self, fold: int, columns: np.ndarray) -> None:
         # From kept rows, a product for one fold has done most of the work for the others.

@@ -17,19 +17,18 @@ _BATCH = 100  # the working set grows by at most this many columns more than it 
 class RidgeProgram:
     """Minimize t′Gt − 2M′t + Σ penalties_j t_j², for any M, with t zero outside some columns.
 
-    `block` is G on those `columns`, and is overwritten. An infinite penalty excludes a column.
+    `block` is G on those `columns`. An infinite penalty excludes a column.
     """
 
     def __init__(self, block: Floats, columns: Indices, penalties: Floats) -> None:
-        diagonal = block.diagonal().copy()
+        diagonal = block.diagonal()
         unused = (penalties[columns] == np.inf) | (diagonal <= 0)
-        block[unused], block[:, unused] = 0.0, 0.0
         self._columns, self._used = columns, ~unused
         for jitter in _JITTERS:
-            np.fill_diagonal(
-                block, np.where(unused, 1, (1 + jitter) * diagonal + penalties[columns])
-            )
-            self._factor, failed = dpotrf(block.T, lower=1, clean=0)
+            own = block.copy()
+            own[unused], own[:, unused] = 0.0, 0.0
+            np.fill_diagonal(own, np.where(unused, 1, (1 + jitter) * diagonal + penalties[columns]))
+            self._factor, failed = dpotrf(own.T, lower=1, clean=0, overwrite_a=1)
             if not failed:
                 return
         raise np.linalg.LinAlgError("The Gram matrix is not positive semi-definite.")
