@@ -30,6 +30,8 @@ nav:
       - Attrition: attrition.md
       - Other populations and gaps: populations.md
       - Ratios: ratios.md
+      - Treatments over time: sequences.md
+      - Survival: survival.md
       - Your own functional: custom.md
       - Large data: large-data.md
   - Checking and reporting:

@@ -22,7 +22,7 @@ from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.scales import on_scale
 from rieszreg.exceptions import DataError, FormulaError, SizeError, listing
 from rieszreg.formula.expression import Expression
-from rieszreg.formula.text import identifier, parse_python
+from rieszreg.formula.text import parse_python
 from rieszreg.functionals.discrete import difference
 from rieszreg.inference.scores import Score
 from rieszreg.learners.graph import Nuisances
@@ -102,14 +102,12 @@ def _listed(step: Any, data: Inputs) -> list[Any] | None:
     """Give the controls in a pair of brackets, or None for a treatment."""
     node = parse_python(step.text) if isinstance(step, Expression) else None
     if isinstance(node, ast.List | ast.Tuple):
-        texts = (getattr(each, "value", None) for each in node.elts)
-        return [
-            Expression(identifier(text) if isinstance(text, str) else ast.unparse(each), data.scope)
-            for text, each in zip(texts, node.elts, strict=True)
-        ]
-    if isinstance(step, list | tuple) and step:
-        raise FormulaError(f"In {data.call}, write each control without quotes, as in {_SHAPE}.")
-    return [] if isinstance(step, list | tuple) else None
+        step = [Expression(ast.unparse(each), data.scope) for each in node.elts]
+    if not isinstance(step, list | tuple):
+        return None
+    if not all(isinstance(each, Expression) and each.variables for each in step):
+        raise FormulaError(f"In {data.call}, name each control without quotes, as in {_SHAPE}.")
+    return list(step)
 
 
 def _periods(data: Inputs, steps: Sequence[Any]) -> list[Period]:
@@ -134,7 +132,8 @@ def _periods(data: Inputs, steps: Sequence[Any]) -> list[Period]:
             try:
                 arms = data.arms(step)
             except DataError as error:
-                raise DataError(f"{error} A control goes in brackets, as in {_SHAPE}.") from None
+                cause = str(error).partition(". ")[0]
+                raise DataError(f"{cause}. A control goes in brackets, as in {_SHAPE}.") from None
             periods.append(Period(arms, data.later_controls(known, "later control", *names)))
     return periods
 
@@ -153,13 +152,14 @@ def _levels(given: Any, keyword: str, periods: list[Period], call: str) -> list[
         raise DataError(str(error).replace("ref=", f"{keyword}=")) from None
 
 
-def _other_level(arms: Arms, base: Any, call: str) -> Any:
+def _treated(arms: Arms, base: Any, is_untreated: bool, call: str) -> Any:
+    """Give a period's level in the plan of always treating. A listed `base` may be treated too."""
     if len(arms.levels) > 2:
         raise DataError(
             f"{arms.name!r} has the levels {listing(map(show, arms.levels))}, so {call} needs "
             "plan=, with a level for each treatment. If it is a control, put it in brackets."
         )
-    return arms.pair(base, call)[0]
+    return arms.pair(None if arms.ordered and not is_untreated else base, call)[0]
 
 
 def _followers(data: Inputs, periods: list[Period], plans: list[list[Any]]) -> list[Followers]:
@@ -204,8 +204,8 @@ def sequence(
     periods = _periods(data, steps)
     base = _levels(ref, "ref", periods, data.call)
     if plan is None:
-        never = base if np.ndim(ref) == 0 else _levels(None, "plan", periods, data.call)
-        plan = [_other_level(p.arms, b, data.call) for p, b in zip(periods, never, strict=True)]
+        each = zip(periods, base, strict=True)
+        plan = [_treated(period.arms, b, np.ndim(ref) == 0, data.call) for period, b in each]
     levels = _levels(plan, "plan", periods, data.call)
     if levels == base:
         raise FormulaError(f"plan= and ref= in {data.call} are the same. Change one of them.")
@@ -219,7 +219,8 @@ def sequence(
     for t in ends:
         either, name = np.any([*kept[t].values()], axis=0), internal(f"follows {t}")
         columns[name] = 1.0 * either
-        followers[Given(periods[t].controls, "" if either.all() else name)] = kept[t]
+        is_everyone = either.all() and t < ends[-1]
+        followers[Given(periods[t].controls, "" if is_everyone else name)] = kept[t]
     forking = next(t for t in ends if t >= fork)
     named = _chain(list(followers), ends.index(forking), contrast, "")
     if scale is not None:

@@ -51,33 +51,35 @@ def _drawn_times(time: np.ndarray, died: np.ndarray, cells: list[np.ndarray]) ->
     last = min(own[-count] for own, count in zip(each, counts, strict=True))
     deaths = np.sort(time[died & (time <= last)])
     points = np.unique(deaths)
-    if len(points) > _MOST_DRAWN:
+    if len(points) > min(_MOST_DRAWN, len(deaths) / 2):  # the times are not a few tied ones
         steps = 10 ** np.floor(np.log10(last / _MOST_DRAWN)) * np.array([1, 2, 2.5, 5, 10])
         step = steps[steps.searchsorted(last / _MOST_DRAWN)]
         points = np.array([float(f"{k * step:.6g}") for k in range(1, _MOST_DRAWN + 1)])
-    points = points[(deaths.searchsorted(points, "right") >= MIN_ARM) & (points <= last)]
+    so_far = deaths.searchsorted(points, "right")
+    points = points[(so_far >= MIN_ARM) & (np.diff(so_far, prepend=0) > 0) & (points <= last)]
     return points if len(points) else np.array([last])
 
 
 def _martingale_residuals(
     time: np.ndarray, ended: np.ndarray, arms: list[np.ndarray], stop: float
 ) -> np.ndarray:
-    """Give each row's events by `stop`, less those that its arm's hazard predicts."""
+    """Give each row's events by `stop`, less those that its arm's hazard predicts, about the arm's
+    rate of events."""
     residuals = 1.0 * (ended & (time <= stop))
     for rows in arms:
         table = LifeTable(time[rows], ended[rows], np.ones(rows.sum()))
-        residuals[rows] -= table.cumulative_hazard(np.minimum(time[rows], stop))
+        expected = table.cumulative_hazard(np.minimum(table.times, stop))[table.codes]
+        residuals[rows] -= expected - expected.mean()
     return residuals
 
 
-def _held_out(fit: CrossFit, functional: Functional) -> np.ndarray:
+def _held_out(fit: CrossFit, functional: Functional, group: np.ndarray) -> np.ndarray:
     """Give a fit under each arm. A fold's level is taken out: it is low where its rows are high."""
     each = fit.at_pieces(functional).copy()
     for arms, split in zip(each, fit.splits, strict=True):
+        cell = group * split.count + split.fold
         for values in arms:
-            values -= (np.bincount(split.fold, values) / np.bincount(split.fold).clip(1))[
-                split.fold
-            ]
+            values -= (np.bincount(cell, values) / np.bincount(cell).clip(1))[cell]
     return averaged(each)
 
 
@@ -161,7 +163,8 @@ class Survival(Average):
         key, functional = fitted["regression"], fitted["representer"].functional
         if key not in self._scores:
             regressions = [fit for name, fit in fitted.fits.items() if name != "representer"]
-            fits = np.stack([_held_out(fit, functional) for fit in regressions], axis=1)
+            group = self.localization.group_codes(fitted.study.sample.n).astype(np.intp)
+            fits = np.stack([_held_out(fit, functional, group) for fit in regressions], axis=1)
             each = zip(self._own_rows(fitted.study), (1, -1), fits, strict=False)
             self._scores[key] = [self._arm(fitted, *arm) for arm in each]
         return self._scores[key]
