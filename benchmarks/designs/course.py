@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
-from designs import Design, Draw, coin, covariates, frame, index, terms
 from scipy.special import expit, ndtri
+
+from designs.averages import Draw, coin, covariates, frame, index, terms
 
 
 def plain(z: np.ndarray, y: np.ndarray, d: np.ndarray, truth: float, call: str = "ate(d)") -> Draw:
@@ -258,47 +257,3 @@ def outcomes(rng: np.random.Generator) -> Draw:
         for k, effect in enumerate(effects)
     }
     return Draw(frame(z, d=d, **ys), f"y1 + y2 + y3 ~ ate(d) | {terms(1, 10)}", effects)
-
-
-SETS: dict[str, dict[str, Design]] = {
-    "interacting": {
-        "product": product,
-        "rule": rule,
-        "three_way": three_way,
-        "wages": wages,
-        "nie_wager": nie_wager,
-        "bent_index": bent_index,
-        "two_cities": two_cities,
-        "product_plr": partial(product_slope, call="plr(d)"),
-        "product_deriv": partial(product_slope, call="deriv(d)"),
-        "product_curve": product_curve,
-        "kang_schafer": kang_schafer,
-    },
-    "awkward": {
-        "twins": twins,
-        "one_typo": one_typo,
-        "rare_event": rare_event,
-        "capital_city": capital_city,
-        "jump": jump,
-    },
-    "panel": {
-        "short_panel": short_panel,
-        "small_firms": small_firms,
-        "schools": schools,
-        "absorbed_plr": partial(absorbed, call="plr(d)", bend=0),
-        "absorbed_deriv": partial(absorbed, call="deriv(d)", bend=0.25),
-        "state_laws": state_laws,
-        "state_surveys": state_surveys,
-    },
-    "instruments": {
-        "one_instrument": partial(instruments, count=1, strength=0.5),
-        "many_instruments": partial(instruments, count=100, strength=0.5),
-        "weak_instruments": partial(instruments, count=5, strength=0.03),
-    },
-    "cutoffs": {
-        "sharp": cut_off,
-        "fuzzy": partial(cut_off, fuzzy=True),
-        "stepped": partial(cut_off, step=0.04),
-    },
-    "distributions": {"quantiles": quantiles, "outcomes": outcomes},
-}
