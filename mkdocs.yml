@@ -22,6 +22,7 @@ nav:
       - Instruments: instruments.md
       - Curves and bands: bands.md
       - Difference-in-differences: did.md
+      - Synthetic control: synth.md
       - Bounds for trends: trend-bounds.md
       - Several outcomes and quantiles: outcomes.md
       - Whom to treat: targeting.md

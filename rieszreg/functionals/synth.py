@@ -46,7 +46,7 @@ from rieszreg.functionals.staggered.periods import first_treated, read_periods
 from rieszreg.functionals.staggered.timing import NEVER, cohorts_from_dates, cohorts_from_treatment
 from rieszreg.functionals.synthetic import figures
 from rieszreg.functionals.synthetic.effects import MOST_PLACEBOS, Gaps
-from rieszreg.functionals.synthetic.panel import Grid, read_grid
+from rieszreg.functionals.synthetic.panel import PanelGrid, read_grid
 from rieszreg.functionals.synthetic.paths import net_paths
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
@@ -76,9 +76,10 @@ _WORDING = Wording(
 class Synthetic(Estimand):
     """The mean effect on the treated cells, and then that in each period."""
 
-    grid: Grid
+    grid: PanelGrid
     time: str
     fit: Gaps | None = None
+    repeats: int = 1  # those of the formula's other calls
 
     @property
     def gaps(self) -> Gaps:
@@ -107,7 +108,7 @@ class Synthetic(Estimand):
     def prepared(
         self, study: Study, sample: Sample, variance: Variance, learning: Learning
     ) -> Self:
-        grid, owner, static = self.grid, self.design.cluster, study.dictionary.static
+        grid, owner = self.grid, self.design.cluster
         learners = learning.learners.riesz, learning.learners.regression
         if not all(isinstance(each, Selector) and each.is_dense for each in learners):
             raise RieszError(f"{self.call} learns its own weights. Remove riesz= and regression=.")
@@ -117,21 +118,18 @@ class Synthetic(Estimand):
                 "clusters are treated, name them with group= in place of unit=."
             )
         outcome = grid.means(sample.column(self.outcome.column)[None])[0]
-        controls, written = np.empty((0, *outcome.shape)), np.zeros(static.width, bool)
-        if static.width > 1:
-            controls = grid.means(study.whole_block().static)[1:]
-            written[[i for term in study.dictionary.written for i in static.positions(term)]] = True
-        paths, covariance = net_paths(grid, outcome, controls, written[1:])
+        written, added = _controls(study, grid)
+        paths, covariance = net_paths(grid, outcome, written, added)
         rng = np.random.default_rng(learning.learners.seed)
         placebos = np.sort(rng.permutation(grid.donors)[:MOST_PLACEBOS])
-        fit = Gaps(grid, outcome, paths, covariance, controls[written[1:]], placebos)
+        fit = Gaps(grid, outcome, paths, covariance, written, placebos)
         penalties = ", ".join(dict.fromkeys(f"{cohort.penalty:.2g}" for cohort in fit.cohorts))
         reason = "It best predicts each donor's last periods from the other donors."
         study.choices += (
             Choice("Repeats", "1", "Each donor is left out in turn, so no split is drawn.", ""),
             Choice(f"{self.outcome.prefix}Ridge penalty", penalties, reason, "", False),
         )
-        return replace(self, fit=fit)
+        return replace(self, fit=fit, repeats=learning.repeats)
 
     def pools(self, fitted: Fitted, sample: Sample, variance: Variance) -> Sequence[Pool]:
         grid, study = self.grid, fitted.study
@@ -151,7 +149,9 @@ class Synthetic(Estimand):
         keys = np.broadcast_to(keys, self.grid.since.shape)
         found = np.unique(keys[self.grid.treated])
         labels = [replace(pool, heading=headings[key]).label() for key in found]
-        return Section([pool.label(), *labels], self.gaps.means(found.searchsorted(keys)))
+        return Section(
+            [pool.label(), *labels], self.gaps.means(found.searchsorted(keys), self.repeats)
+        )
 
     def _by_period(self, pool: Pool) -> Section:
         periods, subtable = self.grid.periods, pool.heading.subtable
@@ -211,6 +211,18 @@ class GapPool(Pool):
         assert isinstance(member.estimand, Synthetic)
         gaps, weights = member.estimand.gaps, member.study.weights
         return gaps.grid.shares @ gaps.cell_weights.ravel() * weights.sum() / weights
+
+
+def _controls(study: Study, grid: PanelGrid) -> tuple[np.ndarray, np.ndarray]:
+    """Give the formula's columns and the dictionary's others, over (columns, units, periods).
+
+    The first are not clipped, since a treated unit may lie beyond every donor.
+    """
+    dictionary, block, static = study.dictionary, study.whole_block(), study.dictionary.static
+    listed = [0, *(i for term in dictionary.written for i in static.positions(term))]
+    added = grid.means(block.static[np.setdiff1d(np.arange(static.width), listed)])
+    written = [grid.means(term.matrix(block.rows)) for term in dictionary.features if term.factors]
+    return np.concatenate([added[:0], *written]), added
 
 
 def _is_on(data: Inputs, d: Any, ref: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from rieszreg.functionals.synthetic.panel import MIN_BEFORE, Grid
+from rieszreg.functionals.synthetic.panel import MIN_BEFORE, PanelGrid
 from rieszreg.functionals.synthetic.weights import donor_weights, period_weights, variances
 from rieszreg.inference.influence import Correction, Estimates
 from rieszreg.limits import ROUNDING, TINY
@@ -34,11 +34,21 @@ class Matched(NamedTuple):
     penalty: float
 
 
+def _noisier(gaps: np.ndarray, placebos: slice) -> np.ndarray:
+    """Give how many times the treated gaps' variance before adoption is the placebos', or one
+    where that is within two standard errors. Donors that are all alike cannot foretell it."""
+    jumps = np.sum(np.diff(gaps) ** 2, axis=1)
+    usual, own = jumps[placebos].mean(), jumps[placebos.stop :]
+    if usual <= ROUNDING**2 * own.max():
+        return np.ones(len(own))
+    return np.where(own > usual * (1 + np.sqrt(8 / (gaps.shape[1] - 1))), own / usual, 1.0)
+
+
 @dataclass(frozen=True, eq=False)
 class Gaps:
     """It holds the synthetic controls for one outcome."""
 
-    grid: Grid
+    grid: PanelGrid
     outcome: np.ndarray  # over (units, periods)
     paths: np.ndarray
     covariance: np.ndarray
@@ -66,24 +76,35 @@ class Gaps:
         count, placebos = self.grid.donors, self.placebos
         rows = np.concatenate([np.arange(count), count + units])
         paths, targets = self.paths[rows, :end], np.append(placebos, np.arange(count, len(rows)))
-        periods = period_weights(paths[:count], start, self.covariance)
-        before = paths[:, :start]
+        before, periods = paths[:, :start], period_weights(paths[:count], start, self.covariance)
         errors = paths - before @ np.column_stack([*[periods.mean(axis=1)] * start, periods])
         later = errors[:count, start:]
         variance = variances(before, later)
-        tried = (
+        match, *others = (
             donor_weights(features, later, variance[:count], targets)
             for features in self._features(rows, start)
         )
-        match = min(tried, key=lambda each: each.loss)
-        gaps, own = errors[targets] - match.weights @ errors[:count], slice(len(placebos), None)
+        # Idle controls only add noise, so they must meet Schwarz's criterion.
+        if others and others[0].loss * len(placebos) ** (1 / len(placebos)) < match.loss:
+            (match,) = others
+        gaps = errors[targets] - match.weights @ errors[:count]
         total = variance[targets] + match.weights**2 @ variance[:count]
+        placebo, own = slice(len(placebos)), slice(len(placebos), None)
+        excess = total[own] * (_noisier(gaps[:, :start] / np.sqrt(total)[:, None], placebo) - 1)
         # A cell that was filled in has no noise of its own.
         seen = self.grid.observed[placebos, start:end].mean(axis=1).clip(0.5)
-        noise = gaps[: own.start, start:] / np.sqrt(total[: own.start] * seen)[:, None]
         return Matched(
-            *(start, units, periods, match.weights[own], gaps[own], gaps[: own.start]),
-            *(variance[count:], noise, match.residuals, total[own], match.penalty),
+            start=start,
+            units=units,
+            periods=periods,
+            donors=match.weights[own],
+            gaps=gaps[own],
+            placebo_gaps=gaps[placebo],
+            variance=variance[count:] + excess,
+            noise=gaps[placebo, start:] / np.sqrt(total[placebo] * seen)[:, None],
+            residuals=match.residuals,
+            error_variance=total[own] + excess,
+            penalty=match.penalty,
         )
 
     @cached_property
@@ -128,7 +149,7 @@ class Gaps:
         masses = (cells & self.grid.treated) * self.grid.mass[:, None]
         return masses / masses.sum()
 
-    def means(self, groups: np.ndarray) -> Estimates:
+    def means(self, groups: np.ndarray, repeats: int) -> Estimates:
         """Estimate the mean effect on all treated cells, and then in each group of them.
 
         `groups` numbers the cells from zero. The donors' rows carry their own noise, and the
@@ -159,7 +180,8 @@ class Gaps:
         df = 2 * placebos * squares.mean(axis=1) ** 2 / (squares.var(axis=1) + ROUNDING)
         corrections = [Correction(df=each, df_is_final=True) for each in df.clip(2, placebos - 1)]
         influence = sparse.csr_array(donors) @ self._over_rows
-        return Estimates(values[None], [(None, influence)], outside, corrections=corrections)
+        by_repeat = np.tile(values, (repeats, 1))
+        return Estimates(by_repeat, [(None, influence)], outside, corrections=corrections)
 
     @property
     def _over_rows(self) -> sparse.csr_array:

@@ -19,7 +19,7 @@ MAX_PERIODS = 2_000  # the cost is their cube
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class PanelGrid:
     """Periods are positions among those that are kept."""
 
     units: pd.Index
@@ -34,7 +34,7 @@ class Grid:
 
     def means(self, values: Matrix) -> np.ndarray:
         """Take values over (k, rows) to (k, units, periods), with zeros in the empty cells."""
-        return dense(values @ self.shares).reshape(-1, *self.observed.shape)
+        return dense(values @ self.shares).reshape(values.shape[0], *self.observed.shape)
 
     @property
     def treated(self) -> np.ndarray:
@@ -58,7 +58,7 @@ def read_grid(
     cell: tuple[np.ndarray, np.ndarray],
     first: np.ndarray,
     weights: np.ndarray,
-) -> Grid:
+) -> PanelGrid:
     """Keep the units and periods that can be compared.
 
     `cell` has each row's unit and period, and `first` each unit's adoption. A row without weight
@@ -116,6 +116,6 @@ def read_grid(
     start = len(kept) - untreated[np.ix_(treated, kept)][:, ::-1].argmax(axis=1)
     on = observed[len(donors) :] & (since >= 0)
     own = np.mean(mass[np.ix_(treated, kept)], axis=1, where=on)
-    return Grid(
+    return PanelGrid(
         units[order], periods[kept], len(donors), start, since, own, observed, shares, notes
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from rieszreg.functionals.synthetic.panel import Grid
+from rieszreg.functionals.synthetic.panel import PanelGrid
 from rieszreg.functionals.synthetic.weights import serial_covariance
 from rieszreg.learners.ridge import Ridge
 from rieszreg.limits import ROUNDING, ROWS_PER_COLUMN, TINY
@@ -14,7 +14,7 @@ _SWEEPS = 20
 _FREE_LEVEL = 1e4  # the variance of a unit's level, beside that of its path
 
 
-def _levelled(grid: Grid, values: np.ndarray, known: np.ndarray) -> np.ndarray:
+def _levelled(grid: PanelGrid, values: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Take out the effects of units and periods, and leave zeros in the gaps."""
     for _ in range(1 if grid.observed.all() else _SWEEPS):
         donors = slice(grid.donors)
@@ -24,7 +24,7 @@ def _levelled(grid: Grid, values: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def _filled(
-    grid: Grid, values: np.ndarray, covariance: np.ndarray, donors: np.ndarray
+    grid: PanelGrid, values: np.ndarray, covariance: np.ndarray, donors: np.ndarray
 ) -> np.ndarray:
     """Give each untreated gap its best linear prediction from the unit's untreated periods.
 
@@ -45,11 +45,16 @@ def _filled(
     return values - values[:, :count].mean(axis=1, keepdims=True)
 
 
-def _slopes(donors: np.ndarray, covariance: np.ndarray, written: np.ndarray) -> np.ndarray:
+def _slopes(
+    values: np.ndarray, covariance: np.ndarray, donors: np.ndarray, written: np.ndarray
+) -> np.ndarray:
     """Regress the outcome on the controls, by generalized least squares with a ridge penalty on
     the columns that the dictionary added."""
     whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
-    y, *others = (donors @ whitening).reshape(len(donors), -1)
+    values, own = values @ whitening, donors @ whitening
+    # One more entry for each donor takes its own path out of the covariance that weights it.
+    restored = np.sum(values * own, axis=2) / np.sqrt(1 - np.sum(own**2, axis=1))
+    y, *others = np.hstack([values.reshape(len(values), -1), restored])
     sizes = np.std(others, axis=1)
     columns = np.vstack([np.ones(len(y)), others / sizes[:, None]])
     free = np.append(True, written & (ROWS_PER_COLUMN * written.sum() <= len(y)))
@@ -58,19 +63,19 @@ def _slopes(donors: np.ndarray, covariance: np.ndarray, written: np.ndarray) -> 
 
 
 def net_paths(
-    grid: Grid, outcome: np.ndarray, controls: np.ndarray, written: np.ndarray
+    grid: PanelGrid, outcome: np.ndarray, written: np.ndarray, added: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Give the paths over (units, periods), and the donors' serial covariance.
 
-    `controls` is over (columns, units, periods), and `written` marks those of the formula.
+    The controls are those `written` in the formula, and those that the dictionary `added`.
     """
     count, known = grid.donors, grid.observed.copy()
     known[count:] &= ~grid.treated
-    raw = np.concatenate([outcome[None], controls])
-    values = _levelled(grid, raw, known)
-    varies = values[1:, :count].var(axis=(1, 2)) > ROUNDING * controls[:, :count].var(axis=(1, 2))
-    values = values[np.append(True, varies & (np.ptp(controls[:, :count], axis=(1, 2)) > 0))]
-    written = written[varies & (np.ptp(controls[:, :count], axis=(1, 2)) > 0)]
+    controls = np.concatenate([written, added])
+    values = _levelled(grid, np.concatenate([outcome[None], controls]), known)
+    left, whole = (np.sum(each[:, :count] ** 2, axis=(1, 2)) for each in (values[1:], controls))
+    varies = left > ROUNDING * whole
+    values, is_written = values[np.append(True, varies)], np.flatnonzero(varies) < len(written)
     paths = values[0]
     for _ in range(0 if grid.observed.all() and len(values) == 1 else _ROUNDS):
         donors = paths[:count] - paths[:count].mean(axis=1, keepdims=True)
@@ -79,6 +84,6 @@ def net_paths(
         values = _filled(grid, values, covariance, donors)
         paths = values[0]
         if len(values) > 1:
-            slopes = _slopes(values[:, :count], covariance, written)
+            slopes = _slopes(values[:, :count], covariance, donors, is_written)
             paths = paths - np.tensordot(slopes, values[1:], 1)
     return paths, serial_covariance(paths[:count])

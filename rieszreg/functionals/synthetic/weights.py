@@ -15,8 +15,7 @@ _PERSISTENCES = (0.0, 0.5, 0.8)
 _ROUNDS = 15
 _DECAYS = np.array([0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 9])  # for each period
 _OWN_SHARES = np.linspace(0, 0.95, 8)  # of a unit's variance, that its own past tells
-_HEAVIEST, _LIGHTEST, _PENALTIES = 3.0, 1e-3, 9  # as multiples of the features' sum of squares
-_LOCALITY = 2.0  # a donor at the usual distance gets exp(−2) of a twin's weight
+_HEAVIEST, _LIGHTEST, _PENALTIES = 5.0, 1e-3, 9  # as multiples of the features' sum of squares
 _DONORS_PER_TEST = 3.0  # their errors rest on each other, and so count as fewer
 
 
@@ -33,7 +32,7 @@ def serial_covariance(paths: np.ndarray) -> np.ndarray:
     parts *= count / np.einsum("kii->k", parts)[:, None, None]
     centred = paths - paths.mean(axis=1, keepdims=True)
     centred = centred / np.sqrt(np.mean(centred**2) + TINY)
-    root = np.linalg.qr(centred, "r").T / np.sqrt(len(paths))
+    root = np.transpose(np.linalg.qr(centred, "r")) / np.sqrt(len(paths))
     sizes, level = np.full(len(parts), 1 / len(parts)), 1 + ROUNDING * count * np.eye(count)
     for _ in range(_ROUNDS):
         precision = np.linalg.inv(np.tensordot(sizes, parts, 1) + level)
@@ -69,7 +68,7 @@ def variances(before: np.ndarray, errors: np.ndarray) -> np.ndarray:
 
     The donors come first, and their `errors` show how far that can be trusted.
     """
-    count, start = len(errors), before.shape[1]
+    count = len(errors)
     jumps = np.sum(np.diff(before) ** 2, axis=1)
     if not jumps[:count].any():
         return np.ones(len(before))
@@ -77,10 +76,7 @@ def variances(before: np.ndarray, errors: np.ndarray) -> np.ndarray:
     tried = 1 + _OWN_SHARES[:, None] * (jumps - 1)
     known = tried[:, :count]
     losses = (np.mean(errors**2, axis=1) / known).mean(axis=1) * np.exp(np.log(known).mean(axis=1))
-    found = _chances(losses, count) @ tried
-    # Donors that are all alike say nothing of a treated unit that is plainly noisier.
-    noisier = (jumps > found * (1 + np.sqrt(8 / (start - 1)))) & (np.arange(len(jumps)) >= count)
-    return np.where(noisier, jumps, found)
+    return _chances(losses, count) @ tried
 
 
 class Match(NamedTuple):
@@ -111,7 +107,7 @@ def donor_weights(
     squares = lengths[targets, None] + lengths[:count] - 2 * features[targets] @ donors.T
     distance = np.sqrt(squares.clip(0) / (np.median(squares[placebo]) + ROUNDING))
     distance[placebo, own] = np.inf
-    near = precision * np.exp(_LOCALITY * (distance.min(axis=1, keepdims=True) - distance))
+    near = precision * np.exp(distance.min(axis=1, keepdims=True) - distance)
     near /= near.sum(axis=1, keepdims=True)
 
     roots, vectors = np.linalg.eigh((donors.T * precision) @ donors)
