@@ -240,7 +240,7 @@ def bind(
     start = Specification(formula, options, sample, weights, clusters, {}, {})
     start = replace(start, unclustered=cluster is False)
     complete = partial(_completed, optional, list(binder.crossed.values()), locate)
-    everyone = wider and partial(complete, replace(start, sample=wider))
+    everyone = None if wider is None else partial(complete, replace(start, sample=wider))
     return replace(complete(start), everyone=everyone)
 
 

@@ -71,7 +71,7 @@ def test_bad_controls(controls, message):
         ("y + k - 1 ~ ate(d) | x", "one outcome or several"),
         ("y + y ~ ate(d) | x", "outcome y twice"),
         ("y + ~ ate(d) | x", "outcome is missing"),
-        ("y ~ ate(d, group=g) | x", "'group'.*takes d, ref, tilt, by"),
+        ("y ~ ate(d, group=g) | x", "'group'.*takes d, ref, scale, to, tilt, by"),
         ("y ~ ate(d, by=y > 0) | x", "outcome 'y' is also in the functional"),
         ("y ~ ate(d, tilt=abs(y)) | x", "outcome 'y'"),
         ("y ~ ate(d, along=y) | x", "outcome 'y'"),
