@@ -36,6 +36,7 @@ nav:
       - Your own functional: custom.md
       - Large data: large-data.md
   - Checking and reporting:
+      - Surveys, time series and maps: errors.md
       - Diagnostics and sensitivity: diagnostics.md
       - Tables and figures: tables.md
   - Background:

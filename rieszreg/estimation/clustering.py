@@ -19,6 +19,7 @@ from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import is_nested
 from rieszreg.limits import ROUNDING
 from rieszreg.plan import Choice
+from rieszreg.specification.dependence import Sites
 from rieszreg.specification.specification import Specification
 from rieszreg.specification.units import CLUSTERED_BY
 
@@ -28,7 +29,15 @@ _FAR_MORE = 2.0  # times the variance
 
 def estimate_clustered(specification: Specification) -> Fit:
     """Fit, and record in the plan which of the candidates is used."""
-    specification, pools = _with_largest_errors(specification)
+    try:
+        specification, pools = _with_largest_errors(specification)
+    except DataError as error:
+        if isinstance(specification.dependence, Sites) and "clusters" in str(error):
+            raise type(error)(
+                f"{error} Here the clusters are the blocks of neighbouring rows that vcov= makes. "
+                "A smaller lags= or km= makes them finer."
+            ) from None
+        raise
     used, tried = pools[0].variance.cluster_names, specification.candidates[1:]
     if used and not specification.clusters:
         reason = "Its levels are units, whose rows share their shocks."

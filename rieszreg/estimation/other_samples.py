@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from rieszreg.estimand.checks import OUTSIDE_SHARE, check_within_range
 from rieszreg.estimand.contract import Estimand
 from rieszreg.exceptions import DataError, FormulaError, OverlapError, suggest
 from rieszreg.formula.expression import Expression
+from rieszreg.learners.folds import combine
 from rieszreg.learners.nuisances import AS_OBSERVED, Changes, Functional
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, PILOT_ROWS, ROWS_FOR_A_RULE
 from rieszreg.plan import Choice
@@ -40,7 +42,7 @@ def _open(frame: Any, needed: list[str], specification: Specification, label: st
         raise FormulaError(
             f"{label} needs controls, by which the samples differ. List some after the '|'."
         )
-    optional = {specification.weights, *specification.clusters[:1]} - set(needed)
+    optional = {specification.weights, *_cluster_columns(specification, source.names)} - set(needed)
     names = needed + [name for name in source.names if name in optional]
     return complete_rows(source.restricted(names), names, {}, specification.options.missing)
 
@@ -92,10 +94,15 @@ def read_other_samples(
 
 
 def _clusters(sample: Sample, specification: Specification) -> np.ndarray | None:
-    for name in (name for name in specification.clusters if name in sample.source.names):
-        codes = columns.identifier_codes(sample.column(name), name)
-        return codes if codes.max() + 1 >= MIN_ARM_CLUSTERS else None
-    return None
+    given = sample.gather(_cluster_columns(specification, sample.source.names))
+    codes = combine([columns.identifier_codes(v, name) for name, v in given.items()], sample.n)
+    return codes if codes.max() + 1 >= MIN_ARM_CLUSTERS else None
+
+
+def _cluster_columns(specification: Specification, names: Collection[str]) -> list[str]:
+    """Give those of the first kind of cluster that a frame has. Units in strata take two."""
+    parts = (p for c in specification.clusters[:1] for p in ([c] if c in names else c.split("^")))
+    return [part for part in parts if part in names]
 
 
 def _in_arm(study: Study, name: str, level: Any, n: int) -> Values:

@@ -32,6 +32,7 @@ from rieszreg.learners.nuisances import Functional, Given
 from rieszreg.limits import MAX_NUMERIC_ARMS, MIN_DEFAULT_CLUSTERS, MIN_ROWS
 from rieszreg.overlap.arms import MATERIAL_SHARE
 from rieszreg.solvers.effects import FixedEffects, in_fixed_order
+from rieszreg.specification.dependence import Sites
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.specification import WEIGHT, Specification
 
@@ -112,7 +113,9 @@ def plan_study(
     maker = FactorMaker(sample, pilot, positions)
     dictionary = build_dictionary(layout, maker, np.array([pilot[name] for name in outcomes]))
 
-    given_folds = options.has_given_folds and panel is not None
+    # The user's folds may split the units and blocks that the user did not name.
+    unnamed = panel is not None or isinstance(specification.dependence, Sites)
+    given_folds = options.has_given_folds and unnamed
     if effects is not None and specification.panel is not None:
         for codes in effects.codes:  # a unit's own trend is a fixed effect, whatever the clusters
             if codes.max() + 1 >= MIN_DEFAULT_CLUSTERS:

@@ -112,10 +112,11 @@ class Synthetic(Estimand):
         learners = learning.learners.riesz, learning.learners.regression
         if not all(isinstance(each, Selector) and each.is_dense for each in learners):
             raise RieszError(f"{self.call} learns its own weights. Remove riesz= and regression=.")
-        if variance.cluster_counts != [len(pd.unique(sample.column(str(owner))))]:
+        units = len(pd.unique(sample.column(str(owner))))
+        if (variance.name, variance.cluster_counts) != ("clustered", [units]):
             raise DataError(
-                f"{self.call} takes each {owner} as a placebo, and so needs no cluster=. If whole "
-                "clusters are treated, name them with group= in place of unit=."
+                f"{self.call} takes each {owner} as a placebo, and so needs no cluster=, strata= "
+                "or vcov=. If whole clusters are treated, name them with group= in place of unit=."
             )
         outcome = grid.means(sample.column(self.outcome.column)[None])[0]
         written, added = _controls(study, grid)

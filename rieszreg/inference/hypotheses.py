@@ -65,7 +65,10 @@ def wald_test(contrasts: Inference, hypothesis: str, given: float | None = None)
         # The biases add at most this much to the root of the statistic.
         precision, bias = vectors[:, kept] / roots[kept] @ vectors[:, kept].T, contrasts.bias / size
         statistic = max(np.sqrt(statistic) - np.sqrt(bias @ np.abs(precision) @ bias), 0.0) ** 2
-    df = contrasts.df.min()
+    left = max(contrasts.joint_df - rank + 1, 1.0)  # as in Hotelling's T²
+    df = min(contrasts.df.min(), left)
+    if left < contrasts.joint_df:
+        statistic *= left / contrasts.joint_df
     if np.isinf(df):
         pvalue = float(chdtrc(rank, statistic))
         return JointTest(hypothesis, f"chi2({rank})", statistic, pvalue, rank)

@@ -231,7 +231,8 @@ def summed(groups: Sequence[Estimates], codes: np.ndarray) -> list[Estimates]:
 
 def totals_by(groups: Sequence[Estimates], codes: np.ndarray) -> np.ndarray:
     """Give that sum over (every estimate, codes)."""
-    return np.vstack([group.influence(slice(None)) for group in summed(groups, codes)])
+    first, *rest = (group.influence(slice(None)) for group in summed(groups, codes))
+    return np.vstack([first, *rest]) if rest else first
 
 
 def by_cluster(

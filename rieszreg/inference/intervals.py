@@ -72,6 +72,7 @@ class Inference:
     null: np.ndarray | None = None  # the values that stand for no effect, if not zeros
     # Tests and intervals are of log|θ − floor|, in the rows where it is not NaN.
     floor: np.ndarray | None = None
+    joint_df: float = np.inf  # of the covariance as a whole, if joint tests are to use them up
 
     @property
     def nulls(self) -> np.ndarray:
@@ -96,6 +97,7 @@ class Inference:
         part = Inference(self.values[rows], covariance, self.df[rows], self.shift[rows], *noisy)
         if self.system is not None:
             part = replace(part, system=self.system.subset(rows))
+        part = replace(part, joint_df=self.joint_df)
         optional = {name: getattr(self, name) for name in ("bias", "null", "floor")}
         return replace(part, **{k: v[rows] for k, v in optional.items() if v is not None})
 
@@ -119,6 +121,7 @@ class Inference:
         mapped = Inference(
             values, covariance, df, jacobian @ self.shift, *noisy, null=null, floor=floor
         )
+        mapped = replace(mapped, joint_df=self.joint_df)
         return mapped if self.bias is None else replace(mapped, bias=np.abs(jacobian) @ self.bias)
 
     def logged(self) -> Inference:

@@ -213,10 +213,15 @@ class Cut:
         return [Window(rows, offsets, w, w, outcome @ w, residuals, leverage) for w in weights]
 
     def _with_shared_leverage(self, fit: Window) -> Window:
-        """Rows that share a cluster and a value of the running variable pull a fit as one row."""
+        """Rows that share a cluster and a value of the running variable pull a fit as one row.
+        So do whole clusters that follow each other along it, as blocks of time may."""
         leverage = fit.leverage
         for cluster in self.variance.clusters:
-            cell = combine([cluster[fit.rows], pd.factorize(fit.offsets)[0]], len(fit.rows))
+            own = pd.factorize(cluster[fit.rows])[0]
+            if (np.diff(own) >= 0).all():  # but only in part, so they get the root, as in HC2
+                whole = np.bincount(own, fit.leverage)[own].clip(0, 0.9)
+                leverage = np.maximum(leverage, 1 - np.sqrt(1 - whole))
+            cell = combine([own, pd.factorize(fit.offsets)[0]], len(fit.rows))
             leverage = np.maximum(leverage, np.bincount(cell, fit.leverage)[cell])
         return replace(fit, leverage=leverage)
 

@@ -17,6 +17,11 @@ FEWEST_BLOCKS = 10  # for folds, where the sites are as many
 MOST_REACH = 0.5  # of all pairs of rows
 
 
+def _left(reach: np.ndarray) -> np.ndarray:
+    """Fitting a constant and a treatment that varies slowly each takes `reach` of the variance."""
+    return (1 - reach) ** 2
+
+
 @dataclass(frozen=True, kw_only=True)
 class Nearby(Variance, ABC):
     """Rows covary if their sites, which are periods or places, are near each other.
@@ -26,6 +31,7 @@ class Nearby(Variance, ABC):
     """
 
     site: np.ndarray  # of each row
+    corrected: bool = False  # whether the covariance makes up for its bias, or else the df do
     taper: ClassVar[float]  # Σk/Σk² of the kernel k, by which its degrees of freedom are more
 
     @abstractmethod
@@ -33,12 +39,8 @@ class Nearby(Variance, ABC):
         """Give Σᵢⱼ k(i, j)·aᵢaⱼ′ for totals a over (estimates, sites)."""
 
     @abstractmethod
-    def _covariance(self, totals: np.ndarray, reach: np.ndarray) -> np.ndarray:
-        """Give the covariance of estimates whose pairs of rows are near with these chances."""
-
-    def _shortfall(self, reach: np.ndarray) -> np.ndarray:
-        """Residuals sum to zero, which takes this share from the textbook variance."""
-        return reach
+    def _covariance(self, totals: np.ndarray, left: np.ndarray) -> np.ndarray:
+        """Give the covariance of estimates whose residuals keep these shares of their noise."""
 
     @cached_property
     def reach(self) -> float:
@@ -59,14 +61,14 @@ class Nearby(Variance, ABC):
     def of_rows(self, groups: Sequence[Estimates]) -> Spread:
         totals = totals_by(groups, self.site)
         sites = totals.shape[1]
-        covariance = self._covariance(totals, self._reaches(groups)) * sites / (sites - 1)
+        covariance = self._covariance(totals, _left(self._reaches(groups))) * sites / (sites - 1)
         return replace(by_cluster(groups, self.clusters[0], 0), covariance=covariance)
 
     def reference_df(
         self, groups: Sequence[Estimates], spread: Spread, local: np.ndarray
     ) -> np.ndarray:
         reach = self._reaches(groups)
-        return covering_df(self.taper / reach - 1, 1 - self._shortfall(reach))
+        return covering_df(self.taper / reach - 1, 1.0 if self.corrected else _left(reach))
 
     def label(self, row: int, way: int | None = None) -> str:
         return "the block around " * (way is not None) + super().label(row)

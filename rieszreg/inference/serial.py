@@ -14,14 +14,13 @@ from rieszreg.plan import Choice
 
 
 def automatic_lags(periods: int) -> int:
-    """Long windows, with critical values to match, cover better than those of least squared error
-    (Lazarus, Lewis, Stock and Watson, 2018)."""
+    """Long windows, with critical values to match, cover better than the usual short ones."""
     return round(periods**0.5) - 1
 
 
 def stretches(times: np.ndarray, lags: int) -> np.ndarray:
     """Cut sorted times into blocks as long as the kernel, or shorter if those would be too few."""
-    blocks = np.unique((times - times[0]) // (lags + 1), return_inverse=True)[1]
+    blocks = np.r_[0, np.cumsum(np.diff(np.floor((times - times[0]) / (lags + 1))) > 0)]
     if blocks[-1] + 1 >= FEWEST_BLOCKS:
         return blocks
     return np.arange(len(times)) * min(FEWEST_BLOCKS, len(times)) // len(times)
@@ -29,11 +28,10 @@ def stretches(times: np.ndarray, lags: int) -> np.ndarray:
 
 @dataclass(frozen=True, kw_only=True)
 class Serial(Nearby):
-    """The sites are periods, and the kernel is Bartlett's."""
+    """The sites are periods, and the kernel is Bartlett's. Chosen lags are `corrected`."""
 
     times: np.ndarray  # of the sites, in order and in steps of one lag
     lags: int
-    automatic: bool  # whether the lags were chosen, and the kernel's biases are removed
     column: str
     taper: ClassVar[float] = 1.5
 
@@ -54,24 +52,27 @@ class Serial(Nearby):
     @property
     def choices(self) -> list[Choice]:
         reason = "The window spans the square root of the number of periods."
-        return [Choice("Lags", f"{self.lags:,}", reason, "HAC(lags=)")] * self.automatic
+        return [Choice("Lags", f"{self.lags:,}", reason, "HAC(lags=)")] * self.corrected
 
     def products(self, totals: np.ndarray) -> np.ndarray:
         """Average the square of a moving sum, which changes only as a period enters or leaves."""
         events = np.r_[self.times, self.times + self.lags + 1]
         order = np.argsort(events, kind="stable")
-        scale = np.sqrt(np.diff(events[order]) / (self.lags + 1))
-        sums = np.array([np.r_[line, -line][order[:-1]].cumsum() * scale for line in totals])
+        lasting = np.diff(events[order]) / (self.lags + 1)
+        changes = np.flatnonzero(lasting)
+        entered = np.cumsum(order < len(self.times))[changes]
+        left, scale = changes + 1 - entered, np.sqrt(lasting[changes])
+        sums, running = np.empty((len(totals), len(changes))), np.zeros(len(self.times) + 1)
+        for line, own in zip(totals, sums, strict=True):
+            line.cumsum(out=running[1:])
+            np.multiply(running[entered] - running[left], scale, out=own)
         return sums @ sums.T
 
-    def _covariance(self, totals: np.ndarray, reach: np.ndarray) -> np.ndarray:
-        if not self.automatic:
+    def _covariance(self, totals: np.ndarray, left: np.ndarray) -> np.ndarray:
+        if not self.corrected:
             return self.products(totals)
-        scale = np.sqrt(self._share_seen(totals) * (1 - reach))
+        scale = np.sqrt(self._share_seen(totals) * left)
         return self.products(totals) / scale / scale[:, None]
-
-    def _shortfall(self, reach: np.ndarray) -> np.ndarray:
-        return reach * (not self.automatic)
 
     def _share_seen(self, totals: np.ndarray) -> np.ndarray:
         """Give the share of each long-run variance that the kernel sees, were the line an AR(1)."""

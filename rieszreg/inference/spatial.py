@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
 
+from rieszreg.dictionary.matrices import one_hot
 from rieszreg.inference.intervals import correlation_spectrum
 from rieszreg.inference.nearby import FEWEST_BLOCKS, Nearby
 from rieszreg.inference.variance import Counts
-from rieszreg.limits import CHUNK_CELLS, ROUNDING
+from rieszreg.limits import PILOT_ROWS, PROBE_ROWS, ROUNDING
 
 EARTH_RADIUS = 6371.0  # km
 _SPACING = 1.5  # radii between centres, at which a block has the area of a neighbourhood
-_TILE = 128  # places whose neighbours are found together
+_TILE, _PAIRS = 32, 192  # places in a tile, and pairs of tiles that are compared at once
 _COLLAPSED = 0.5  # of the variance for independent places
 
 
@@ -36,33 +36,71 @@ def regions(points: np.ndarray, km: float) -> np.ndarray:
     """Give each place to the nearest of some spaced centres. A grid would cut through towns."""
     from scipy.spatial import KDTree
 
-    spacing, order = _SPACING * _chord(km), np.random.default_rng(0).permutation(len(points))
-    centres, left, batch = points[:0], points[order], _TILE
+    some = points[np.random.default_rng(0).choice(len(points), min(len(points), PILOT_ROWS), False)]
+    centres, left, spacing = some[:0], some, _SPACING * _chord(km)
     while len(left):
-        tried = left[:batch]
+        tried = left[: _TILE + 2 * len(centres)]
         crowded = KDTree(tried).query_pairs(spacing, output_type="ndarray")[:, 1]
         new = np.delete(tried, crowded, axis=0)
         left = left[np.isinf(KDTree(new).query(left, distance_upper_bound=spacing)[0])]
-        centres, batch = np.vstack([centres, new]), _TILE + 2 * (len(centres) + len(new))
-        if not len(left) and len(centres) < min(FEWEST_BLOCKS, len(points)) and spacing > ROUNDING:
-            centres, left, spacing = points[:0], points[order], spacing * 0.8
+        centres = np.vstack([centres, new])
+        if not len(left) and len(centres) < min(FEWEST_BLOCKS, len(some)) and spacing > ROUNDING:
+            centres, left, spacing = some[:0], some, 0.8 * spacing
     return np.asarray(KDTree(centres).query(points)[1])
 
 
-def _tiles(points: np.ndarray, places: np.ndarray) -> Iterator[np.ndarray]:
-    """Halve the places across their longest extent, until each part is small."""
-    if len(places) <= _TILE:
-        yield places
-        return
-    own, half = points[places], len(places) // 2
-    order = np.argpartition(own[:, np.ptp(own.T.copy(), axis=1).argmax()], half)
-    for part in (order[:half], order[half:]):
-        yield from _tiles(points, places[part])
+def _near_tiles(tiles: np.ndarray, radius: float) -> Iterator[np.ndarray]:
+    """Yield pairs of tiles whose boxes are within reach, each once, by descending a binary tree."""
+    boxes = [(tiles.min(axis=2), tiles.max(axis=2))]
+    while len(boxes[-1][0]) > 1:
+        low, high = boxes[-1]
+        boxes.append((np.minimum(low[::2], low[1::2]), np.maximum(high[::2], high[1::2])))
+
+    def below(pairs: np.ndarray, level: int) -> Iterator[np.ndarray]:
+        if not level:
+            yield pairs
+            return
+        i, j = pairs = (2 * pairs[:, :, None] + [[[0, 0, 1, 1]], [[0, 1, 0, 1]]]).reshape(2, -1)
+        low, high = boxes[level - 1]
+        gaps = np.maximum(low[i] - high[j], low[j] - high[i]).clip(0)
+        pairs = pairs[:, (i <= j) & (np.vecdot(gaps, gaps) <= radius**2)]
+        for start in range(0, pairs.shape[1], _PAIRS):
+            yield from below(pairs[:, start : start + _PAIRS], level - 1)
+
+    return below(np.zeros((2, 1), int), len(boxes) - 1)
+
+
+def neighbours_products(points: np.ndarray, totals: np.ndarray, km: float) -> np.ndarray:
+    """Give Σ aᵢaⱼ′ over the pairs of places within a distance, which are never stored."""
+    from scipy.spatial import KDTree
+
+    n, k, radius = len(points), len(totals), _chord(km)
+    count = 1 << ((n - 1) // _TILE).bit_length()
+    size = -(-n // count)
+    # Copies that carry no value fill the tiles, so that a balanced tree cuts between them.
+    order = KDTree(np.resize(points, (count * size, 3)), size, False).indices
+    values = totals.T[order % n].reshape(count, size, k)
+    values[order.reshape(count, size) >= n] = 0
+    own = (points - points.mean(axis=0))[order % n].reshape(count, size, 3)
+    # The product of these two is (radius² − distance²)/2.
+    slack, ones = radius**2 / 4 - np.vecdot(own, own) / 2, np.ones((count, size))
+    left, right = np.dstack([own, slack, ones]), np.dstack([own, ones, slack]).mT.copy()
+    half = np.zeros((k, k))
+    for i, j in _near_tiles(right[:, :3], radius):
+        within = left[i] @ right[j]
+        np.greater_equal(within, 0, out=within)
+        within[i == j] /= 2
+        near = within @ values[j]
+        if k > size:  # add up each tile's neighbours first, since the next product is dear
+            i, tile = np.unique(i, return_inverse=True)
+            near = one_hot(tile, len(i)) @ near.reshape(len(j), -1)
+        half += values[i].reshape(-1, k).T @ near.reshape(-1, k)
+    return half + half.T
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spatial(Nearby):
-    """The sites are distinct places. Their pairs are found a tile at a time, and never stored."""
+    """The sites are distinct places."""
 
     points: np.ndarray
     km: float
@@ -82,30 +120,18 @@ class Spatial(Nearby):
         return {"Places": [(len(self.points), self.column)]}
 
     @cached_property
-    def _tiling(self) -> tuple[np.ndarray, np.ndarray]:
-        """It gives the places in the order of their tiles, and where each tile ends."""
-        tiles = list(_tiles(self.points, np.arange(len(self.points))))
-        return np.concatenate(tiles), np.cumsum([0, *map(len, tiles)])
+    def reach(self) -> float:
+        if len(self.points) <= PROBE_ROWS:
+            return super().reach
+        shares = np.bincount(self.site, self.weights)
+        some = np.random.default_rng(0).choice(len(shares), PROBE_ROWS, p=shares / shares.sum())
+        pairs = neighbours_products(self.points[some], np.ones((1, PROBE_ROWS)), self.km)[0, 0]
+        return float(max((pairs - PROBE_ROWS) / PROBE_ROWS**2, 1 / len(shares)))
 
     def products(self, totals: np.ndarray) -> np.ndarray:
-        from scipy.spatial import KDTree
-        from scipy.spatial.distance import cdist
+        return neighbours_products(self.points, totals, self.km)
 
-        (order, ends), radius = self._tiling, _chord(self.km)
-        points, values = self.points[order], totals.T[order]
-        tree, half = KDTree(points, _TILE, False, balanced_tree=False), np.zeros((len(totals),) * 2)
-        for start, stop in pairwise(ends):
-            tile = points[start:stop]
-            middle = tile.mean(axis=0)
-            around = np.array(tree.query_ball_point(middle, radius + cdist([middle], tile).max()))
-            later = np.r_[start:stop, around[around >= stop]]  # each pair is met once
-            for near in np.array_split(later, len(later) * _TILE // CHUNK_CELLS + 1):
-                within = cdist(tile, points[near], "sqeuclidean") <= radius**2
-                others = values[near] * np.where(near < stop, 0.5, 1.0)[:, None]
-                half += values[start:stop].T @ (within.astype(float) @ others)
-        return half + half.T
-
-    def _covariance(self, totals: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    def _covariance(self, totals: np.ndarray, left: np.ndarray) -> np.ndarray:
         """A uniform kernel can give a combination of estimates almost no variance, or less than
         none, by chance. Such a combination gets the variance for independent places."""
         covariance = self.products(totals)

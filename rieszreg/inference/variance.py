@@ -64,6 +64,12 @@ class Variance:
     def df(self) -> float:
         return min(self.cluster_counts) - 1.0 if self.clusters else np.inf
 
+    @property
+    def joint_df(self) -> float:
+        """It gives the degrees of freedom that a joint test's restrictions use up. By convention,
+        those of plain clusters are not."""
+        return np.inf if type(self) is Variance else self.df
+
     def of_rows(self, groups: Sequence[Estimates]) -> Spread:
         """Add up the rows' influence on all the estimates."""
         if not self.clusters:

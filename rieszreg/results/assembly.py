@@ -95,6 +95,7 @@ def assemble(sections: Sequence[Section], variance: Variance) -> Assembly:
     noise[ratios] = spread.covariance[below, below] / sizes**2
     covariance[ratios] = spread.covariance[ratios, below] / sizes
     inference = Inference(values, spread.covariance, df, shift, noise, covariance)
+    inference = replace(inference, joint_df=variance.joint_df)
     bias = np.array([correction.bias for correction in corrections_of(groups)])
     if bias.any():
         inference = replace(inference, bias=bias)

@@ -25,7 +25,7 @@ from rieszreg.formula.parse import parse_formula
 from rieszreg.formula.text import names_in, normalize, on_one_line
 from rieszreg.learners.selectors import Selector
 from rieszreg.specification.absorbing import with_factors
-from rieszreg.specification.dependence import Kernel, Survey, check_options
+from rieszreg.specification.dependence import Survey, check_options
 from rieszreg.specification.derived import with_derived_columns
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.options import Options
@@ -234,7 +234,7 @@ def bind(
         wider = sample if options.missing == "weight" else read(optional + lacking)
     locate: _Locate | None = None
     if located is not None:
-        locate = partial(_at_sites, replace(vcov, **sites), located)
+        locate = partial(replace(vcov, **sites).read, located)
     elif strata is not None:
         locate = partial(Survey.read, strata, clusters, parts, binder.apart([strata, *parts]))
     start = Specification(formula, options, sample, weights, clusters, {}, {})
@@ -242,10 +242,6 @@ def bind(
     complete = partial(_completed, optional, list(binder.crossed.values()), locate)
     everyone = None if wider is None else partial(complete, replace(start, sample=wider))
     return replace(complete(start), everyone=everyone)
-
-
-def _at_sites(kernel: Kernel, whole: Sample, sample: Sample) -> tuple[Any, Sample, tuple[str, ...]]:
-    return kernel, kernel.read(whole, sample), (kernel.blocks,)
 
 
 def _completed(

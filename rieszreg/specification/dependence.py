@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, Self
@@ -15,8 +13,10 @@ import pandas as pd
 from rieszreg.data import columns
 from rieszreg.data.columns import Values, show
 from rieszreg.data.sample import Sample
+from rieszreg.data.times import as_times, in_steps
 from rieszreg.exceptions import DataError, RieszError
 from rieszreg.inference.nearby import MOST_REACH, Nearby
+from rieszreg.inference.notes import Advice, Note
 from rieszreg.inference.serial import Serial, automatic_lags, stretches
 from rieszreg.inference.spatial import Spatial, on_sphere, regions
 from rieszreg.inference.surveys import Stratified
@@ -26,7 +26,6 @@ from rieszreg.limits import MIN_ARM
 from rieszreg.specification.options import check_count
 
 _SITE, _STRATUM = columns.internal("site"), columns.internal("stratum")
-_YEAR_FIRST = re.compile(r"\d{4}[-/ ]?[QqMm]\d{1,2}|\d{4}[-/]\d.*")
 
 
 def _fields(variance: Variance) -> dict[str, Any]:
@@ -35,6 +34,18 @@ def _fields(variance: Variance) -> dict[str, Any]:
 
 def _of_kept(values: Values, sample: Sample) -> Values:
     return values if sample.kept is None else values[sample.kept]
+
+
+def _present(levels: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Keep the levels that occur, in their order, and renumber the codes."""
+    occurs = np.bincount(codes, minlength=len(levels)) > 0
+    return (levels, codes) if occurs.all() else (levels[occurs], occurs.cumsum()[codes] - 1)
+
+
+def _units_in(stratum: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    of_unit = np.empty(unit.max() + 1, int)
+    of_unit[unit] = stratum
+    return np.bincount(of_unit)
 
 
 def _refuse_rows(bad: np.ndarray, values: Values, name: str, sample: Sample, remedy: str) -> None:
@@ -66,8 +77,9 @@ class Survey:
         codes = [columns.identifier_codes(values[known], name) for name, values in given.items()]
         stratum = np.zeros(whole.n, int)
         stratum[known] = codes[0]
-        firsts = np.unique(combine(codes, int(known.sum())), return_index=True)[1]
-        sizes = np.bincount(codes[0][firsts] if parts else codes[0])
+        sizes = (
+            _units_in(codes[0], combine(codes, len(codes[0]))) if parts else np.bincount(codes[0])
+        )
         own = _of_kept(stratum, sample)
         for name in clusters:
             unit = columns.identifier_codes(sample.column(name), name)
@@ -77,17 +89,23 @@ class Survey:
         survey = cls(column.strip("()"), sizes, bool(parts))
         return survey, sample.assign({_STRATUM: own}), clusters
 
+    @staticmethod
+    def are_strata(codes: np.ndarray, sample: Sample) -> bool:
+        stratum = sample.column(_STRATUM)
+        return is_nested(codes, stratum) and is_nested(stratum, codes)
+
     def variance(self, base: Variance, sample: Sample) -> Variance:
         stratum, present = pd.factorize(sample.column(_STRATUM))
         sizes = self.sizes[present]
         if base.clusters and not self.clustered:  # a panel's units, which were not named
-            if not is_nested(base.clusters[0], stratum):
+            sizes = _units_in(stratum, base.clusters[0])
+            if sizes.max() < 2 or not is_nested(base.clusters[0], stratum):
                 note = (
-                    f"The clusters by {base.cluster_names[0]} span the strata of {self.column}, "
-                    "so errors take no credit for the strata."
+                    f"The clusters by {base.cluster_names[0]} do not divide the strata of "
+                    f"{self.column}, so errors take no credit for the strata."
                 )
-                return replace(base, notes=(note,))
-            sizes = np.bincount(stratum[np.unique(base.clusters[0], return_index=True)[1]])
+                advice = Advice(" Name the sampling units with cluster=, or pass cluster=False.")
+                return replace(base, notes=(Note.of(note, advice),))
         if sizes.max() < 2:
             raise DataError(
                 f"Each of the {len(sizes):,} strata of {self.column!r} has one sampling unit, "
@@ -112,45 +130,50 @@ class Kernel(ABC):
         """It gives the fields that stand for columns."""
 
     @abstractmethod
-    def _sites(self, whole: Sample, sample: Sample) -> np.ndarray:
-        """Check the columns, and give a number for the site of each of the sample's rows."""
+    def _sites(self, whole: Sample, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+        """Check the columns, and give the distinct sites in order, with the code of each row's."""
 
     @abstractmethod
     def _blocks(self, sites: np.ndarray) -> np.ndarray:
-        """Group the distinct sites, which are sorted."""
+        """Group the sites."""
 
     @abstractmethod
-    def _variance(self, sites: np.ndarray, **given: Any) -> Nearby: ...
+    def variance(self, sites: np.ndarray, **given: Any) -> Nearby: ...
 
     @property
-    def _column(self) -> str:
+    def column(self) -> str:
         return ", ".join(name.strip("()") for name in self.columns.values())
 
-    @property
-    def blocks(self) -> str:
-        """It names the column of blocks, which stand in for clusters."""
-        return f"(blocks of {self._column})"
-
-    def read(self, whole: Sample, sample: Sample) -> Sample:
-        values = self._sites(whole, sample)
-        sites, site = np.unique(values, return_inverse=True)
+    def read(self, whole: Sample, sample: Sample) -> tuple[Sites, Sample, tuple[str, ...]]:
+        """Also give the column of blocks, which stand in for clusters."""
+        sites, site = self._sites(whole, sample)
         if len(sites) < MIN_ARM:
             raise DataError(
-                f"vcov={self} finds {len(sites)} distinct values of {self._column}, and needs "
-                f"{MIN_ARM} to measure noise. Check the data, or use cluster= in its place."
+                f"vcov={self} needs {MIN_ARM} distinct values of {self.column} to measure noise, "
+                f"and finds {len(sites)}. Check the data, or use cluster= in its place."
             )
-        return sample.assign({_SITE: values, self.blocks: self._blocks(sites)[site]})
+        name, blocks = f"(blocks of {self.column})", self._blocks(sites)
+        return Sites(self, sites, blocks), sample.assign({_SITE: site, name: blocks[site]}), (name,)
+
+
+@dataclass(frozen=True)
+class Sites:
+    """The periods or places of a kernel, with the block of each."""
+
+    kernel: Kernel
+    sites: np.ndarray
+    blocks: np.ndarray
 
     def variance(self, base: Variance, sample: Sample) -> Variance:
-        sites, site = np.unique(sample.column(_SITE), return_inverse=True)
-        # Numbered in this way, blocks get the same folds in any order of the rows.
-        blocks = np.unique(sample.column(self.blocks), return_inverse=True)[1]
+        sites, site = _present(self.sites, sample.column(_SITE))
+        # Numbered by their sites, blocks get the same folds in any order of the rows.
+        _, blocks = _present(np.arange(self.blocks.max() + 1), self.blocks[sample.column(_SITE)])
         given = _fields(replace(base, clusters=(blocks,)))
-        variance = self._variance(sites, **given, site=site, column=self._column)
+        variance = self.kernel.variance(sites, **given, site=site, column=self.kernel.column)
         if variance.reach > MOST_REACH:
             raise DataError(
-                f"vcov={self} joins {variance.reach:.0%} of all pairs of rows, which leaves too "
-                "few independent ones to measure noise. Give it a shorter reach, or use more data."
+                f"vcov={self.kernel} joins {variance.reach:.0%} of all pairs of rows, which leaves "
+                "too few independent ones to measure noise. Shorten its reach, or use more data."
             )
         return variance
 
@@ -181,17 +204,19 @@ class HAC(Kernel):
     def columns(self) -> dict[str, Any]:
         return {"time": self.time}
 
-    def _sites(self, whole: Sample, sample: Sample) -> np.ndarray:
+    def _sites(self, whole: Sample, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         values = whole.column(self.time)
-        times = _as_times(values)
+        times = as_times(values)
         remedy = (
             "HAC needs a time in each row: a number, a date or a period. Convert text with "
             "pd.to_datetime, and fill in or drop the rows that have none."
         )
         known = np.isfinite(times)
         _refuse_rows(_of_kept(~known, sample), _of_kept(values, sample), self.time, sample, remedy)
-        distinct = np.unique(times[known])
-        return _steps(distinct)[distinct.searchsorted(_of_kept(times, sample))]
+        times[~known] = times[known.argmax()]
+        # Rows that are dropped still show the step of the series.
+        distinct, site = np.unique(times, return_inverse=True)
+        return _present(in_steps(distinct), _of_kept(site, sample))
 
     def _kernel(self, sites: np.ndarray) -> tuple[np.ndarray, int]:
         """Chosen lags count the periods that occur, and so suit irregular times too."""
@@ -202,52 +227,9 @@ class HAC(Kernel):
     def _blocks(self, sites: np.ndarray) -> np.ndarray:
         return stretches(*self._kernel(sites))
 
-    def _variance(self, sites: np.ndarray, **given: Any) -> Nearby:
+    def variance(self, sites: np.ndarray, **given: Any) -> Nearby:
         times, lags = self._kernel(sites)
-        return Serial(**given, times=times, lags=lags, automatic=self.lags is None)
-
-
-def _as_times(values: Values) -> np.ndarray:
-    """Give times as numbers, with NaN where there is none. Dates are in days."""
-    if columns.is_labels(values):
-        labels = values.categories
-        if labels.dtype.kind in "iufMm":
-            times = _as_times(labels.to_numpy())
-        else:
-            times = columns.numbers(pd.DatetimeIndex([_as_date(str(each)) for each in labels]))
-            if values.ordered and np.isnan(times).any():
-                times = np.arange(len(labels), dtype=float)
-        return np.r_[times, np.nan][values.codes]
-    times = np.where(columns.is_missing(values), np.nan, columns.numbers(values))
-    code, distinct = pd.factorize(times)
-    if values.dtype.kind in "iuf" and len(distinct) and np.all(distinct % 1 == 0):
-        for form, unit in (("%Y%m", 100), ("%Y%m%d", 10_000)):  # as in 199912 and 19991231
-            if 1700 * unit < distinct.min() and distinct.max() < 2200 * unit:
-                with suppress(ValueError):
-                    dates = pd.to_datetime(distinct.astype(int).astype(str), format=form)
-                    return np.r_[columns.numbers(dates), np.nan][code]
-    return times
-
-
-def _as_date(text: str) -> Any:
-    """Only text that starts with its year cannot be misread."""
-    with suppress(ValueError):
-        if _YEAR_FIRST.fullmatch(text := text.strip()):
-            return pd.Timestamp(re.sub(r"(?<=^\d{4})[-/ ]?[Mm]", "-", text)).tz_localize(None)
-    return pd.NaT
-
-
-def _steps(times: np.ndarray) -> np.ndarray:
-    """Count sorted times in steps of the series, though months differ in length."""
-    gaps = np.diff(times)
-    if not len(gaps):
-        return np.zeros(1)
-    step = np.quantile(gaps, 0.1, method="lower")  # a few stray times must not set it
-    step = gaps[np.abs(gaps / step - 1) < 0.15].mean()
-    if step == 1 and np.all(gaps % 1 == 0) and len(np.unique(times % 7)) == 5 < np.ptp(times) / 7:
-        weekday = np.unique(times % 7, return_inverse=True)[1]  # a weekend is no gap
-        return 5 * (times // 7) + weekday
-    return np.r_[0.0, np.where(gaps > step / 2, np.round(gaps / step), gaps / step).cumsum()]
+        return Serial(**given, times=times, lags=lags, corrected=self.lags is None)
 
 
 @dataclass(frozen=True)
@@ -275,7 +257,7 @@ class Conley(Kernel):
     def columns(self) -> dict[str, Any]:
         return {"lat": self.lat, "lon": self.lon}
 
-    def _sites(self, whole: Sample, sample: Sample) -> np.ndarray:
+    def _sites(self, whole: Sample, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         degrees = []
         for name, kind, low, high in (
             (self.lat, "latitude", -90, 90),
@@ -289,13 +271,14 @@ class Conley(Kernel):
             )
             _refuse_rows(~((low <= amounts) & (amounts <= high)), values, name, sample, remedy)
             degrees.append(amounts)
-        return degrees[0] + 1j * (degrees[1] % 360)  # one number, which sorts quickly
+        places, site = np.unique(degrees[0] + 1j * (degrees[1] % 360), return_inverse=True)
+        return on_sphere(places.real, places.imag), site
 
     def _blocks(self, sites: np.ndarray) -> np.ndarray:
-        return regions(on_sphere(sites.real, sites.imag), float(self.km))
+        return regions(sites, float(self.km))
 
-    def _variance(self, sites: np.ndarray, **given: Any) -> Nearby:
-        return Spatial(**given, points=on_sphere(sites.real, sites.imag), km=float(self.km))
+    def variance(self, sites: np.ndarray, **given: Any) -> Nearby:
+        return Spatial(**given, points=sites, km=float(self.km))
 
 
 def check_options(vcov: Any, strata: Any, clusters: tuple[str, ...]) -> None:

@@ -21,7 +21,7 @@ from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import is_nested
 from rieszreg.learners.selectors import Selector
 from rieszreg.plan import Choice, Plan
-from rieszreg.specification.dependence import Kernel, Survey
+from rieszreg.specification.dependence import Sites, Survey
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.options import Options
 
@@ -44,7 +44,7 @@ class Specification:
     panel: str | None = None  # the absorbed column whose levels the folds keep whole
     candidates: tuple[str, ...] = ()  # to cluster by unasked; the first is in use
     unclustered: bool = False  # whether the user turned default clustering off
-    dependence: Survey | Kernel | None = None  # from strata= or vcov=
+    dependence: Survey | Sites | None = None  # from strata= or vcov=
     plan: Plan = field(default_factory=Plan)
     seen: Mapping[str, str] = field(default_factory=dict)  # `Outcome.seen`, under its label
     everyone: Callable[[], Specification] | None = None  # adds the rows that lack an outcome
@@ -139,9 +139,9 @@ class Specification:
             for name, cluster in zip(names, clusters, strict=True):
                 if is_nested(own, cluster):
                     continue
-                if isinstance(self.dependence, Kernel):
+                if isinstance(self.dependence, Sites):
                     raise DataError(
-                        f"vcov={self.dependence} sets apart the rows of one {unit}, which "
+                        f"vcov={self.dependence.kernel} sets apart the rows of one {unit}, which "
                         f"{estimands[0].call} compares as one record. Leave vcov= out: errors are "
                         f"then clustered by {unit!r}, which allows any serial correlation."
                     )
@@ -152,6 +152,9 @@ class Specification:
         named = tuple(self.sample.gather(names).items())
         variance = Variance(self.sample.n, self.weight_values, clusters, self.sample.index, named)
         variance = replace(variance, absorbed=self._degrees_absorbed(clusters))
+        if isinstance(self.dependence, Sites) and any(e.design.other_frames for e in estimands):
+            note = "vcov= applies to the data alone. The other sample's rows count as independent."
+            variance = replace(variance, notes=(note,))
         return self.dependence.variance(variance, self.sample) if self.dependence else variance
 
     def _degrees_absorbed(self, clusters: Sequence[np.ndarray]) -> int:

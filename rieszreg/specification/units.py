@@ -21,6 +21,7 @@ from rieszreg.learners.folds import combine, is_nested
 from rieszreg.limits import MANY_ROWS, MIN_DEFAULT_CLUSTERS
 from rieszreg.plan import Choice
 from rieszreg.solvers.effects import FixedEffects, in_fixed_order
+from rieszreg.specification.dependence import Survey
 from rieszreg.specification.specification import Specification
 
 _FEWEST_UNITS = 5  # to cluster by, where the outcome is seen to persist in them
@@ -210,7 +211,11 @@ def with_units(
     layout = _Layout(specification, ordered, frozenset(written))
     many = [name for name in ordered if layout.count(name) >= MIN_DEFAULT_CLUSTERS]
     possible = [name for name in ordered if layout.count(name) >= _FEWEST_UNITS]
-    if specification.clusters or not layout.is_panel(many or possible):
+    # Strata are all in the sample, and so are no sampled units.
+    fixed = isinstance(specification.dependence, Survey) and any(
+        Survey.are_strata(ordered[name], specification.sample) for name in possible[:1]
+    )
+    if specification.clusters or fixed or not layout.is_panel(many or possible):
         return _unclustered(replace(specification, panel=many[0] if many and crowded else None))
     # Units mostly outnumber periods. Where they do not, the outcome's lasting shocks show it.
     units = many[:1]

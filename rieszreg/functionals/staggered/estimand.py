@@ -42,7 +42,7 @@ from rieszreg.inference.intervals import Inference
 from rieszreg.inference.notes import Advice, Note, VariableName, separated
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
-from rieszreg.learners.folds import Split
+from rieszreg.learners.folds import Split, is_nested
 from rieszreg.learners.selectors import Selector
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, MOST_NAMED, ROWS_FOR_A_RULE
 from rieszreg.overlap.requirements import ArmsMeet, Requirement
@@ -124,6 +124,12 @@ class Staggered(LinearFunctional):
         """Keep the cells that have clusters to compare, and settle how all are to be fitted."""
         timing, headings = self.timing, set(self.headings)
         cells = [cell for cell in self.cells if headings.intersection(headings_of(cell, timing))]
+        if len(variance.clusters) == 1 and is_nested(timing.period, variance.clusters[0]):
+            raise DataError(
+                f"{self.call} takes out each period's mean, so errors that add up whole periods, "
+                "as those of HAC do, see no noise. Leave vcov= out and cluster by the "
+                "treated groups, which allows any serial correlation."
+            )
         counts = {cell: self._compared(cell, variance) for cell in cells}
         kept = [cell for cell in cells if counts[cell] >= MIN_ARM_CLUSTERS]
         if not any(cell.event_time >= 0 for cell in kept):
