@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import eigh
 from scipy.optimize import minimize
+from scipy.special import chdtri, fdtrc
 
 from rieszreg.dictionary.matrices import Matrix, lengths, pseudo_inverse
 from rieszreg.inference.influence import Estimates, sparse_rows
@@ -83,5 +84,9 @@ class InstrumentChecks:
             return float(solved @ moments @ mix), 2 * slopes @ turn
 
         least = float(minimize(statistic, np.eye(len(turn))[0], jac=True, tol=1e-3).fun)
-        # Strata centre the moments, which with few units rejects too often. This undoes that.
-        return least / (1 + least / self.variance.df) if self.variance.strata else least
+        if not self.variance.strata:
+            return least
+        # Strata centre the moments, which makes it Hotelling's T². Put that on the scale of χ².
+        df, excess = self.variance.df, len(moments) - len(variables) + 1
+        spare = df - excess + 1
+        return min(least, chdtri(excess, fdtrc(excess, spare, least * spare / df / excess)))
