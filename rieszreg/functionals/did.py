@@ -6,6 +6,7 @@ those cells, and weight each by its treated rows. `staggered/` holds the parts.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from rieszreg.functionals.staggered.timing import (
     cohorts_from_dates,
     cohorts_from_treatment,
 )
+from rieszreg.inference.notes import Advice, Joint
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, MIN_ROWS, PILOT_ROWS
 
 
@@ -104,32 +106,32 @@ def _are_clusters(sizes: pd.Series) -> bool:
     return sizes.sum() >= 2 * MIN_ARM_CLUSTERS and not just_cohorts
 
 
-def _note(timing: Timing, sizes: pd.Series, skipped: list[str]) -> str:
+def _method_note(timing: Timing, sizes: pd.Series) -> Advice:
     others = "not yet" if timing.not_yet else "never"
     said = [f"did compares each cohort with those {others} treated."]
+    if timing.no_base is not None and not timing.no_base.any():
+        said.append(
+            "A control that has one value for each unit counts in all of the unit's periods."
+        )
+    if timing.unit is not None and (sizes[timing.cohorts] < MIN_ARM).any():
+        said.append(
+            f"Effects on fewer than {MIN_ARM} units count in averages, but get no row alone."
+        )
+    return Advice(" ".join(said))
+
+
+def _caveats(timing: Timing, skipped: list[str]) -> Iterator[str]:
     if timing.universal:
-        said.append("Every period is measured against event time -1, which is zero and has no row.")
+        yield Joint("Every period is measured against event time -1, which is zero and has no row.")
     unknown = int((timing.cohort == UNKNOWN).sum())
     if unknown:
-        said.append(
-            f"It leaves out {unknown:,} rows that have no untreated period just before adoption."
-        )
+        yield f"did leaves out {unknown:,} rows that have no untreated period just before adoption."
     if skipped:
-        said.append(f"It has too few rows to compare for {listing(skipped, 3)}.")
-    if timing.no_base is not None:
-        said.append(
-            f"{timing.no_base.sum():,} rows lack a control, so they serve as no base period."
-            if timing.no_base.any()
-            else "A control that has one value for each unit counts in all of the unit's periods."
-        )
-    if timing.unit is not None:
-        if len(timing.unit) < timing.units * len(timing.periods):
-            said.append("The panel is unbalanced: each change uses the units seen in both periods.")
-        if (sizes[timing.cohorts] < MIN_ARM).any():
-            said.append(
-                f"Effects on fewer than {MIN_ARM} units count in averages, but get no row alone."
-            )
-    return " ".join(said)
+        yield f"did has too few rows to compare for {listing(skipped, 3)}."
+    if timing.no_base is not None and timing.no_base.any():
+        yield f"{timing.no_base.sum():,} rows lack a control, so they serve as no base period."
+    if timing.unit is not None and len(timing.unit) < timing.units * len(timing.periods):
+        yield "The panel is unbalanced: each change uses the units seen in both periods."
 
 
 def _check_options(data: Inputs, given: dict[str, Any]) -> None:
@@ -207,9 +209,8 @@ def did(
             default_cluster=owner if clustered else None,
             untreated=period < cohort,
         ),
-        wording=WORDING._replace(
-            note=_note(timing, sizes, [timing.label(c) for c in usable if not usable[c]])
-        ),
+        wording=WORDING._replace(note=_method_note(timing, sizes)),
+        caveats=list(_caveats(timing, [timing.label(c) for c in usable if not usable[c]])),
         treatment=name,
         timing=timing,
         cells=cells,

@@ -49,11 +49,13 @@ class Description:
         return f"{self.outcome} = {self.facts[_EVENT]}" if _EVENT in self.facts else self.outcome
 
     def with_facts_of(self, sections: Sequence[Section]) -> Description:
-        """Add what the sections say of themselves."""
+        """Add what the sections say of themselves. An empty fact is one that does not apply."""
         names = dict.fromkeys(name for section in sections for name in section.facts)
         each = {name: [s.facts[name] for s in sections if name in s.facts] for name in names}
         own = {n: "; ".join(v) if len(set(v)) > 1 else v[0] for n, v in each.items()}
-        return replace(self, facts=self.facts | own, table_facts=self.table_facts | own)
+        merged = (self.facts | own, self.table_facts | own)
+        facts, table_facts = ({name: text for name, text in m.items() if text} for m in merged)
+        return replace(self, facts=facts, table_facts=table_facts)
 
     def of_outcome(self, outcome: str) -> Description:
         """Describe the same fit for rows that have another dependent variable."""

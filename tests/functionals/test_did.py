@@ -409,7 +409,7 @@ def test_many_controls_are_narrowed_to_those_that_matter():
     sim = simulate_panel(400, 80, periods=3, seed=2)
     result = dml(sim.formula, sim.data, repeats=1)
     assert result.params.iloc[0] == pytest.approx(sim.truth["did"], abs=2.5 * result.bse.iloc[0])
-    assert "of Z's" in text(result)
+    assert "of the controls'" in text(result)
     naive = dml(f"y ~ {DID} | 1", sim.data)
     assert naive.params.iloc[0] > sim.truth["did"] + 2.5 * naive.bse.iloc[0]
 

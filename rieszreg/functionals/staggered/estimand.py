@@ -94,6 +94,7 @@ class Staggered(LinearFunctional):
     timing: Timing
     cells: list[Cell]
     changing: list[str]  # the controls that vary within a unit
+    caveats: list[str]  # the notes that a table keeps
     comparisons: Comparisons | None = None
 
     def check(self, study: Study) -> None:
@@ -140,14 +141,16 @@ class Staggered(LinearFunctional):
             )
         typical = float(np.median([counts[cell] for cell in kept]))
         comparisons = self._comparisons(study, sample, learning, typical)
-        notes = [self.wording.note, _columns_used(comparisons)]
+        caveats = list(self.caveats)
         if len(kept) < len(cells):
             skipped = [timing.label(cell) for cell in cells if counts[cell] < MIN_ARM_CLUSTERS]
-            notes.append(f"It has too few clusters to compare for {listing(skipped, 3)}.")
+            caveats.append(f"did has too few clusters to compare for {listing(skipped, 3)}.")
         if not variance.clusters:
-            notes.append("Rows count as independent, so errors omit any shock to a whole group.")
-        noted = with_wording(self, note=" ".join(filter(None, notes)))
-        return replace(noted, cells=kept, comparisons=comparisons)
+            caveats.append("Rows count as independent, so errors omit any shock to a whole group.")
+        noted = with_wording(
+            self, note=Advice(f"{self.wording.note} {_columns_used(comparisons)}".strip())
+        )
+        return replace(noted, cells=kept, caveats=caveats, comparisons=comparisons)
 
     def pools(self, fitted: Fitted, sample: Sample, variance: Variance) -> Sequence[Pool]:
         assert self.comparisons is not None
@@ -220,6 +223,7 @@ class Staggered(LinearFunctional):
         return Comparisons(timing, study, y, chosen, splits, learning.learners)
 
     def notes(self, fitted: Fitted) -> Iterator[str]:
+        yield from self.caveats
         if self.changing:
             yield Note.of(
                 "Controls that change over time (",
@@ -282,6 +286,8 @@ class Staggered(LinearFunctional):
                 "Comparison": "not yet treated" if self.timing.not_yet else "never treated",
                 "Method": _method(comparisons),
             }
+            if comparisons.in_sample:
+                facts |= {"Folds": "", "Repeats": ""}
             yield replace(pool.estimates, facts=facts if pool.heading == Heading() else {})
         else:
             yield from super().sections(pool)
@@ -302,7 +308,7 @@ def _columns_used(comparisons: Comparisons) -> str:
     if comparisons.in_sample:
         return "With no controls, each comparison is a difference of means."
     used, width = len(comparisons.chosen) - 1, comparisons.study.dictionary.static.width - 1
-    return f"Selection keeps {used} of Z's {width} columns." if used < width else ""
+    return f"Selection keeps {used} of the controls' {width} columns." if used < width else ""
 
 
 def _variables(study: Study) -> set[str]:
