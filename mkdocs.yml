@@ -33,6 +33,7 @@ nav:
       - Ratios: ratios.md
       - Treatments over time: sequences.md
       - Survival: survival.md
+      - Counts and binary outcomes: counts.md
       - Your own functional: custom.md
       - Large data: large-data.md
   - Checking and reporting:

@@ -34,6 +34,7 @@ class CrossFit:
     held_out: CrossFit | None = None  # see `second_stage.cross_fitted`
     is_nested: bool = False  # whether it rests on other fits; `nuisance` has their column instead
     targets: np.ndarray | None = None  # a nested regression's, from the parents that held a row out
+    in_range: CrossFit | None = None  # see `results/ranges.py`
     _elsewhere: dict[Functional, list[np.ndarray]] = field(default_factory=dict)
 
     @property
@@ -108,6 +109,9 @@ class CrossFit:
         parts = self.study.map(partial(_at_pieces, self.functions, functional), folds)
         values = np.concatenate(list(parts), axis=-1)
         return values if self.offsets is None else values + self.offsets[:, None]
+
+
+Fits = dict[Nuisance, CrossFit]
 
 
 def _by_fold(functions: list[FittedFunction], changes: Changes, blocks: Blocks) -> np.ndarray:

@@ -13,7 +13,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from rieszreg.crossfit.fits import CrossFit
+from rieszreg.crossfit.fits import CrossFit, Fits
 from rieszreg.crossfit.linked import fit_with_link
 from rieszreg.crossfit.passes import Learners, StudyFitter, Versions
 from rieszreg.crossfit.progress import Progress
@@ -24,8 +24,6 @@ from rieszreg.learners.blocks import FittedFunction
 from rieszreg.learners.folds import Split
 from rieszreg.learners.graph import Wanted, parents_of
 from rieszreg.learners.nuisances import Derived, Functional, Nuisance, Regression, Representer
-
-Fits = dict[Nuisance, CrossFit]
 
 
 def cross_fit(

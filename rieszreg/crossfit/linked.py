@@ -7,12 +7,12 @@ A held-out value is then one Newton step away from that fit, taken without its f
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
-from rieszreg.crossfit.fits import CrossFit
+from rieszreg.crossfit.fits import CrossFit, Fits
 from rieszreg.crossfit.study import Blocks, Study
 from rieszreg.data.columns import internal, numbers
 from rieszreg.dictionary.matrices import dense
@@ -28,13 +28,12 @@ from rieszreg.learners.nuisances import (
 )
 from rieszreg.limits import ROUNDING, TINY
 from rieszreg.solvers.glm import Glm, GlmFit
-from rieszreg.solvers.links import Link
+from rieszreg.solvers.links import Elementwise
 
 _WORKING, _WEIGHT = internal("working outcome"), internal("working weight")
 _MOST_STEPS = 6
 _SETTLED = 0.1  # the most, in variances of an estimate, that a step's curvature may add to it
 _LONGEST_STEP = 2.0  # on the scale of the link, for a row with too little weight to hold it
-_STILL_MOVING = 0.05  # a last step in a coefficient, times its treatment's range
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,14 @@ class PartialRegression(Regression):
 
 @dataclass(frozen=True)
 class Inverse:
-    """A link's inverse, held to the fitted range, since an exponential extrapolates wildly."""
+    """It takes an index to a mean, within limits, since an exponential extrapolates wildly."""
 
-    link: Link
+    mean: Elementwise
     low: float
     high: float
 
     def __call__(self, index: np.ndarray) -> np.ndarray:
-        return self.link.mean(index.clip(self.low, self.high))
+        return self.mean(index.clip(self.low, self.high))
 
 
 @dataclass(frozen=True)
@@ -73,13 +72,30 @@ class LinkedFunction:
 
 @dataclass(eq=False, kw_only=True)
 class LinkedFit(CrossFit):
-    working: CrossFit  # the last Newton step's, whose target leaves out θ × the treatment
+    working: CrossFit  # the last Newton step's, whose target leaves out θ × any treatment
     inverse: Inverse
-    coefficients: np.ndarray  # each group's θ before that step
-    unbounded: np.ndarray  # marks those that are infinite
+    coefficients: np.ndarray = field(default_factory=lambda: np.zeros(0))  # each θ before the step
+    unbounded: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # those infinite
+
+    @classmethod
+    def of(cls, study: Study, nuisance: Nuisance, working: CrossFit, inverse: Inverse) -> LinkedFit:
+        functions: list[FittedFunction] = [LinkedFunction(f, inverse) for f in working.functions]
+        values = inverse(working.values)
+        return cls(
+            study, nuisance, working.splits, functions, values, working=working, inverse=inverse
+        )
 
     def at_pieces(self, functional: Functional) -> np.ndarray:
         return self.inverse(self.working.at_pieces(functional))
+
+    def apply(self, functionals: Sequence[Functional]) -> None:
+        for functional in functionals:
+            rows = self.study.sample.gather(functional.columns or self.study.reads[:1])
+            each = zip(
+                functional.pieces(rows), self.at_pieces(functional).swapaxes(0, 1), strict=True
+            )
+            terms = (piece.coefficient * values for piece, values in each)
+            self.applied[functional] = sum(terms, np.zeros(self.values.shape))
 
 
 def _additive(block: Block) -> np.ndarray:
@@ -105,73 +121,106 @@ def _left(fit: CrossFit) -> np.ndarray:
     return (fit.whole or fit).residuals.mean(axis=0)
 
 
+@dataclass
+class _Newton:
+    """It holds the index on all rows, and the θ of each group if the regression has one."""
+
+    study: Study
+    regression: Regression
+    wanted: Wanted  # of each step, beside the working outcome
+    fit_linear: Callable[[Study, Wanted], Fits]
+
+    def __post_init__(self) -> None:
+        study, regression, link = self.study, self.regression, self.regression.link
+        assert link is not None
+        y, weights = numbers(study.sample.column(regression.column)), study.weights
+        if study.given.rows:
+            y, weights = y * study.learned_from, weights * study.learned_from
+        if not 0 <= y.min() <= y.max() <= link.highest:  # as another fit's values may be
+            y = y.clip(0, link.highest)
+        self.glm = Glm(link, y, weights, study.effects)
+        self.working = Regression(_WORKING, regression.given)
+        self.treatment, self.groups, linear = None, np.zeros(1, np.intp), np.empty((0, len(y)))
+        if isinstance(regression, PartialRegression):
+            self.treatment = Regression(regression.treatment)
+            self.groups = (
+                study.sample.column(regression.groups) if regression.groups else self.groups
+            )
+            members = self.groups == np.arange(self.groups.max() + 1)[:, None]
+            linear = np.vstack([members * self._centred(), *members[1:]])
+        start, count = _start(study, self.glm, linear), (len(linear) + 1) // 2
+        self.index, self.theta, self.unbounded = (
+            start.index,
+            start.slopes[:count],
+            start.unbounded[:count],
+        )
+
+    def _centred(self) -> np.ndarray:
+        assert self.treatment is not None
+        d = self.study.sample.column(self.treatment.column)
+        return d - d.mean()
+
+    def _linear_fits(self) -> Fits:
+        weights, effects, target = self.glm.linearized(self.index)
+        target += self.index - (self.theta[self.groups] * self._centred() if self.treatment else 0)
+        weights[~self.study.learned_from] = 1.0
+        own = self.study.with_columns({_WEIGHT: weights, _WORKING: target})
+        own = replace(own, weight=_WEIGHT, effects=effects)
+        fits = self.fit_linear(own, {self.working: [], **self.wanted})
+        own.release()
+        return fits
+
+    def step(self, is_last: bool) -> Fits | None:
+        """Move the index, and give the fits if it has settled."""
+        fits = self._linear_fits()
+        fit, change = fits.pop(self.working), np.zeros(len(self.theta))
+        weights, left = fit.study.weights * self.study.learned_from, _left(fit)
+        target = fit.outcome
+        if self.treatment:
+            own, codes = _left(fits[self.treatment]), np.broadcast_to(self.groups, len(left))
+            sizes = np.bincount(codes, weights * own**2) + TINY
+            change = np.bincount(codes, weights * own * left) / sizes * ~self.unbounded
+            left -= change[self.groups] * own
+            target = target + self.theta[self.groups] * self._centred()
+        step = (target - left - self.index).clip(-_LONGEST_STEP, _LONGEST_STEP)
+        self.index += step
+        # The step misses each mean by up to half its square, as a share of the link's slope.
+        missed = weights @ np.square(step * step) / 4
+        if missed > _SETTLED * (weights @ left**2) / weights.sum() + ROUNDING and not is_last:
+            self.theta = self.theta + change
+            return None
+        low, high = self.index.min() - _LONGEST_STEP, self.index.max() + _LONGEST_STEP
+        inverse = Inverse(self.glm.link.mean, low, high)
+        linked = LinkedFit.of(self.study, self.regression, fit, inverse)
+        if not self.treatment:
+            linked.whole = fit.whole and LinkedFit.of(
+                self.study, self.regression, fit.whole, inverse
+            )
+            return {self.regression: linked}
+        held_out = fit.residuals - change[self.groups] * fits[self.treatment].residuals
+        linked.values = inverse(target - held_out)
+        linked.coefficients, linked.unbounded = self.theta, self.unbounded
+        return fits | {self.regression: linked}
+
+
 def fit_with_link(
     study: Study,
     regression: Regression,
     functionals: Sequence[Functional],
     beside: Wanted,
-    fit_linear: Callable[[Study, Wanted], dict[Nuisance, CrossFit]],
-) -> dict[Nuisance, CrossFit]:
+    fit_linear: Callable[[Study, Wanted], Fits],
+) -> Fits:
     """Give its fit, and any of those `beside` it that need its weights. `fit_linear` cross-fits
     nuisances that have no link."""
-    link, n, counted = regression.link, study.sample.n, study.learned_from
-    assert link is not None
-    y = numbers(study.sample.column(regression.column)).clip(0, link.highest) * counted
-    glm = Glm(link, y, study.weights * counted, study.effects)
-    working, treatment = Regression(_WORKING, regression.given), None
-    d, groups, linear = np.zeros(1), np.zeros(1, np.intp), np.empty((0, n))
-    if isinstance(regression, PartialRegression):
-        treatment, d = Regression(regression.treatment), study.sample.column(regression.treatment)
-        d = d - d.mean()
-        groups = study.sample.column(regression.groups) if regression.groups else groups
-        members = groups == np.arange(groups.max() + 1)[:, None]
-        linear = np.vstack([members * d, *members[1:]])
+    is_partial = isinstance(regression, PartialRegression)
+    wanted: dict[Nuisance, list[Functional]] = {}
+    if is_partial:
+        wanted = {Regression(_WORKING, regression.given): list(functionals), **beside}
     elif any(isinstance(each, Representer) for each in beside):
-        beside = {Representer(AS_OBSERVED, regression.given): []}  # it brings a fit on all rows
-    else:
-        beside = {}
-    start = _start(study, glm, linear)
-    count = (groups.max() + 1) * (treatment is not None)
-    index, theta, change = start.index, start.slopes[:count], np.zeros(count)
-    unbounded = np.abs(start.step[:count]) * np.ptp(d) > _STILL_MOVING
-    for _ in range(_MOST_STEPS):
-        theta = theta + change
-        weights, effects, residuals = glm.linearized(index)
-        target = index + residuals - (theta[groups] * d if count else 0.0)
-        own = study.with_columns({_WEIGHT: np.where(counted, weights, 1.0), _WORKING: target})
-        own = replace(own, weight=_WEIGHT, effects=effects)
-        asked = list(functionals) if count else []
-        fits = fit_linear(own, {working: asked, **beside})
-        own.release()
-        left, held_out = _left(fits[working]), fits[working].residuals
-        if treatment is not None:
-            own_d, codes = _left(fits[treatment]), np.broadcast_to(groups, n)
-            sizes = np.bincount(codes, weights * own_d**2) + TINY
-            change = np.bincount(codes, weights * own_d * left) / sizes * ~unbounded
-            left = left - change[groups] * own_d
-            held_out = held_out - change[groups] * fits[treatment].residuals
-        held_out = index + residuals - held_out
-        step = (residuals - left).clip(-_LONGEST_STEP, _LONGEST_STEP)
-        index = index + step
-        # The step misses each mean by up to half its square, as a share of the link's slope.
-        if weights @ step**4 / 4 <= _SETTLED * (weights @ left**2) / n + ROUNDING:
-            break
-    inverse = Inverse(link, index.min() - _LONGEST_STEP, index.max() + _LONGEST_STEP)
-    fit = fits.pop(working)
-
-    def linked(fit: CrossFit, index: np.ndarray) -> LinkedFit:
-        functions: list[FittedFunction] = [LinkedFunction(each, inverse) for each in fit.functions]
-        parts = {"working": fit, "inverse": inverse, "coefficients": theta, "unbounded": unbounded}
-        own = LinkedFit(study, regression, fit.splits, functions, inverse(index), **parts)
-        for functional in functionals if treatment is None else ():
-            pieces = functional.pieces(study.sample.gather(functional.columns or study.reads[:1]))
-            values = own.at_pieces(functional).swapaxes(0, 1)
-            terms = (piece.coefficient * at for piece, at in zip(pieces, values, strict=True))
-            own.applied[functional] = sum(terms, np.zeros(index.shape))
-        return own
-
-    result = linked(fit, held_out)
-    if treatment is not None:
-        return fits | {regression: result}
-    result.whole = fit.whole and linked(fit.whole, fit.whole.values)
-    return {regression: result}
+        wanted = {Representer(AS_OBSERVED, regression.given): []}  # it brings a fit on all rows
+    newton = _Newton(study, regression, wanted, fit_linear)
+    fits = next(filter(None, (newton.step(k == _MOST_STEPS) for k in range(1, _MOST_STEPS + 1))))
+    for each in () if is_partial else (fits[regression], fits[regression].whole):
+        if isinstance(each, LinkedFit):
+            each.apply(functionals)
+    return fits

@@ -234,10 +234,7 @@ def learn_terms(
     clusters = clusters or hidden_clusters(controls, [*outcomes, *treatments.targets])
     if structure.link is not None:  # the search sees a Newton step from the known columns' fit
         glm = Glm(structure.link, outcomes[0], np.ones(n) if weights is None else weights, effects)
-        linear = np.array(outcomes[1:])
-        fit = glm.select(linear, known[1:])
-        weights, effects, residuals = glm.linearized(fit.index)
-        outcomes[0] = fit.index + residuals - fit.slopes[: len(linear)] @ linear
+        outcomes[0], weights, effects = glm.to_search(np.array(outcomes[1:]), known[1:])
     space = Space(
         controls,
         pd.factorize(np.array([source.factor.label for source in sources]))[0].tolist(),

@@ -16,6 +16,7 @@ from rieszreg.exceptions import RieszError
 from rieszreg.inference.scores import averaged
 from rieszreg.results.fit import AssembledFit
 from rieszreg.results.nuisance_checks import named_members
+from rieszreg.results.ranges import in_range
 
 
 def by_row(
@@ -31,13 +32,23 @@ def by_row(
     return frame.iloc[:, 0] if frame.shape[1] == 1 else frame
 
 
-def residuals(_: Pool, member: Fitted) -> np.ndarray:
+def fitted_values(fit: AssembledFit) -> pd.Series | pd.DataFrame:
+    learners = fit.specification.options.learners
+    return by_row(fit, lambda _, member: averaged(in_range(member, learners).values), shared=True)
+
+
+def residuals(fit: AssembledFit) -> pd.Series | pd.DataFrame:
     """Give Y − γ̂, which is NaN where the outcome is missing."""
-    values, seen = averaged(member["regression"].residuals), member.estimand.outcome.seen
-    if not seen:
-        return values
-    y, rows = member.study.sample.gather([member.estimand.outcome.column, seen]).values()
-    return np.where(rows, y - averaged(member["regression"].values), np.nan)
+
+    def of(_: Pool, member: Fitted) -> np.ndarray:
+        regression = in_range(member, fit.specification.options.learners)
+        outcome = member.estimand.outcome
+        if not outcome.seen:
+            return averaged(regression.residuals)
+        y, rows = member.study.sample.gather([outcome.column, outcome.seen]).values()
+        return np.where(rows, y - averaged(regression.values), np.nan)
+
+    return by_row(fit, of, shared=True)
 
 
 def estimators(fit: AssembledFit) -> pd.DataFrame:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rieszreg.crossfit.fits import CrossFit
 from rieszreg.crossfit.graph import cross_fit
 from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
@@ -28,6 +29,7 @@ from rieszreg.learners.folds import Split
 from rieszreg.learners.graph import Wanted
 from rieszreg.learners.nuisances import AS_OBSERVED, Functional, Piece
 from rieszreg.results.new_rows import Reader, check_replayable, on_every_row
+from rieszreg.results.ranges import in_range
 from rieszreg.specification.specification import Specification
 
 _TARGET, _MASS = columns.internal("score"), columns.internal("mass")
@@ -84,6 +86,12 @@ class RowEffects:
         return self.pool.members[0].study
 
     @property
+    def regression(self) -> CrossFit:
+        """With fixed effects it stays linear, since under a link they would not cancel."""
+        member, learners = self.pool.members[0], self.specification.options.learners
+        return member["regression"] if self.study.effects else in_range(member, learners)
+
+    @property
     def split(self) -> Split:
         """It gives the fit's first split, which any further learning follows."""
         return self.pool.members[0]["regression"].splits[0]
@@ -126,7 +134,7 @@ class RowEffects:
         if learner is not None:
             return self._learned_out_of_fold(learner, self.split)
         functional = self.row_effect()
-        values = self.pool.members[0]["regression"].at_pieces(functional).mean(axis=0)
+        values = self.regression.at_pieces(functional).mean(axis=0)
         self.study.release()
         pieces = functional.form(self.study.sample.gather(functional.columns))
         return np.sum([p.coefficient * v for p, v in zip(pieces, values, strict=True)], axis=0)
@@ -137,7 +145,7 @@ class RowEffects:
             return self._learned_out_of_fold(learner, split)
         functional, options = self.row_effect(), self.specification.options
         functional = replace(functional, form=partial(_starting_at, self._typical(), functional))
-        nuisance = self.pool.members[0]["regression"].nuisance
+        nuisance = self.regression.nuisance
         wanted: Wanted = {nuisance: [functional]}
         fit = cross_fit([self.study], wanted, options.learners, [split])[nuisance]
         self.study.release()
@@ -154,7 +162,7 @@ class RowEffects:
             )
         if learner is None:
             functional, dictionary = self.row_effect(), study.dictionary
-            functions = self.pool.members[0]["regression"].functions
+            functions = self.regression.functions
             sample, reads = self._read(frame, functional)
         else:
             sample, reads = self._read(frame, AS_OBSERVED)

@@ -21,7 +21,6 @@ from rieszreg.estimand.labels import (
     SURVIVAL,
 )
 from rieszreg.inference.hypotheses import JointTest
-from rieszreg.inference.scores import averaged
 from rieszreg.report import canvas
 from rieszreg.report.interop import TableColumn
 from rieszreg.report.summary import Summary
@@ -36,6 +35,7 @@ from rieszreg.results.parameters import Parameters
 from rieszreg.results.policy import Policy
 from rieszreg.results.prediction import RowEffects, averages_among, choose_one, predict
 from rieszreg.results.projection import Projection, project
+from rieszreg.results.ranges import link_choices
 from rieszreg.results.sensitivity import Benchmarks, Scenario, Sensitivity, analyse
 from rieszreg.results.targeting import Targeting
 from rieszreg.results.trend_bounds import TrendBounds, trend_bounds
@@ -65,7 +65,9 @@ class Results(Parameters):
     @property
     def plan(self) -> pd.DataFrame:
         """This lists each `choice` that the fit made itself, with its `reason` and `override`."""
-        return self._fit.plan.frame()
+        members = (member for pool in self._pools for member in pool.described)
+        links = link_choices(members, self._specification.options.learners)
+        return self._fit.plan.with_choices(links).frame()
 
     @property
     def first_stage(self) -> Parameters:
@@ -134,15 +136,13 @@ class Results(Parameters):
 
     @property
     def fittedvalues(self) -> pd.Series | pd.DataFrame:
-        """This is the out-of-fold regression γ̂ on each row."""
-        return nuisances.by_row(
-            self._fit, lambda _, member: averaged(member["regression"].values), shared=True
-        )
+        """This is the out-of-fold regression γ̂ on each row, in the outcome's range."""
+        return nuisances.fitted_values(self._fit)
 
     @property
     def resid(self) -> pd.Series | pd.DataFrame:
         """This is Y − γ̂ on each row: the outcome less `fittedvalues`."""
-        return nuisances.by_row(self._fit, nuisances.residuals, shared=True)
+        return nuisances.residuals(self._fit)
 
     def estimators(self) -> pd.DataFrame:
         """Give the least-squares, plug-in, weighting and doubly robust estimates.

@@ -11,6 +11,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from rieszreg.limits import ROUNDING, TINY
+from rieszreg.solvers.conditional import given_counts, has_events
 from rieszreg.solvers.effects import FixedEffects
 from rieszreg.solvers.links import LOG, Link
 from rieszreg.solvers.screening import rough_coefficients
@@ -18,7 +19,10 @@ from rieszreg.solvers.screening import rough_coefficients
 _MOST_STEPS = 60
 _EXACT, _ROUGH = 1e-6, 1e-3  # a step's mean square, as a share of the residuals'
 _REACH = 25.0  # how far an index may lie from that of the mean, so that no weight vanishes
+_STILL_MOVING = 0.02  # a step in a slope, times its column's range
+_MOST_VARIANCE = 2.0  # of a level's effect; an expansion in a larger one means nothing
 _SELECTIONS = 4
+_SEARCHED_WEIGHT = 0.8  # the quantile at which a search's weights are capped
 _RIDGE = 0.25  # in rows, on a selected column of unit variance, which may separate the outcome
 
 
@@ -26,7 +30,7 @@ _RIDGE = 0.25  # in rows, on a selected column of unit variance, which may separ
 class GlmFit:
     index: np.ndarray
     slopes: np.ndarray
-    step: np.ndarray  # the last change in the slopes, which stays large for one that is infinite
+    unbounded: np.ndarray  # marks the slopes that never settle, and so are infinite
 
 
 @dataclass(frozen=True)
@@ -53,21 +57,22 @@ class Glm:
     def linearized(self, index: np.ndarray) -> tuple[np.ndarray, FixedEffects | None, np.ndarray]:
         """Give a Newton step's weights, the fixed effects under those, and what it regresses.
 
-        The noise in each level's effect biases a logit's slopes, though not a Poisson model's.
-        So its score is that of the modified profile likelihood (Cox and Reid, 1987).
+        The noise in each level's effect biases a logit's slopes, though not a Poisson model's. So
+        a logit conditions on the finest levels' counts of events, and takes off the first-order
+        bias from the other factors (Cox and Reid, 1987).
         """
-        mean = self.link.mean(self._bounded(index))
+        mean, shift = self.link.mean(self._bounded(index)), np.zeros(1)
         slope = self.link.variance(mean)
-        residuals, weights = (self.y - mean) / slope, self.weights * slope
+        noisy = list(self.effects.factors) if self.effects and self.link is not LOG else []
+        if noisy and has_events(self.y):
+            mean, slope, shift = given_counts(self.y, index, noisy.pop(0))
+        residuals, weights = (self.y - mean) / slope + shift, self.weights * slope
         effects = self.effects and self.effects.reweighted(weights / weights.mean())
-        if effects is not None and self.link is not LOG:
-            noise = sum(
-                (np.bincount(codes, self.weights * weights) / np.bincount(codes, weights) ** 2)[
-                    codes
-                ]
-                for codes in effects.codes
-            )
-            residuals += effects.within(noise * (0.5 - mean))
+        for codes in noisy:
+            assert effects is not None
+            squares = np.bincount(codes, (self.weights * (self.y - mean)) ** 2)
+            variance = np.minimum(squares / np.bincount(codes, weights) ** 2, _MOST_VARIANCE)
+            residuals += effects.within(variance[codes] * (0.5 - mean))
         return weights / weights.mean(), effects, residuals
 
     def recentred(self, index: np.ndarray) -> np.ndarray:
@@ -82,7 +87,7 @@ class Glm:
         """Maximize the quasi-likelihood, with an offset in the index."""
         zeros = np.zeros(len(columns))
         index = self.recentred(np.full(len(self.y), self._centre) + offset - np.mean(offset))
-        return self._improve(columns, GlmFit(index, zeros, zeros), zeros, _EXACT)
+        return self._improve(columns, GlmFit(index, zeros, zeros > 0), zeros, _EXACT)
 
     def select(self, columns: np.ndarray, candidates: np.ndarray) -> GlmFit:
         """Fit roughly, adding what a lasso picks among candidates. Their slopes come last."""
@@ -108,6 +113,19 @@ class Glm:
         slopes[np.append(np.arange(count), count + chosen)] = fit.slopes
         return replace(fit, slopes=slopes)
 
+    def to_search(
+        self, columns: np.ndarray, candidates: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, FixedEffects | None]:
+        """Give a rough fit's working outcome net of the columns, with its weights and effects.
+
+        The weights are capped, since a search distrusts any term that rests on a few rows.
+        """
+        fit = self.select(columns, candidates)
+        weights, effects, residuals = self.linearized(fit.index)
+        weights = np.minimum(weights, np.quantile(weights, _SEARCHED_WEIGHT))
+        working = fit.index + residuals - fit.slopes[: len(columns)] @ columns
+        return working, weights, effects and effects.reweighted(weights / weights.mean())
+
     def _within(
         self, weights: np.ndarray, effects: FixedEffects | None, lines: np.ndarray
     ) -> np.ndarray:
@@ -118,7 +136,7 @@ class Glm:
     def _improve(
         self, columns: np.ndarray, fit: GlmFit, ridge: np.ndarray, tolerance: float
     ) -> GlmFit:
-        index, slopes = fit.index, fit.slopes
+        index, slopes, ranges = fit.index, fit.slopes, np.ptp(columns, axis=1) * (not ridge.any())
         for _ in range(_MOST_STEPS):
             weights, effects, residuals = self.linearized(index)
             lines = self._within(weights, effects, np.vstack([residuals, columns]))
@@ -130,11 +148,12 @@ class Glm:
             change = residuals - lines[0] + step @ lines[1:]
             del lines
             share = self._share(index, change)
-            index, slopes = self._bounded(index + share * change), slopes + share * step
-            if weights @ change**2 <= tolerance * sums[0, 0] + ROUNDING**2:
+            index, slopes = index + share * change, slopes + share * step
+            moving = np.abs(step) * ranges > _STILL_MOVING
+            if weights @ change**2 <= tolerance * sums[0, 0] + ROUNDING**2 and not moving.any():
                 break
             index = self.recentred(index)
-        return GlmFit(index, slopes, step)
+        return GlmFit(index, slopes, moving)
 
     def _share(self, index: np.ndarray, change: np.ndarray) -> float:
         """Halve a long step until the loss falls."""

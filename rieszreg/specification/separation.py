@@ -8,13 +8,14 @@ import numpy as np
 
 from rieszreg.data import columns
 from rieszreg.exceptions import DataError, span
-from rieszreg.limits import MIN_ROWS, PROBE_ROWS
+from rieszreg.limits import MIN_ARM, MIN_ROWS, PROBE_ROWS
 from rieszreg.plan import Choice
+from rieszreg.solvers.conditional import has_events
 from rieszreg.solvers.glm import separated
 from rieszreg.solvers.links import LOG, LOGIT, Link
 from rieszreg.specification.specification import Specification
 
-_FEWEST_FOR_A_LOGIT = 6  # rows in the average level; with fewer, its correction leaves a bias
+_FEWEST_FOR_A_LOGIT = 10  # rows in the average level; with fewer, a correction leaves a bias
 
 
 def _check_outcomes(specification: Specification, link: Link) -> None:
@@ -26,16 +27,28 @@ def _check_outcomes(specification: Specification, link: Link) -> None:
                 f"link={link.name!r} needs an outcome {wanted}, but {label!r} runs from "
                 f"{span(y.min(), y.max())}. Recode it, or leave link= out."
             )
+        count, kind = min((np.sum(y > 0), "above 0"), (np.sum(y < link.highest), "below 1"))
+        if count < MIN_ARM:
+            raise DataError(
+                f"{label!r} is {kind} in only {count} of the rows, and link={link.name!r} needs "
+                f"{MIN_ARM} to measure its noise. Leave link= out, for a difference."
+            )
 
 
 def _check_levels_suit_a_logit(specification: Specification) -> None:
-    for name, codes in specification.fixed_effects.items():
-        size = len(codes) / (codes.max() + 1)
+    """The finest factor is conditioned out exactly, if the outcomes are zeros and ones."""
+    outcomes, effects = (
+        specification.sample.gather(specification.outcomes),
+        specification.fixed_effects,
+    )
+    finest_first = sorted(effects, key=lambda name: -effects[name].max())
+    for name in finest_first[all(map(has_events, outcomes.values())) :]:
+        size = specification.sample.n / (effects[name].max() + 1)
         if size < _FEWEST_FOR_A_LOGIT:
             raise DataError(
-                f"link='logit' cannot absorb {name!r}: its levels have {size:.1f} rows on average, "
-                f"and with under {_FEWEST_FOR_A_LOGIT} their noise inflates the coefficient. Use "
-                "link='log' for a risk ratio, no link for a difference, or a coarser factor."
+                f"link='logit' cannot absorb {name!r}, with {size:.1f} rows a level. Levels of "
+                f"under {_FEWEST_FOR_A_LOGIT} rows inflate the coefficient, unless only one factor "
+                "has them and the outcome is 0 or 1. Use link='log', or a coarser factor."
             )
 
 
