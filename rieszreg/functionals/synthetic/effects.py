@@ -78,12 +78,11 @@ class Gaps:
         paths, targets = self.paths[rows, :end], np.append(placebos, np.arange(count, len(rows)))
         before, periods = paths[:, :start], period_weights(paths[:count], start, self.covariance)
         errors = paths - before @ np.column_stack([*[periods.mean(axis=1)] * start, periods])
-        later = errors[:count, start:]
-        variance = variances(before, later)
-        match, *others = (
-            donor_weights(features, later, variance[:count], targets)
-            for features in self._features(rows, start)
-        )
+        later, features = errors[:count, start:], self._features(rows, start)
+        # A path may jump with the donors, and only what a first match leaves of that is noise.
+        first = donor_weights(features[0], later, np.ones(count), placebos)
+        variance = variances(before, first.residuals)
+        match, *others = (donor_weights(x, later, variance[:count], targets) for x in features)
         # Idle controls only add noise, so they must meet Schwarz's criterion.
         if others and others[0].loss * len(placebos) ** (1 / len(placebos)) < match.loss:
             (match,) = others
