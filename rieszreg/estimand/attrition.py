@@ -55,13 +55,14 @@ def for_everyone(estimand: Estimand) -> Estimand:
         or not of_outcome
         or any(each.given.rows for each in graph.every)
         or any(each.link or design.scale for each in short)
-        or (design.scale and "reference" not in graph)  # its reference is the outcome itself
     ):
         raise FormulaError(
             f"missing='weight' does not cover {estimand.call} here: it takes no quantile, link, "
-            "censored time, cut-off or periods, and no instrument but that of a plain late(). Pass "
-            "missing='drop', which estimates for the rows that have the outcome."
+            "censored time, cut-off or periods, and no instrument but that of late() without "
+            "scale=. Pass missing='drop', which estimates for the rows that have the outcome."
         )
+    if design.scale and "reference" not in graph:  # the outcome's own mean must be imputed too
+        graph |= {"reference": Representer(replace(graph.functionals[0], form=AS_OBSERVED.form))}
     given = Given(terms, seen)
     inner = Regression(column, given)
 

@@ -54,7 +54,7 @@ def _contrasts(data: Inputs, d: Any, ref: Any, among: str, scale: Any) -> list[E
         arm = {"all": None, "treated": level, "untreated": base}[among]
         contrast = difference(arms.name, level, base, arm)
         nuisances = nuisances_of(contrast)
-        if scale is not None:
+        if scale is not None and among != "untreated":  # their mean is that of the outcome as it is
             untreated = Functional.of(Piece(1.0, {arms.name: base}), weight=contrast.weight)
             nuisances |= {"reference": Representer(untreated)}
         estimand = Contrast(nuisances=nuisances, headings=(Heading(label),))

@@ -20,6 +20,8 @@ from rieszreg.limits import ROUNDING, TINY
 
 _SHOWN_TERMS = 4
 
+_LOG_STEP = 0.1
+
 
 @dataclass(frozen=True, repr=False)
 class JointTest:
@@ -190,6 +192,30 @@ def at_nulls(function: Any, nulls: pd.Series, count: int) -> np.ndarray:
     with suppress(RieszError):
         return _evaluate(function, nulls, None).to_numpy()
     return np.zeros(count)
+
+
+def transformed(
+    function: Any, inference: Inference, names: list[str], values: np.ndarray, jacobian: np.ndarray
+) -> Inference:
+    """Apply the delta method. A function a + b·ratioᵏ of one row, such as 1 − ratio or 1 / ratio,
+    is on the log scale too, with a for its floor, so it keeps that row's test and interval."""
+    plain, heights = inference.mapped(jacobian, values), np.nan_to_num(inference.heights)
+    used = jacobian != 0
+    if not heights.any():
+        return plain
+    moved = (inference.centres + heights * np.expm1(_LOG_STEP * k) for k in (-1, 0, 1, 2))
+    with suppress(RieszError), np.errstate(all="ignore"):
+        at = np.array([_evaluate(function, pd.Series(each, names), None) for each in moved])
+        first, second, third = np.diff(at, axis=0)
+        growth, own = second / first, used @ heights
+        is_power = np.isclose(third / second, growth, rtol=1e-7) & ~np.isclose(growth, 1)
+        is_power &= (used.sum(axis=1) == 1) & (own != 0)
+        height = second / (growth - 1)
+        slopes = used * (np.log(growth) / _LOG_STEP * height / own)[:, None]
+        kept = inference.mapped(np.where(is_power[:, None], slopes, jacobian), values)
+        shift = np.where(is_power, at[1] - values, plain.shift)
+        return replace(kept, shift=shift, floor=np.where(is_power, at[1] - height, np.nan))
+    return plain
 
 
 def checked_null(null: Any, log: bool) -> float:

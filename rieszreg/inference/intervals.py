@@ -218,7 +218,8 @@ class Inference:
         for i, restriction in self._coupled().items():
             lower[i], upper[i] = restriction.limits(critical_values(tail, self.df)[i])
         # Pseudo-events must not lift an interval off an estimate that is all but on its floor.
-        return np.where(self.heights > 0, np.minimum(lower, self.values), lower), upper
+        lower = np.where(self.heights > 0, np.minimum(lower, self.values), lower)
+        return lower, np.where(self.heights < 0, np.maximum(upper, self.values), upper)
 
     def fieller(self, tail: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Give the ends of the set that the test accepts, and whether it lies between them. If not,

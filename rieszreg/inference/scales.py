@@ -14,7 +14,7 @@ from scipy import sparse
 from rieszreg.inference.influence import Estimates, corrections_of
 from rieszreg.inference.variance import Variance
 
-_CLEAR = 2.0  # standard errors between zero and a mean that could be negative
+_CLEAR = 2.0  # standard errors between zero and a divisor that could be negative
 
 
 class RatioScale(NamedTuple):
@@ -112,7 +112,8 @@ class Mean:
         spread = variance.spread([replace(self.estimates, corrections=())])
         errors = np.sqrt(spread.covariance.diagonal())
         # An average of positive values exceeds its standard error, unless it is adjustment alone.
-        margins = errors * (np.where(shifts, 0.0, 1 / _CLEAR) if self.is_bounded else _CLEAR)
+        is_noisy_divisor = is_below and not self.is_bounded
+        margins = errors * (_CLEAR if is_noisy_divisor else np.where(shifts, 0.0, 1 / _CLEAR))
         reasons = {}
         for i, (value, shift, least) in enumerate(zip(values, shifts, margins, strict=True)):
             shown = f"{value:.3g} (standard error {errors[i]:.2g})"

@@ -57,7 +57,7 @@ def _comparable(row: RowName) -> str:
     given = set(row.phrase.arguments)
     # With no units or groups, d marks a group, whose coefficient in a regression is no effect.
     marks_a_group = "time" in given and given.isdisjoint({"unit", "group"})
-    return "" if marks_a_group or given & {"tilt", "cutoff"} else row.phrase.treatment
+    return "" if marks_a_group or given & {"tilt", "cutoff", "scale"} else row.phrase.treatment
 
 
 def _shared_treatments(named: Sequence[Sequence[RowName]], namer: Namer) -> set[str]:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from statsmodels.stats.contrast import ContrastResults
 
 ANDERSON_RUBIN = "Anderson–Rubin"
+_DELTA_METHOD = "Standard errors are by the delta method."
 
 
 class Names(NamedTuple):
@@ -285,24 +286,22 @@ class Parameters(Portable, Summarized, TableInterop):
             >>> risks.transform(lambda p: p.iloc[1] / p.iloc[0], name="risk ratio", log=True)
         """
         names, values, jacobian = delta_method(function, self.params, self._inference.se, name)
-        inference = self._inference.mapped(jacobian, values)
-        if (
-            null is None
-            and not log
-            and np.isfinite(self._inference.heights[jacobian.any(axis=0)]).all()
-        ):
-            nulls = hypotheses.at_nulls(function, self._series(self._inference.nulls), len(values))
+        given = self._inference
+        inference = hypotheses.transformed(function, given, self._names, values, jacobian)
+        has_null = np.isfinite(given.heights) | (given.nulls != 0)
+        if null is None and not log and has_null[jacobian.any(axis=0)].all():
+            nulls = hypotheses.at_nulls(function, self._series(given.nulls), len(values))
         else:
             nulls = np.full(len(values), hypotheses.checked_null(null, log))
         if log:
             inference = hypotheses.on_log_scale(inference, names)
-        note = "Standard errors are by the delta method."
+        note = _DELTA_METHOD
         if len(set(nulls)) == 1:
             note += f" Tests are against {nulls[0]:zg}" + (", on the log scale." if log else ".")
         if jacobian[:, self._inference.denominator_variance > 0].any():
             note += " It needs a strong instrument: check the first stage."
-        outdated = {scale.note for scale in SCALES.values()}
-        notes = [each for each in self._description.notes if each not in outdated]
+        outdated = (_DELTA_METHOD, *(scale.note for scale in SCALES.values()))
+        notes = [each for each in self._description.notes if not each.startswith(outdated)]
         about = replace(self._description, notes=[*notes, note])
         scores, known = self._scores, dict(zip(self._names, self._labels, strict=True))
         return Parameters(

@@ -62,12 +62,42 @@ def test_transform_of_the_means_agrees(data):
     assert ratio.tvalues.iloc[0] == pytest.approx(fit.tvalues.iloc[0], rel=0.01)
     plain = means.transform(lambda p: p.iloc[1] / p.iloc[0], null=1)
     assert plain.tvalues.iloc[0] == pytest.approx(((plain.params - 1) / plain.bse).iloc[0])
-    inverse = fit.transform(lambda p: 1 / p)
-    assert inverse.tvalues.iloc[0] == pytest.approx(((inverse.params - 1) / inverse.bse).iloc[0])
+    share = fit.transform(lambda p: p / (1 + p))
+    assert share.tvalues.iloc[0] == pytest.approx(((share.params - 0.5) / share.bse).iloc[0])
     with pytest.raises(RieszError, match="not positive"):
         means.transform(lambda p: p.iloc[0] - p.iloc[1], log=True)
     with pytest.raises(RieszError, match="null=0 must be a positive"):
         means.transform(lambda p: p.iloc[0], null=0, log=True)
+
+
+@pytest.mark.parametrize("events", [[90, 40], [30, 2], [30, 0]])
+def test_a_function_of_a_ratio_keeps_its_test_and_interval(events):
+    fit = dml(f"y ~ ate(d, {RATIO}) | 1", counted(events, [1000, 1000]))
+    functions = [lambda p: 100 * (1 - p)] + [lambda p: 1 / p, np.sqrt] * (events[1] > 0)
+    for function in functions:
+        found = fit.transform(function)
+        assert found.pvalues.iloc[0] == pytest.approx(fit.pvalues.iloc[0], rel=1e-4)
+        ends = np.sort(function(fit.conf_int().iloc[0]))
+        np.testing.assert_allclose(found.conf_int().iloc[0], ends, rtol=1e-5)
+    again = fit.transform(functions[0]).transform(lambda p: 1 - p / 100)
+    assert again.tvalues.iloc[0] == pytest.approx(fit.tvalues.iloc[0])
+    assert str(again.summary()).count("delta method") == 1
+
+
+def test_scales_do_not_share_a_line_of_a_table(data):
+    fits = [dml(f"y ~ ate(d{scale}) | 1", data) for scale in ("", f", {RATIO}", ", scale='odds'")]
+    shown = str(table([*fits, smf.ols("y ~ d", data).fit()]))
+    assert "ATE of d (ratio)" in shown
+    assert "ATE of d (odds ratio)" in shown
+
+
+def test_missing_outcomes_count_in_the_observed_mean(data):
+    chance = 0.3 + 0.6 * (data.g == 2)
+    frame = data.assign(y=(data.y + data.g).where(data.v < chance))
+    for call, rows in [("transport(d=1", data.d >= 0), ("atu(d", data.d == 0)]:
+        fit = dml(f"y ~ {call}, scale='percent') + {call}) | C(g)", frame, missing="weight")
+        mean = frame.groupby(["g", "d"]).y.transform("mean")[rows].mean()
+        assert fit.params.iloc[0] == pytest.approx(100 * fit.params.iloc[1] / mean, rel=0.005)
 
 
 def test_every_test_is_on_the_log_scale(groups):
@@ -135,6 +165,9 @@ def test_fixed_effects_give_the_ratio_of_stratified_means(data):
     means = frame.groupby(["site", "d"]).y.mean().unstack().mean()
     fit = dml(f"y ~ ate(d, {RATIO}) | 1 | site", frame)
     assert fit.params.iloc[0] == pytest.approx(means[1] / means[0], rel=0.002)
+    untreated = dml(f"y ~ atu(d, {RATIO}) | x | site", frame)
+    mirrored = dml(f"y ~ att(d, ref=1, {RATIO}) | x | site", frame)
+    np.testing.assert_allclose(untreated.conf_int(), 1 / mirrored.conf_int()[[1, 0]], rtol=0.002)
 
 
 def test_did_divides_by_the_counterfactual():
@@ -151,6 +184,15 @@ def test_did_divides_by_the_counterfactual():
     assert fit.bse.iloc[0] == pytest.approx(np.sqrt(slopes @ cells.cov_params() @ slopes), rel=0.01)
     plain = dml("y ~ did(d, time=t, unit=unit) | 1", frame)
     assert fit.test_pretrends().pvalue == pytest.approx(plain.test_pretrends().pvalue)
+
+
+def test_did_allows_a_treated_mean_near_zero():
+    unit, t = np.repeat(np.arange(400), 2), np.tile([0, 1], 400)
+    frame = pd.DataFrame({"unit": unit, "t": t, "d": unit % 2 * t})
+    frame["y"] = np.where(frame.d, unit < 6, np.random.default_rng(0).poisson(1, 800))
+    fit = dml(f"y ~ did(d, time=t, unit=unit, {RATIO}) | 1", frame)
+    lower, upper = fit.conf_int().iloc[0]
+    assert 0 < lower < 3 / 200 < upper < 0.1
 
 
 def test_an_arm_without_events():
