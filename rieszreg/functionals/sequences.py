@@ -106,7 +106,7 @@ def _listed(step: Any, data: Inputs) -> list[Any] | None:
     if not isinstance(step, list | tuple):
         return None
     if not all(isinstance(each, Expression) and each.variables for each in step):
-        raise FormulaError(f"In {data.call}, name each control without quotes, as in {_SHAPE}.")
+        raise FormulaError(f"The brackets of {data.call} must list columns, as in {_SHAPE}.")
     return list(step)
 
 

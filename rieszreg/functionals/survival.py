@@ -252,7 +252,7 @@ def _survival(functional: Functional, heading: Heading, **fields: Any) -> Estima
     return Survival(
         nuisances=Nuisances(representer=Representer(replace(functional, traced=True))),
         headings=(heading,),
-        design=Design(own_axis="time"),
+        design=Design(own_axis="time", absorbs_controls=False),
         wording=_WORDING,
         **fields,
     )

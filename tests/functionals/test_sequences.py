@@ -87,7 +87,7 @@ def test_job_corps_gives_the_doubly_robust_estimate_of_linear_models(shared_data
         ("d1", FormulaError, "end with another"),
         ("d1, d2, [s3]", FormulaError, "end with another"),
         ("d1, s2, d2", DataError, "goes in brackets"),
-        ("d1, ['s2'], d2", FormulaError, "without quotes"),
+        ("d1, ['absent'], d2", FormulaError, "must list columns"),
         ("d1, [d3], d2, d3", FormulaError, "is a treatment"),
         ("d1, d1", FormulaError, "twice"),
         ("d1, d2, plan=[1]", FormulaError, "each of the 2"),
