@@ -175,18 +175,25 @@ class _Newton:
         fits = self._linear_fits()
         fit, change = fits.pop(self.working), np.zeros(len(self.theta))
         weights, left = fit.study.weights * self.study.learned_from, _left(fit)
-        target = fit.outcome
+        target, held_out = fit.outcome, fit.residuals
         if self.treatment:
             own, codes = _left(fits[self.treatment]), np.broadcast_to(self.groups, len(left))
             sizes = np.bincount(codes, weights * own**2) + TINY
             change = np.bincount(codes, weights * own * left) / sizes * ~self.unbounded
             left -= change[self.groups] * own
+            held_out -= change[self.groups] * fits[self.treatment].residuals
             target = target + self.theta[self.groups] * self._centred()
+        # Steps that do not predict better would only chase a few events toward separation.
+        helps = np.mean(held_out**2 @ weights) < weights @ (target - self.index) ** 2
         step = (target - left - self.index).clip(-_LONGEST_STEP, _LONGEST_STEP)
         self.index += step
         # The step misses each mean by up to half its square, as a share of the link's slope.
         missed = weights @ np.square(step * step) / 4
-        if missed > _SETTLED * (weights @ left**2) / weights.sum() + ROUNDING and not is_last:
+        if (
+            helps
+            and missed > _SETTLED * (weights @ left**2) / weights.sum() + ROUNDING
+            and not is_last
+        ):
             self.theta = self.theta + change
             return None
         low, high = self.index.min() - _LONGEST_STEP, self.index.max() + _LONGEST_STEP
@@ -197,7 +204,6 @@ class _Newton:
                 self.study, self.regression, fit.whole, inverse
             )
             return {self.regression: linked}
-        held_out = fit.residuals - change[self.groups] * fits[self.treatment].residuals
         linked.values = inverse(target - held_out)
         linked.coefficients, linked.unbounded = self.theta, self.unbounded
         return fits | {self.regression: linked}

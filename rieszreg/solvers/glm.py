@@ -14,7 +14,7 @@ from rieszreg.limits import ROUNDING, TINY
 from rieszreg.solvers.conditional import given_counts, has_events
 from rieszreg.solvers.effects import FixedEffects
 from rieszreg.solvers.links import LOG, Link
-from rieszreg.solvers.screening import rough_coefficients
+from rieszreg.solvers.screening import RowsOnDemand, post_lasso
 
 _MOST_STEPS = 60
 _EXACT, _ROUGH = 1e-6, 1e-3  # a step's mean square, as a share of the residuals'
@@ -23,7 +23,7 @@ _STILL_MOVING = 0.02  # a step in a slope, times its column's range
 _MOST_VARIANCE = 2.0  # of a level's effect; an expansion in a larger one means nothing
 _SELECTIONS = 4
 _SEARCHED_WEIGHT = 0.8  # the quantile at which a search's weights are capped
-_RIDGE = 0.25  # in rows, on a selected column of unit variance, which may separate the outcome
+_PRIOR = 1.0  # the variance of a selected column's part in the index, lest it separate the outcome
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Glm:
 
     def select(self, columns: np.ndarray, candidates: np.ndarray) -> GlmFit:
         """Fit roughly, adding what a lasso picks among candidates. Their slopes come last."""
-        fit, count, chosen = self.fit(columns), len(columns), np.arange(0)
+        fit, count, chosen, noise = self.fit(columns), len(columns), np.arange(0), 0.0
         for _ in range(_SELECTIONS if len(candidates) else 0):
             used = np.vstack([columns, candidates[chosen]])
             weights, effects, residuals = self.linearized(fit.index)
@@ -102,11 +102,15 @@ class Glm:
             others -= others @ own.T @ _inverse(own @ own.T) @ own
             least = 1e-6 * sizes + ROUNDING * np.vecdot(candidates, candidates)
             others[np.vecdot(others, others) <= least] = 0.0
-            new = np.flatnonzero(rough_coefficients(others, target[None]))
+            # As if on a quarter of the rows, since rare events are easily fitted by chance.
+            n, sums = len(target), (others @ target, target @ target)
+            noise, usable = max(noise, sums[1] / n), others.any(axis=1)
+            picked = post_lasso(RowsOnDemand(others), sums[0] / n, sums[1] / n, n // 4, usable)
+            new = np.flatnonzero(picked)
             if not len(new):
                 break
             chosen = np.append(chosen, new)
-            ridge = np.append(np.zeros(count), _RIDGE * candidates[chosen].var(axis=1))
+            ridge = np.append(np.zeros(count), noise / _PRIOR * candidates[chosen].var(axis=1))
             fit = replace(fit, slopes=np.append(fit.slopes, np.zeros(len(new))))
             fit = self._improve(np.vstack([columns, candidates[chosen]]), fit, ridge, _ROUGH)
         slopes = np.zeros(count + len(candidates))

@@ -74,6 +74,17 @@ def test_groups_recover_their_own_coefficients(panel, effects):
     assert_allclose(result.params, [0.2, 0.7], rtol=1e-6)
 
 
+def test_a_dozen_events_do_not_inflate_the_logit():
+    rng, gaps = np.random.default_rng(3), []
+    for _ in range(8):
+        x = rng.standard_normal((400, 10))
+        d = 0.5 * x[:, 0] + rng.standard_normal(400)
+        y = 1 * (rng.random(400) < expit(0.5 * d + x[:, 0] - 4))
+        result = dml(f"y ~ {LOGISTIC} | .", pd.DataFrame(x).add_prefix("x").assign(d=d, y=y))
+        gaps.append((result.params.item() - 0.5) / result.bse.item())
+    assert np.abs(gaps).max() < 3
+
+
 def test_each_outcome_has_its_own_weights(panel):
     both = dml(f"y + event ~ {POISSON} | x", panel)
     alone = [dml(f"{name} ~ {POISSON} | x", panel).params.item() for name in ("y", "event")]
