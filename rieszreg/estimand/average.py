@@ -44,18 +44,17 @@ class LinearFunctional(Average):
         return [fitted.over(None if weight is None else weight[None])]
 
     def reference(self, pool: Pool) -> Score:
+        return pool.pooled(self.reference_of)
+
+    def reference_of(self, fitted: Fitted) -> Score:
         """It has the representer named "reference", or else is the mean of the outcome as it is."""
-
-        def score(fitted: Fitted) -> Score:
-            own = fitted.score(pool.heading)
-            if "reference" in fitted.fits:
-                term, weights = fitted.term(representer="reference"), fitted["reference"]
-                own = replace(own, outside=fitted["regression"].outside(weights.functional))
-                return replace(own, numerator=term, representer=weights.outcome_weights)
-            observed = np.broadcast_to(own.masses * own.outcome, own.numerator.shape)
-            return replace(own, numerator=observed, representer=own.masses)
-
-        return pool.pooled(score)
+        own = fitted.score()
+        if "reference" in fitted.fits:
+            term, weights = fitted.term(representer="reference"), fitted["reference"]
+            own = replace(own, outside=fitted["regression"].outside(weights.functional))
+            return replace(own, numerator=term, representer=weights.outcome_weights)
+        observed = np.broadcast_to(own.masses * own.outcome, own.numerator.shape)
+        return replace(own, numerator=observed, representer=own.masses)
 
     def row_effect(self) -> Functional:
         return replace(unstratified(self).nuisances.functionals[0], weight=None)

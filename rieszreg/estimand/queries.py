@@ -59,6 +59,8 @@ def unstratified(estimand: Kind) -> Kind:
     if functional is None:
         return estimand
     nuisances = estimand.nuisances | {"representer": Representer(functional)}
+    if isinstance(reference := nuisances.get("reference"), Representer):
+        nuisances |= {"reference": Representer(replace(functional, form=reference.functional.form))}
     return with_design(replace(estimand, nuisances=nuisances), arm_effects=None, unstratified=None)
 
 

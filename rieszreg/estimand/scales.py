@@ -56,6 +56,14 @@ def _reference(pool: Pool) -> Score:
     return estimand.reference(pool)
 
 
+def point_estimates(pool: Pool) -> np.ndarray:
+    """Give the pool's means on its scale, if it has one, with no check or correction."""
+    effects, scale = pool.means(pool.score).estimates.values, pool.estimand.design.scale
+    if scale is None:
+        return effects
+    return scale.of(effects, pool.means(_reference(pool)).estimates.values)
+
+
 def _compared(
     pool: Pool, effects: Estimates, estimate: Callable[[Score], Estimates], names: Sequence[str]
 ) -> tuple[Estimates | None, dict[int, str]]:

@@ -21,6 +21,7 @@ from rieszreg.crossfit.passes import Learners
 from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import internal
 from rieszreg.dictionary.matrices import pseudo_inverse
+from rieszreg.estimand.average import LinearFunctional
 from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.inputs import indicator
 from rieszreg.estimand.instruments import Instrument, width_of
@@ -56,6 +57,7 @@ class TextbookEstimates(NamedTuple):
     inverse: np.ndarray  # turns the sums of the groups' functionals into the estimates
     regressions: list[CrossFit]  # the original fit's: the outcome's, then any excluded treatment's
     instrumented: bool
+    references: np.ndarray | None = None  # for scale=, the means that the values are added to
 
 
 def has_textbook_estimate(pool: Pool) -> bool:
@@ -65,7 +67,6 @@ def has_textbook_estimate(pool: Pool) -> bool:
         return False
     return is_average(estimand) and not (
         estimand.design.batch
-        or estimand.design.scale
         or not estimand.design.has_textbook
         or estimand.nuisances.is_staged
         or pool.members[1:]
@@ -126,11 +127,8 @@ class Textbook:
         one's estimate puts weight on the others' rows, and needs a representer of its own."""
         design, local = self.design, self.design.localization
         study, functionals = self._study(), {}
-        for each in dict.fromkeys(
-            f
-            for member in self.members
-            for f in unstratified(member.estimand).nuisances.functionals
-        ):
+        estimands = [unstratified(member.estimand) for member in self.members]
+        for each in dict.fromkeys(f for own in estimands for f in own.nuisances.functionals):
             # Partialling out fits one slope, whose mean is the same under any tilt.
             tilts = local.tilt is not None and each.direct is None
             tilted = each.weighted(itemgetter(TILT), TILT) if tilts else each
@@ -151,10 +149,7 @@ class Textbook:
             }
             return replace(estimand, nuisances=estimand.nuisances | nuisances)
 
-        groups = range(design.groups)
-        return study, [
-            [in_group(unstratified(member.estimand), g) for g in groups] for member in self.members
-        ]
+        return study, [[in_group(own, g) for g in range(design.groups)] for own in estimands]
 
     def _in_each_group(self, values: np.ndarray) -> np.ndarray:
         """Repeat the lines for each group, with zeros in the others' rows."""
@@ -223,12 +218,16 @@ def _solved(member: Fitted, groups: list[Fitted]) -> TextbookEstimates:
     influence = inverse @ (centred * weights)
     outside = {key: np.array([s.outside[key] for s in scores]) for key in scores[0].outside}
     # Of an estimand with other nuisances, only its score knows how they enter.
-    is_usual = member.fits.keys() - {"treatment"} == {"regression", "representer"}
+    is_usual = member.fits.keys() - {"treatment", "reference"} == {"regression", "representer"}
     regressions = [member[n] for n in ("regression", "treatment") if is_usual and n in member.fits]
     representers = [each["representer"] for each in groups if is_usual]
-    return TextbookEstimates(
+    estimates = TextbookEstimates(
         values, influence, outside, representers, inverse, regressions, scores[0].instrumented
     )
+    if member.estimand.design.scale and isinstance(member.estimand, LinearFunctional):
+        below = [averaged(member.estimand.reference_of(each).numerator) for each in groups]
+        return estimates._replace(references=inverse @ (np.array(below) @ weights))
+    return estimates
 
 
 def _responses(groups: list[Fitted]) -> np.ndarray:

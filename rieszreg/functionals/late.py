@@ -89,10 +89,8 @@ class AmongCompliers(Instrumented):
         own = with_design(super().for_outcome(sample), columns=derived | untreated)
         return replace(own, nuisances=own.nuisances | {"untreated": Regression(name)})
 
-    def reference(self, pool: Pool) -> Score:
-        return pool.pooled(
-            lambda f: replace(f.score(), numerator=f.term("untreated"), outcome=None)
-        )
+    def reference_of(self, fitted: Fitted) -> Score:
+        return replace(fitted.score(), numerator=fitted.term("untreated"), outcome=None)
 
 
 @worded("LATE", "LATE of {d}")

@@ -27,6 +27,18 @@ class RatioScale(NamedTuple):
     floor: float = 0.0
     of_odds: bool = False
 
+    def rest(self, means: np.ndarray) -> np.ndarray | float:
+        return 1 - means if self.of_odds else 1.0
+
+    def height(self, above: np.ndarray, below: np.ndarray) -> np.ndarray:
+        """Give the effect that compares two means, less the floor."""
+        return (self.null - self.floor) * above / self.rest(above) / below * self.rest(below)
+
+    def of(self, effects: np.ndarray, references: np.ndarray) -> np.ndarray:
+        """Put differences on this scale, or give NaN where the reference mean is not positive."""
+        below = np.where(references > 0, references, np.nan)
+        return self.floor + self.height(below + effects, below)
+
     @property
     def note(self) -> str:
         return (
@@ -151,16 +163,10 @@ def compared(
     rows = np.setdiff1d(np.arange(len(names)), list(reasons))
     if not len(rows):
         return None, reasons
-
-    def rest(means: np.ndarray) -> np.ndarray | float:
-        return 1 - means if scale.of_odds else 1.0
-
-    def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-        return (scale.null - scale.floor) * top / rest(top) / bottom * rest(bottom)
-
     with np.errstate(divide="ignore", invalid="ignore"):  # in the rows that are left out
-        values, centres = ratio(above.values, below.values), ratio(above.centres, below.centres)
-        up, down = (centres / (mean.centres * rest(mean.centres)) for mean in (above, below))
+        values = scale.height(above.values, below.values)
+        centres = scale.height(above.centres, below.centres)
+        up, down = (centres / (mean.centres * scale.rest(mean.centres)) for mean in (above, below))
         added = up**2 * above.pseudo_events[1] + down**2 * below.pseudo_events[1]
         hidden = (up**2 + down**2) / 2 * effects.extra_variance
         linear = weighted_sum([(up, above.estimates), (-down, below.estimates)], rows)

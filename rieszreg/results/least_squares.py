@@ -14,6 +14,7 @@ import numpy as np
 from rieszreg.data.threads import blas_threads
 from rieszreg.estimand.contract import Pool
 from rieszreg.estimand.labels import Section
+from rieszreg.estimand.means import averages
 from rieszreg.estimand.textbook import Textbook, TextbookEstimates, has_textbook_estimate
 from rieszreg.exceptions import RieszError
 from rieszreg.inference.influence import Estimates
@@ -74,8 +75,10 @@ class _Call:
             each = zip(self.pools, self.sections, self.textbook.estimates(), strict=True)
             for pool, section, textbook in each:
                 texts = (label.text for label in section.labels)
-                values = textbook.values[pool.groups].tolist()
-                found.values.update(zip(texts, values, strict=True))
+                values, scale = textbook.values, section.scale
+                if scale and textbook.references is not None:
+                    values = scale.of(values, textbook.references)
+                found.values.update(zip(texts, values[pool.groups].tolist(), strict=True))
                 found.disagreements.extend(self._disagreements(pool, section, textbook))
         self.pools[0].members[0].study.release()
         return found
@@ -85,6 +88,9 @@ class _Call:
     ) -> Iterator[Disagreement]:
         ours, texts = section.estimates, [label.text for label in section.labels]
         errors = np.array([self.errors[text] for text in texts])
+        if section.scale:
+            ours, texts = averages(pool).estimates, [f"the difference behind {t}" for t in texts]
+            errors = np.sqrt(pool.variance.spread([ours]).covariance.diagonal())
         codes, whole = pool.groups, textbook
         textbook = whole._replace(
             values=whole.values[codes],

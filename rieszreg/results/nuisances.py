@@ -12,6 +12,7 @@ from rieszreg.crossfit.fits import CrossFit, plug_in, weighting
 from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.estimand.design import filled
 from rieszreg.estimand.queries import is_average
+from rieszreg.estimand.scales import point_estimates
 from rieszreg.exceptions import RieszError
 from rieszreg.inference.scores import averaged
 from rieszreg.results.fit import AssembledFit
@@ -55,18 +56,17 @@ def estimators(fit: AssembledFit) -> pd.DataFrame:
     estimands = [pool.estimand for pool in fit.pools]
     if not all(is_average(estimand) for estimand in estimands):
         raise RieszError("estimators() compares averages. Fit one, with no curve or cut-off.")
-    for estimand in (each for each in estimands if each.design.scale):
+    for estimand in (each for each in estimands if each.design.scale and each.design.batch):
         raise RieszError(filled(estimand.wording.no_row_effects, call=estimand.call))
     pools = [pool for pool in fit.pools if not pool.heading.subtable]
 
     def column(estimator: Callable[[CrossFit, CrossFit], np.ndarray]) -> np.ndarray:
         members = ([replace(m, estimator=estimator) for m in pool.members] for pool in pools)
-        scores = [
-            Pool(p.heading, own, p.sample, p.variance).score
+        others = (
+            Pool(p.heading, own, p.sample, p.variance, thin=p.thin)
             for p, own in zip(pools, members, strict=True)
-        ]
-        means = map(Pool.means, pools, scores)
-        return np.concatenate([section.estimates.values for section in means])
+        )
+        return np.concatenate([point_estimates(pool) for pool in others])
 
     columns = {
         "least_squares": fit.least_squares.values(fit.main._names),

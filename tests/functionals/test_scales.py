@@ -141,6 +141,7 @@ def test_compliers_ratio_is_that_of_two_reduced_forms(data):
         parts = [data[outcome] * (data.taken - k) for k in (0, 1)]
         treated, untreated = (part.groupby(data.z).mean().diff().iloc[1] for part in parts)
         assert estimate == pytest.approx(treated / untreated, rel=0.002)
+    np.testing.assert_allclose(fit.estimators().least_squares, fit.params, rtol=0.002)
     with pytest.raises(DataError, match="must be 0 or 1"):
         dml(f"y ~ late(visits, z, {RATIO}) | 1", data)
 
@@ -220,6 +221,30 @@ def test_a_group_without_a_ratio_is_left_out(data):
     assert "next to no events" in " ".join(str(fit.summary()).split())
 
 
+@pytest.mark.parametrize(
+    ("call", "effects", "regression", "rows"),
+    [
+        ("ate(d", "", "d + x", "x == x"),
+        ("att(d", "| g", "d + x + C(g)", "d == 1"),
+        ("atu(d", "| g", "d + x + C(g)", "d == 0"),
+        ("ate(d, by=g", "", "d * C(g) + x", "g == 0"),
+    ],
+)
+def test_least_squares_gives_the_ratio_of_its_predictions(data, call, effects, regression, rows):
+    found = dml(f"visits ~ {call}, {RATIO}) | x {effects}", data).estimators().iloc[0]
+    ols, rows = smf.ols(f"visits ~ {regression}", data).fit(), data.query(rows)
+    above, below = (ols.predict(rows.assign(d=level)).mean() for level in (1, 0))
+    assert found.least_squares == pytest.approx(above / below)
+    np.testing.assert_allclose(found[["plug_in", "weighting"]], found.doubly_robust, atol=0.1)
+
+
+def test_a_summary_says_where_least_squares_differs(data):
+    frame = data.assign(d=1 * (data.v < expit(data.x**2 - 1)), y=data.visits + data.x**2)
+    summary = " ".join(str(dml(f"y ~ ate(d, {RATIO}) | x", frame).summary()).split())
+    assert f"for the difference behind ate(d, {RATIO}), which differs" in summary
+    assert "the bend in x" in summary
+
+
 def test_refusals(data, groups):
     with pytest.raises(DataError, match="not positive"):
         dml(f"I(x - 1) ~ ate(d, {RATIO}) | 1", data)
@@ -230,7 +255,6 @@ def test_refusals(data, groups):
     for method in (
         groups.predict,
         groups.sensitivity,
-        groups.estimators,
         lambda: groups.project("x"),
     ):
         with pytest.raises(RieszError, match="without scale="):
