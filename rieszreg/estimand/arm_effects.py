@@ -19,6 +19,7 @@ import pandas as pd
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
+from rieszreg.exceptions import OverlapError, listing
 from rieszreg.inference.mixing import Mixing
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import is_nested
@@ -89,14 +90,19 @@ def _holds_several(codes: np.ndarray, units: np.ndarray, rows: np.ndarray) -> np
 @dataclass(eq=False)
 class ArmEffects:
     """The `imputed` arms, whose outcome is asked for on other arms' rows, have their own fixed
-    effects. In the rest, each row has an effect to itself, and so teaches the fits nothing."""
+    effects. In the rest, each row has an effect to itself, and so teaches the fits nothing.
+
+    If only the `seen` rows have the outcome, those teach the effects, and every arm has them."""
 
     pooled: FixedEffects
     arm: np.ndarray
     imputed: Collection[int]
+    seen: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        self._is_imputed = np.isin(self.arm, list(self.imputed))
+        self._is_imputed = np.isin(self.arm, list(self.imputed)) if self.seen is None else self.seen
+        self._has_outcome = np.ones(len(self.arm), bool) if self.seen is None else self.seen
+        self._shared = self.pooled.learned_on(self._has_outcome)
         self._arms, n = int(self.arm.max()) + 1, len(self.arm)
         each = []
         for i, codes in enumerate(self.pooled.factors):
@@ -115,7 +121,8 @@ class ArmEffects:
         for column, (codes, keys) in zip(levels.T, self._keys, strict=True):
             found = keys.get_indexer(self._key(codes, arm))
             column[:], start = np.where(found < 0, -1, start + found), start + len(keys)
-        return np.where((self.arm == arm)[:, None], self.crossed.levels, levels)
+        own = (self.arm == arm) & self._has_outcome
+        return np.where(own[:, None], self.crossed.levels, levels)
 
     def _fit(self, values: np.ndarray) -> np.ndarray:
         weighted = values if self.crossed.weights is None else values * self.crossed.weights
@@ -136,8 +143,8 @@ class ArmEffects:
         """
         truth = self.pooled.on_rows(np.random.default_rng(0).standard_normal(self.pooled.count))
         fitted, known = self._fit(truth), np.ones(len(truth), bool)
-        for _, asking, arm in moves_between_arms(functional, rows):
-            levels = self._levels_in(arm)
+        for coefficient, moved, arm in moves_between_arms(functional, rows):
+            levels, asking = self._levels_in(arm), moved | ((coefficient != 0) & ~self._has_outcome)
             comes_back = np.abs(fitted[levels].sum(axis=1) - truth) < _ESTIMABLE
             known &= ~asking | ((levels >= 0).all(axis=1) & comes_back)
             for codes in self.pooled.codes if asking.any() else ():
@@ -145,11 +152,33 @@ class ArmEffects:
                     known &= ~asking | _holds_several(codes, units, self.arm == arm)[codes]
         return known
 
+    def _moves(
+        self, functional: Functional, rows: Rows
+    ) -> tuple[list[tuple[np.ndarray, int]], np.ndarray | None]:
+        """Give each piece's coefficients on the levels' effects, with its arm.
+
+        Where a level has lost an arm's outcomes, the other levels stand for it. Then give also
+        how much more each row counts in the functional than in those coefficients.
+        """
+        moves = [(c, arm) for c, _, arm in moves_between_arms(functional, rows)]
+        known = None if self.seen is None else self.identified(functional, rows, None)
+        if known is None or known.all():
+            return moves, None
+        mass = np.max([np.abs(c) for c, _ in moves], axis=0)
+        whole, kept = (np.average(m, weights=self.pooled.weights) for m in (mass, mass * known))
+        if not kept:
+            raise OverlapError(
+                f"No level of {listing(self.pooled.names)} has an outcome in each arm, among the "
+                "rows averaged over. Absorb a coarser factor, or merge the groups of by=."
+            )
+        scale = known * whole / kept
+        return [(c * scale, arm) for c, arm in moves], mass * (1 - scale) / whole
+
     def weights(self, functional: Functional, rows: Rows) -> np.ndarray:
         """Give the representer of a functional on these fixed effects."""
         weights = 1.0 if self.pooled.weights is None else self.pooled.weights
-        moves = moves_between_arms(functional, rows)
-        totals = np.sum([self._totals(self._levels_in(arm), c * weights) for c, _, arm in moves], 0)
+        moves, _ = self._moves(functional, rows)
+        totals = np.sum([self._totals(self._levels_in(arm), c * weights) for c, arm in moves], 0)
         return self.crossed.on_rows(self.crossed.solve(totals[:, None])[:, 0])
 
     def rearranged(self, functional: Functional, rows: Rows, values: np.ndarray) -> np.ndarray:
@@ -164,10 +193,11 @@ class ArmEffects:
 
     def _on_levels(self, functional: Functional, rows: Rows, fits: np.ndarray) -> np.ndarray:
         """Give m(W, f) over (lines, rows), for fixed effects f over (lines, levels)."""
-        moves = moves_between_arms(functional, rows)
-        return np.sum(
-            [c * fits[:, self._levels_in(arm)].sum(axis=2) for c, _, arm in moves], axis=0
-        )
+        moves, more = self._moves(functional, rows)
+        values = np.sum([c * fits[:, self._levels_in(arm)].sum(axis=2) for c, arm in moves], axis=0)
+        if more is None:
+            return values
+        return values + np.outer(np.average(values, axis=1, weights=self.pooled.weights), more)
 
     def mixing(
         self,
@@ -184,7 +214,7 @@ class ArmEffects:
             fits = np.array([self._fit(line) for line in changes])
             return self._on_levels(functional, rows, fits) + weight * self.crossed.within(changes)
 
-        change, left = 1.0 * (self.arm == arm), self.pooled.within(residuals)
+        change, left = 1.0 * (self.arm == arm), self._shared.within(residuals)
         return Mixing(self.pooled, variance, change, response, weight, left, None, gain)
 
     @property
@@ -192,7 +222,7 @@ class ArmEffects:
         """It tells whether the controls' slopes can be learned beside these effects. If not, as in
         matched pairs, they are learned beside those that the arms share."""
         n = len(self.arm)
-        return n - self.crossed.count >= _FEWEST_SPARE * (n - self.pooled.count)
+        return n - self.crossed.count >= _FEWEST_SPARE * (n - self._shared.count)
 
     def nest_with(self, cluster: np.ndarray) -> bool:
         finest = self.pooled.factors[0]

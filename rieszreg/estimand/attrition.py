@@ -30,6 +30,7 @@ _NO_BOUNDS = (
     "{call} also assumes that outcomes are missing at random, which these bounds leave out. Use "
     "attrition_bounds(), or fit with missing='drop'."
 )
+_IN_C = "missing='weight' needs the factor among the controls, in C()."
 
 
 def _whole_weight(functional: Functional, rows: Rows, alpha: np.ndarray) -> np.ndarray:
@@ -84,5 +85,5 @@ def for_everyone(estimand: Estimand) -> Estimand:
     return with_wording(
         replace(estimand, nuisances=graph | added, design=replace(design, own_slopes=True)),
         no_bounds=_NO_BOUNDS,
-        without_fixed_effects="missing='weight' needs the factor among the controls, in C().",
+        without_fixed_effects=_IN_C if short else estimand.wording.without_fixed_effects,
     )

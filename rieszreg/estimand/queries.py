@@ -29,7 +29,9 @@ def treatments(estimand: Estimand) -> list[str]:
 def takes_fixed_effects(estimand: Estimand) -> bool:
     """Tell whether m looks only at the fit's own rows, whose fixed effects are known."""
     design, nuisances = estimand.design, estimand.nuisances
-    if design.batch or design.other_frames or nuisances.is_staged:
+    is_nested = any(each.derived for each in nuisances.every)
+    is_staged = is_nested if estimand.outcome.seen else nuisances.is_staged
+    if design.batch or design.other_frames or is_staged:
         return False
     return design.absorbs_controls
 
@@ -58,9 +60,12 @@ def unstratified(estimand: Kind) -> Kind:
     functional = estimand.design.unstratified
     if functional is None:
         return estimand
-    nuisances = estimand.nuisances | {"representer": Representer(functional)}
+    given = estimand.nuisances["representer"].given
+    nuisances = estimand.nuisances | {"representer": Representer(functional, given)}
     if isinstance(reference := nuisances.get("reference"), Representer):
-        nuisances |= {"reference": Representer(replace(functional, form=reference.functional.form))}
+        nuisances |= {
+            "reference": Representer(replace(functional, form=reference.functional.form), given)
+        }
     return with_design(replace(estimand, nuisances=nuisances), arm_effects=None, unstratified=None)
 
 

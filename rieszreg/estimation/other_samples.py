@@ -6,11 +6,12 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from rieszreg.crossfit.study import OtherSample, Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values
-from rieszreg.data.missing import FilledSource
+from rieszreg.data.missing import FilledSource, rows_with
 from rieszreg.data.sample import Sample, complete_rows
 from rieszreg.data.sources import open_source
 from rieszreg.dictionary.factors import is_rowwise
@@ -42,9 +43,10 @@ def _open(frame: Any, needed: list[str], specification: Specification, label: st
         raise FormulaError(
             f"{label} needs controls, by which the samples differ. List some after the '|'."
         )
-    optional = {specification.weights, *_cluster_columns(specification, source.names)} - set(needed)
-    names = needed + [name for name in source.names if name in optional]
-    return complete_rows(source.restricted(names), names, {}, specification.options.missing)
+    needed = [*needed, *{specification.weights}.intersection(source.names)]
+    optional = set(_cluster_columns(specification, source.names)).difference(needed)
+    names, missing = list(dict.fromkeys([*needed, *optional])), specification.options.missing
+    return complete_rows(source.restricted(names), names, {}, missing, optional)
 
 
 def read_other_samples(
@@ -94,8 +96,13 @@ def read_other_samples(
 
 
 def _clusters(sample: Sample, specification: Specification) -> np.ndarray | None:
-    given = sample.gather(_cluster_columns(specification, sample.source.names))
-    codes = combine([columns.identifier_codes(v, name) for name, v in given.items()], sample.n)
+    """Number a frame's clusters. A row that lacks its cluster is one by itself."""
+    names, codes = _cluster_columns(specification, sample.source.names), -1 - np.arange(sample.n)
+    named = np.flatnonzero(rows_with(sample, names))
+    if len(named):
+        given = sample.subset(named).gather(names).items()
+        codes[named] = combine([columns.identifier_codes(v, name) for name, v in given], len(named))
+    codes = pd.factorize(codes)[0]
     return codes if codes.max() + 1 >= MIN_ARM_CLUSTERS else None
 
 

@@ -104,6 +104,12 @@ def _cross_fit(
         return {}
     splits, effects = learning.splits(studies[0]), estimands[0].design.arm_effects
     wanted = wanted_by(estimand.nuisances for estimand in estimands)
+    studies = [
+        replace(s, effects=s.effects.learned_on(s.learned_from))
+        if s.effects and s.given.rows
+        else s
+        for s in studies
+    ]
 
     def fit(own: list[Study], wanted: Wanted, progress: Progress | None) -> Fits:
         fits = cross_fit(own, wanted, learning.learners, splits, progress)

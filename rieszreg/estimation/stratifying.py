@@ -35,8 +35,8 @@ class _Stratifier:
         self._sample, self._pooled = specification.sample, pooled
         panel = specification.panel if specification.candidates or specification.clusters else None
         self._units = None if panel is None else specification.codes(panel)
-        self._effects: dict[tuple[str, frozenset[int]], ArmEffects] = {}
-        self._done: dict[Functional, tuple[dict[str, Representer], Rows, str]] = {}
+        self._effects: dict[tuple[str, frozenset[int], str], ArmEffects] = {}
+        self._done: dict[tuple[Functional, str], tuple[dict[str, Representer], Rows, str]] = {}
 
     def call(self, estimands: list[Estimand]) -> list[Estimand]:
         (name,) = estimands[0].nuisances.moves
@@ -50,9 +50,11 @@ class _Stratifier:
         # Where a treatment stays on, its effect before adoption would be a trend read backward.
         if 1 in imputed and staggered_over(self._pooled, self._sample, arm):
             imputed -= {1}
-        key = name, imputed
+        seen = estimands[0].outcome.seen
+        key = name, imputed, seen
         if key not in self._effects:
-            self._effects[key] = ArmEffects(self._pooled, arm, key[1])
+            marked = self._sample.column(seen) != 0 if seen else None
+            self._effects[key] = ArmEffects(self._pooled, arm, imputed, marked)
         return [self._estimand(estimand, self._effects[key]) for estimand in estimands]
 
     def _rows(self, functional: Functional) -> Rows:
@@ -60,9 +62,10 @@ class _Stratifier:
 
     def _estimand(self, estimand: Estimand, effects: ArmEffects) -> Estimand:
         given = estimand.nuisances.functionals[0]
-        if given not in self._done:
-            self._done[given] = self._representers(estimand, effects)
-        representers, derived, where = self._done[given]
+        key = given, estimand.outcome.seen
+        if key not in self._done:
+            self._done[key] = self._representers(estimand, effects)
+        representers, derived, where = self._done[key]
         headings = [
             h._replace(group=", ".join(filter(None, [h.group, where]))) for h in estimand.headings
         ]
@@ -86,7 +89,8 @@ class _Stratifier:
             (name,) = functional.moves
             every = (Piece(1.0, {name: level}) for level in columns.levels(rows[name]))
             asked, arms = Functional.of(*every), "every arm"
-        derived = {known: effects.identified(asked, rows, self._units).astype(float)}
+        designed = effects if effects.seen is None else replace(effects, seen=None)
+        derived = {known: designed.identified(asked, rows, self._units).astype(float)}
         counted = np.any([c != 0 for c, *_ in moves_between_arms(functional, rows)], axis=0)
         if not derived[known][counted].all():
             names, (treatment,) = self._pooled.names, functional.moves
@@ -116,5 +120,5 @@ class _Stratifier:
                 whole = replace(
                     each.functional, direct=itemgetter(direct), reads=reads, stratifies=True
                 )
-                representers[name] = Representer(whole)
+                representers[name] = Representer(whole, each.given)
         return representers, derived, where

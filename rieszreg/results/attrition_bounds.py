@@ -26,8 +26,9 @@ from rieszreg.estimand.design import OUTCOME, outcome_column
 from rieszreg.estimand.labels import Section
 from rieszreg.estimand.queries import is_average
 from rieszreg.estimation.pipeline import estimate
-from rieszreg.exceptions import DataError, RieszError, check_alpha
-from rieszreg.formula.expression import Expression
+from rieszreg.exceptions import DataError, RieszError, SizeError, check_alpha
+from rieszreg.formula.expression import Expression, Scope
+from rieszreg.formula.text import identifier
 from rieszreg.inference.intervals import upper_tail
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.graph import Nuisances, wanted_by
@@ -38,9 +39,11 @@ from rieszreg.report.summary import Summary
 from rieszreg.results.assembly import assemble
 from rieszreg.results.fit import AssembledFit
 from rieszreg.results.parameters import Parameters
+from rieszreg.specification.absorbing import with_factors
 from rieszreg.specification.specification import Specification
 
 _SIDES, _SEEN = ("lower", "upper"), outcome_column(1)
+_MOST_LEVELS = 1_000  # their dummies cost the cube of their number
 _FACTS = ("Formula", "Dep. variable", "No. observations", "Covariance", "Weights")
 _ASSUMED = (
     "The bounds are for those whose outcome would be seen in either arm. They assume that the "
@@ -113,14 +116,20 @@ def lee_bounds(fit: AssembledFit) -> AttritionBounds:
             "No row lacks only the outcome, so there is no attrition to bound. Keep such rows in "
             "the data, with NaN for the outcome."
         )
-    if everyone.absorbed or given.options.trim:
-        raise RieszError(
-            "attrition_bounds() takes neither fixed effects nor trim=. List a factor among the "
-            "controls, in C(), or drop the rows beforehand."
+    if given.options.trim:
+        raise RieszError("attrition_bounds() takes no trim=. Drop those rows beforehand.")
+    if (levels := sum(codes.max() + 1 for codes in given.fixed_effects.values())) > _MOST_LEVELS:
+        raise SizeError(
+            f"attrition_bounds() takes {_MOST_LEVELS:,} levels of fixed effects, and these have "
+            f"{levels:,}. Absorb a coarser factor. If the chance of treatment is the same in every "
+            "level, leave the factor out and name it in cluster=."
         )
-    for name in set(fit.description.clusters).difference(everyone.variance([]).cluster_names):
-        raise RieszError(f"attrition_bounds() picks no clusters. Fit with cluster={name!r}.")
-    plain = replace(everyone, seen={}, everyone=None)
+    plain = replace(_with_dummies(everyone), seen={}, everyone=None)
+    if given.candidates and not plain.clusters:  # the fit chose its own
+        name = given.candidates[0]
+        parts = [] if name in everyone.absorbed or name in plain.sample.source.names else [name]
+        crossed = [[*map(Expression.column, each.split("^"))] for each in parts]
+        plain = replace(plain, sample=with_factors(plain.sample, crossed)[0], clusters=(name,))
     for first, *_ in plain.estimands():
         _check(first, plain.sample)
     sections, effects, rows = list[Section](), list[str](), list[int]()
@@ -148,6 +157,13 @@ def lee_bounds(fit: AssembledFit) -> AttritionBounds:
     inference = replace(inference, values=inference.values + np.kron(crossed, [-0.5, 0.5]))
     named, scores = [assembly.labels[i] for i in rows], partial(assembly.scores, order)
     return AttritionBounds(Parameters(named, inference, scores, about), effects)
+
+
+def _with_dummies(given: Specification) -> Specification:
+    """List the fixed effects among the controls, since q must not rest on a row's own outcome."""
+    factors = [Expression(f"C({identifier(name)})", Scope([name])) for name in given.absorbed]
+    formula = replace(given.formula.with_controls(factors), absorbed=())
+    return replace(given, formula=formula, absorbed=())
 
 
 def _with_response(plain: Specification, label: str, seen: str) -> Specification:

@@ -34,8 +34,14 @@ def by_row(
 
 
 def fitted_values(fit: AssembledFit) -> pd.Series | pd.DataFrame:
-    learners = fit.specification.options.learners
-    return by_row(fit, lambda _, member: averaged(in_range(member, learners).values), shared=True)
+    """Give γ̂. Fixed effects are known only on the rows that are learned from."""
+
+    def of(_: Pool, member: Fitted) -> np.ndarray:
+        regression = in_range(member, fit.specification.options.learners)
+        known = regression.study.learned_from | (regression.offsets is None)
+        return np.where(known, averaged(regression.values), np.nan)
+
+    return by_row(fit, of, shared=True)
 
 
 def residuals(fit: AssembledFit) -> pd.Series | pd.DataFrame:

@@ -73,6 +73,14 @@ class FixedEffects:
         codes = [pd.factorize(each[rows])[0] for each in self.codes]
         return FixedEffects(codes, None if self.weights is None else self.weights[rows], self.names)
 
+    def learned_on(self, marked: np.ndarray) -> FixedEffects:
+        """Give each unmarked row an effect to itself, so that it teaches a fit nothing."""
+        if marked.all():
+            return self
+        alone = (-1 - np.arange(len(marked)) if c is self.factors[0] else -1 for c in self.codes)
+        codes = (np.where(marked, *pair) for pair in zip(self.codes, alone, strict=True))
+        return FixedEffects([pd.factorize(each)[0] for each in codes], self.weights, self.names)
+
     def reweighted(self, weights: np.ndarray) -> FixedEffects:
         """Give the same levels under other weights, without numbering them again."""
         other = FixedEffects(self.codes, weights, self.names)

@@ -62,6 +62,49 @@ def test_the_level_of_the_outcome_changes_nothing(seed, call, shift):
     assert_allclose([moved.params, moved.bse], [plain.params, plain.bse], rtol=1e-4)
 
 
+def blocked(seed=0, size=4, n=600):
+    """Half of each block is treated. The blocks differ in their outcomes and their losses."""
+    rng = np.random.default_rng(seed)
+    block, (x, noise) = np.arange(n) // size, rng.standard_normal((2, n))
+    d, level = np.arange(n) % 2, rng.standard_normal(n // size)[block]
+    full = d * (1 + x) + x + 3 * level + noise
+    y = np.where(rng.random(n) < expit(1.3 + 0.7 * x + 0.5 * d + 0.4 * level), full, np.nan)
+    return pd.DataFrame({"y": y, "full": full, "d": d, "x": x, "block": block})
+
+
+@settings(max_examples=4, derandomize=True, deadline=None)
+@given(st.integers(0, 999), st.sampled_from(["ate", "att"]), st.sampled_from([2, 4, 30]))
+def test_blocks_count_by_all_of_their_rows(seed, call, size):
+    data = blocked(seed, size)[lambda f: (f.index % 7 > 0) | (size < 30)]
+    means = data.groupby(["block", "d"]).y.mean().unstack()
+    sizes = data[(data.d == 1) | (call == "ate")].groupby("block").size()
+    effects = (means[1] - means[0]).dropna()
+    result = dml(f"y ~ {call}(d) | 1 | block", data, missing="weight")
+    assert result.params.item() == pytest.approx(np.average(effects, weights=sizes[effects.index]))
+    assert result.fittedvalues.isna().equals(data.y.isna())
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_small_blocks_give_everyones_effect_and_its_noise(size):
+    data = blocked(size=size, n=6000)
+    both = dml("y + full ~ ate(d) | x + C(block)", data, missing="weight")
+    dropped = dml("y ~ ate(d) | x + C(block)", data)
+    assert abs(np.diff(both.params)) < 1.5 * both.bse.iloc[0] < dropped.params.item() - 1
+    assert both.bse.iloc[1] < both.bse.iloc[0] < 1.15 * dropped.bse.item()
+
+
+def test_bounds_take_fixed_effects_as_dummies():
+    data = blocked(size=20)
+    absorbed, listed = (
+        dml(f"y ~ ate(d) | x {blocks}", data, cluster=False).attrition_bounds()
+        for blocks in ("| block", "+ C(block)")
+    )
+    assert_allclose([absorbed.params, absorbed.bse], [listed.params, listed.bse])
+    assert "clustered" in str(dml("y ~ ate(d) | x | block", data).attrition_bounds())
+    with pytest.raises(RieszError, match="1,000 levels"):
+        dml("y ~ ate(d) | x | block", blocked(n=6000)).attrition_bounds()
+
+
 def test_each_outcome_has_its_own_rows():
     data = survey(n=800).assign(other=lambda f: f.full.where(f.index % 5 > 0))
     together = dml("y + other + full ~ ate(d) | x + m", data, missing="weight")
@@ -82,7 +125,7 @@ def test_a_ratio_is_that_of_the_two_means():
     ("formula", "error", "words"),
     [
         ("y ~ qte(d) | x", FormulaError, "does not cover qte"),
-        ("y ~ ate(d) | x | school", FormulaError, r"among the controls, in C\(\)"),
+        ("y ~ plr(d) | x | school", FormulaError, r"among the controls, in C\(\)"),
         ("young ~ ate(d) | x", OverlapError, "and an outcome"),
         ("treated ~ ate(d) | x", DataError, "Too few rows"),
     ],

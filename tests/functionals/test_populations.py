@@ -72,6 +72,18 @@ def test_the_other_samples_clusters_count():
     assert_allclose([copied.params, copied.bse], [once.params, once.bse])
 
 
+@pytest.mark.parametrize("call", ["ate(d, to=frame)", "dist_shift(frame)"])
+@pytest.mark.parametrize("named", [0, 300])
+def test_a_row_that_lacks_its_cluster_is_one_by_itself(call, named):
+    data, there = frames()
+    data["town"], towns = np.arange(1500), pd.Series(np.arange(500))
+    gappy, plain = (
+        dml(f"y ~ {call} | x + v", data, cluster="town", context={"frame": frame})
+        for frame in (there.assign(town=towns.where(towns < named)), there)
+    )
+    assert_allclose([gappy.params, gappy.bse], [plain.params, plain.bse])
+
+
 def test_a_few_rows_out_of_range_do_not_stop_it():
     data, there = frames()
     rest = there[4:]
