@@ -43,7 +43,7 @@ def _open(frame: Any, needed: list[str], specification: Specification, label: st
         raise FormulaError(
             f"{label} needs controls, by which the samples differ. List some after the '|'."
         )
-    needed = [*needed, *{specification.weights}.intersection(source.names)]
+    needed = needed + [name for name in source.names if name == specification.weights]
     optional = set(_cluster_columns(specification, source.names)).difference(needed)
     names, missing = list(dict.fromkeys([*needed, *optional])), specification.options.missing
     return complete_rows(source.restricted(names), names, {}, missing, optional)

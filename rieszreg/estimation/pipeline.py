@@ -103,11 +103,9 @@ def _cross_fit(
     if estimands[0].design.batch:
         return {}
     splits, effects = learning.splits(studies[0]), estimands[0].design.arm_effects
-    wanted = wanted_by(estimand.nuisances for estimand in estimands)
+    wanted, seen = wanted_by(e.nuisances for e in estimands), estimands[0].outcome.seen
     studies = [
-        replace(s, effects=s.effects.learned_on(s.learned_from))
-        if s.effects and s.given.rows
-        else s
+        replace(s, effects=s.effects.learned_on(s.learned_from)) if s.effects and seen else s
         for s in studies
     ]
 

@@ -34,12 +34,14 @@ def by_row(
 
 
 def fitted_values(fit: AssembledFit) -> pd.Series | pd.DataFrame:
-    """Give γ̂. Fixed effects are known only on the rows that are learned from."""
+    """Give γ̂. Fixed effects are known only on the rows that have the outcome."""
 
     def of(_: Pool, member: Fitted) -> np.ndarray:
         regression = in_range(member, fit.specification.options.learners)
-        known = regression.study.learned_from | (regression.offsets is None)
-        return np.where(known, averaged(regression.values), np.nan)
+        values, seen = averaged(regression.values), member.estimand.outcome.seen
+        if not seen or regression.offsets is None:
+            return values
+        return np.where(regression.study.learned_from, values, np.nan)
 
     return by_row(fit, of, shared=True)
 

@@ -93,6 +93,13 @@ def test_small_blocks_give_everyones_effect_and_its_noise(size):
     assert both.bse.iloc[1] < both.bse.iloc[0] < 1.15 * dropped.bse.item()
 
 
+def test_a_cut_off_keeps_the_fixed_effects_of_rows_it_does_not_learn_from():
+    data = blocked(size=2000, n=30_000)
+    result = dml("full ~ rd(x, cutoff=0) | d | block", data)
+    assert np.corrcoef(result.fittedvalues, data.full)[0, 1] > 0.8
+    assert (result.resid.abs() > 1e-9).all()
+
+
 def test_bounds_take_fixed_effects_as_dummies():
     data = blocked(size=20)
     absorbed, listed = (
