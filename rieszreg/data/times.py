@@ -13,6 +13,7 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Values
 
 _YEAR_FIRST = re.compile(r"\d{4}[-/ ]?[QqMm]\d{1,2}|\d{4}[-/]\d.*")
+_IN_A_YEAR = (2, 4, 12, 52, 53)  # halves, quarters, months and weeks
 _WEEKEND = [2, 3]  # of the days since 1970, which began on a Thursday
 
 
@@ -30,12 +31,26 @@ def as_times(values: Values) -> np.ndarray:
                 times = np.arange(len(labels), dtype=float)
         return np.r_[times, np.nan][values.codes]
     times = np.where(columns.is_missing(values), np.nan, columns.numbers(values))
-    for form, unit in (("%Y%m", 100), ("%Y%m%d", 10_000)):  # as in 199912 and 19991231
-        if values.dtype.kind in "iuf" and not np.any(np.abs(times / unit - 1950) > 250):
-            code, distinct = pd.factorize(times)
-            with suppress(ValueError):
-                dates = pd.to_datetime([f"{each:.10g}" for each in distinct], format=form)
-                return np.r_[columns.numbers(dates), np.nan][code]
+    if values.dtype.kind not in "iuf" or np.isnan(times).all():
+        return times
+    if not np.any(np.abs(times / 10_000 - 1950) > 250):  # as in 19991231
+        code, distinct = pd.factorize(times)
+        with suppress(ValueError):
+            dates = pd.to_datetime([f"{each:.10g}" for each in distinct], format="%Y%m%d")
+            return np.r_[columns.numbers(dates), np.nan][code]
+    return _decoded(times)
+
+
+def _decoded(times: np.ndarray) -> np.ndarray:
+    """Count the periods of codes such as 19994, 1999.4, 199912 and 1999.12, and keep the rest."""
+    low, high = np.nanmin(times), np.nanmax(times)
+    for scale, base in ((1, 10), (10, 10), (1, 100), (100, 100)):
+        if 1700 <= low * scale / base <= high * scale / base <= 2200:
+            year, part = np.divmod(np.round(times * scale), base)
+            counts = [count for count in _IN_A_YEAR if np.nanmax(part) <= count < base]
+            is_whole = np.nanmax(np.abs(year * base + part - times * scale)) < 0.02  # as float32
+            if counts and is_whole and np.nanmin(part) >= 1:
+                return np.asarray(year * counts[0] + part)
     return times
 
 

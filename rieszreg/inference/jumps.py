@@ -25,6 +25,7 @@ from rieszreg.solvers.effects import FixedEffects
 SIDES = ("below", "at or above")
 _NEIGHBOURS = 3
 _RESTATED = 0.01  # the share of a variance that is left
+_NARROW = 0.05  # of the running variable's variance within clusters; ten equal ranges leave 0.01
 _DECISIVE = 5.0  # standard errors
 _QUARTIC_REACH = 4.0  # standard deviations of the running variable
 _TRUSTED_SHARE = 0.95  # of a side's rows: among the furthest, a quartic's bend is mostly noise
@@ -218,7 +219,9 @@ class Cut:
         leverage = fit.leverage
         for cluster in self.variance.clusters:
             own = pd.factorize(cluster[fit.rows])[0]
-            if (np.diff(own) >= 0).all():  # but only in part, so they get the root, as in HC2
+            within = fit.offsets - (np.bincount(own, fit.offsets) / np.bincount(own))[own]
+            # They do so only in part, and get the root, as in HC2.
+            if within.var() < _NARROW * fit.offsets.var():
                 whole = np.bincount(own, fit.leverage)[own].clip(0, 0.9)
                 leverage = np.maximum(leverage, 1 - np.sqrt(1 - whole))
             cell = combine([own, pd.factorize(fit.offsets)[0]], len(fit.rows))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, Self
@@ -26,6 +27,7 @@ from rieszreg.limits import MIN_ARM
 from rieszreg.specification.options import check_count
 
 _SITE, _STRATUM = columns.internal("site"), columns.internal("stratum")
+_MOST_HIDDEN = 0.1  # of the variance, by the strata's own means
 
 
 def _fields(variance: Variance) -> dict[str, Any]:
@@ -64,6 +66,7 @@ class Survey:
     """The strata, with each one's sampling units in the whole of the data."""
 
     column: str
+    labels: Values
     sizes: np.ndarray
     clustered: bool
 
@@ -86,13 +89,38 @@ class Survey:
             if not is_nested(unit, own):
                 clusters = (f"{column.strip('()')}^{name.strip('()')}",)
                 sample = sample.assign({clusters[0]: combine([own, unit], sample.n)})
-        survey = cls(column.strip("()"), sizes, bool(parts))
+        labels = given[column][known][np.unique(codes[0], return_index=True)[1]]
+        survey = cls(column.strip("()"), labels, sizes, bool(parts))
         return survey, sample.assign({_STRATUM: own}), clusters
 
     @staticmethod
     def are_strata(codes: np.ndarray, sample: Sample) -> bool:
         stratum = sample.column(_STRATUM)
         return is_nested(codes, stratum) and is_nested(stratum, codes)
+
+    def as_clusters(
+        self, base: Variance, factors: Iterable[np.ndarray], sample: Sample
+    ) -> Variance | None:
+        """Cluster by the strata, if they are small and a factor's effects take their means out.
+
+        Two units then have the same influence, so that no spread is left between them. Of m
+        units, the spread misses 1/(m − 1)² of the variance.
+        """
+        stratum = pd.factorize(sample.column(_STRATUM))[0]
+        (unit,) = base.clusters or (np.arange(base.n),)
+        further = _units_in(stratum, unit)[stratum] - 1
+        if np.sum(1 / further[further > 0] ** 2) <= _MOST_HIDDEN * base.n or not (
+            stratum.any()
+            and is_nested(unit, stratum)
+            and any(is_nested(codes, stratum) and not is_nested(codes, unit) for codes in factors)
+        ):
+            return None
+        note = (
+            f"The strata of {self.column} are small and have effects of their own, which tie their "
+            "units together. Errors are therefore clustered by stratum."
+        )
+        named = ((self.column, self.labels[sample.column(_STRATUM)]),)
+        return replace(base, clusters=(stratum,), cluster_columns=named, notes=(note,))
 
     def variance(self, base: Variance, sample: Sample) -> Variance:
         stratum, present = pd.factorize(sample.column(_STRATUM))

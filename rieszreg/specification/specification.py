@@ -151,6 +151,12 @@ class Specification:
                 )
         named = tuple(self.sample.gather(names).items())
         variance = Variance(self.sample.n, self.weight_values, clusters, self.sample.index, named)
+        if isinstance(self.dependence, Survey):
+            controls = self.formula.variables_of(self.formula.controls.terms)
+            factors = [self.codes(name) for name in {self.dependence.column}.intersection(controls)]
+            factors += self.fixed_effects.values()
+            if whole := self.dependence.as_clusters(variance, factors, self.sample):
+                return replace(whole, absorbed=self._degrees_absorbed(whole.clusters))
         variance = replace(variance, absorbed=self._degrees_absorbed(clusters))
         if isinstance(self.dependence, Sites) and any(e.design.other_frames for e in estimands):
             note = "vcov= applies to the data alone. The other sample's rows count as independent."

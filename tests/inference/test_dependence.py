@@ -99,6 +99,23 @@ def test_effects_that_differ_between_strata_are_no_noise():
     assert stratified.bse.iloc[0] < dml("y ~ ate(arm) | x", data, cluster="unit").bse.iloc[0] / 3
 
 
+@pytest.mark.parametrize("size", [1, 6])
+def test_pairs_with_effects_of_their_own_have_the_paired_error(size):
+    data = simulate(units=120, size=size).assign(pair=lambda f: f.unit // 2)
+    data["d"] = data.unit % 2
+    gaps = np.diff(data.groupby("unit").y.mean().to_numpy().reshape(-1, 2))
+    result = dml("y ~ plr(d) | 1 | pair", data, strata="pair", cluster="unit" if size > 1 else None)
+    assert result.bse.iloc[0] == pytest.approx(stats.sem(gaps)[0], rel=0.03)
+    assert "clustered by stratum" in " ".join(str(result.summary()).split())
+
+
+def test_small_strata_among_the_controls_leave_noise_to_measure():
+    data = simulate(units=30, size=20).assign(pair=lambda f: f.unit // 2)
+    formula = "y ~ plr(d) | x + C(pair)"
+    result = dml(formula, data, strata="pair", cluster="unit")
+    assert result.bse.iloc[0] == pytest.approx(dml(formula, data, cluster="pair").bse.iloc[0], 0.1)
+
+
 # Time series
 
 
@@ -134,6 +151,13 @@ MONTHS = pd.period_range("1990-01", periods=60, freq="M")
         MONTHS.to_timestamp(how="end"),
         MONTHS.astype(str),
         MONTHS.year * 100 + MONTHS.month,
+        (MONTHS.year + MONTHS.month / 100).astype("float32"),
+        (1990 + np.arange(60) // 4) * 10 + np.arange(60) % 4 + 1,
+        (1990 + np.arange(60) // 4) * 100 + np.arange(60) % 4 + 1,
+        1990 + np.arange(60) // 4 + (np.arange(60) % 4 + 1) / 10,
+        1990 + np.arange(60) / 4,
+        (1990 + np.arange(60) // 52) * 100 + np.arange(60) % 52 + 1,
+        pd.date_range("2020-12-01", periods=60).strftime("%Y%m%d").astype(int),
         np.round(MONTHS.year + (MONTHS.month - 1) / 12, 3),
         pd.period_range("1990Q1", periods=60, freq="Q").astype(str),
         pd.bdate_range("2020-01-01", periods=60),
@@ -263,6 +287,16 @@ def test_what_cannot_measure_noise_is_refused(options, message):
 def test_absorbed_strata_are_not_taken_for_clusters():
     result = dml(f"{FORMULA} | stratum", DATA, strata="stratum")
     assert (result.table_facts["Strata"], result.table_facts.get("Clusters")) == ("20", None)
+
+
+def test_rd_allows_for_clusters_that_are_nearly_ranges_of_the_running_variable():
+    rng = np.random.default_rng(0)
+    v = np.linspace(-1, 1, 2000)
+    data = pd.DataFrame({"v": v, "y": rng.standard_normal(2000), "bin": np.arange(2000) // 50})
+    exact = dml("y ~ rd(v) | 1", data, cluster="bin")
+    data.loc[[1049, 1050], "bin"] = [21, 20]
+    nearly = dml("y ~ rd(v) | 1", data, cluster="bin")
+    assert np.ptp(nearly.conf_int()) == pytest.approx(np.ptp(exact.conf_int()), rel=0.15)
 
 
 def test_given_folds_may_split_blocks():
