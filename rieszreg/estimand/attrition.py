@@ -12,8 +12,9 @@ from functools import partial
 import numpy as np
 
 from rieszreg.data.columns import Rows
+from rieszreg.data.sample import Sample
 from rieszreg.estimand.contract import Estimand, on_seen
-from rieszreg.estimand.queries import with_wording
+from rieszreg.estimand.queries import is_average, with_wording
 from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.learners.nuisances import (
@@ -37,6 +38,39 @@ def _whole_weight(functional: Functional, rows: Rows, alpha: np.ndarray) -> np.n
     return alpha if functional.direct is None else alpha + functional.direct(rows)
 
 
+def _regressions(estimand: Estimand) -> list[Regression]:
+    every, column = estimand.nuisances.every, estimand.outcome.column
+    return [each for each in every if isinstance(each, Regression) and each.target == column]
+
+
+def _conditioning(estimand: Estimand) -> tuple[Given, list[Regression]]:
+    """Give all that being seen may depend on, and the outcome's regressions that hold less."""
+    own, left_out = _regressions(estimand), tuple(map(Expression.column, estimand.design.excluded))
+    full = Given(tuple(dict.fromkeys(t for each in own for t in (*each.given.terms, *left_out))))
+    return full, [each for each in own if each.given != full]
+
+
+def can_be_weighted(estimand: Estimand) -> bool:
+    design = estimand.design
+    return bool(_regressions(estimand)) and not (
+        any([design.batch, design.is_local, design.own_axis, design.instruments, design.link])
+        or any(each.given.rows for each in estimand.nuisances.every)
+        or any(each.link or design.scale for each in _conditioning(estimand)[1])
+    )
+
+
+def can_be_bounded(estimand: Estimand, sample: Sample) -> bool:
+    """Lee's bounds are on a difference between two arms' means."""
+    if len(estimand.nuisances.every) != 2 or not is_average(estimand):
+        return False
+    if estimand.design.other_frames or estimand.headings[0].point is not None:
+        return False
+    (functional,) = estimand.nuisances.functionals
+    pieces = functional.form(sample.gather(functional.columns))
+    is_set = all(p.changes and all(map(np.isscalar, p.changes.values())) for p in pieces)
+    return is_set and [p.coefficient for p in pieces if np.isscalar(p.coefficient)] == [1, -1]
+
+
 def for_everyone(estimand: Estimand) -> Estimand:
     """Learn from the rows that `outcome.seen` marks, and average over all.
 
@@ -46,25 +80,16 @@ def for_everyone(estimand: Estimand) -> Estimand:
     design, graph, (column, _, seen) = estimand.design, estimand.nuisances, estimand.outcome
     if not seen:
         return estimand
-    of_outcome = [n for n in graph.every if isinstance(n, Regression) and n.target == column]
-    left_out = tuple(map(Expression.column, design.excluded))
-    terms = tuple(dict.fromkeys(t for each in of_outcome for t in (*each.given.terms, *left_out)))
-    full = Given(terms)
-    short = [each for each in of_outcome if each.given != full]
-    if (
-        any([design.batch, design.is_local, design.own_axis, design.instruments, design.link])
-        or not of_outcome
-        or any(each.given.rows for each in graph.every)
-        or any(each.link or design.scale for each in short)
-    ):
+    if not can_be_weighted(estimand):
         raise FormulaError(
             f"missing='weight' does not cover {estimand.call} here: it takes no quantile, link, "
             "censored time, cut-off or periods, and no instrument but that of late() without "
             "scale=. Pass missing='drop', which estimates for the rows that have the outcome."
         )
+    full, short = _conditioning(estimand)
     if design.scale and "reference" not in graph:  # the outcome's own mean must be imputed too
         graph |= {"reference": Representer(replace(graph.functionals[0], form=AS_OBSERVED.form))}
-    given = Given(terms, seen)
+    given = Given(full.terms, seen)
     inner = Regression(column, given)
 
     def change(each: Nuisance) -> Nuisance:

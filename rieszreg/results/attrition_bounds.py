@@ -21,10 +21,10 @@ from rieszreg.crossfit.graph import cross_fit
 from rieszreg.crossfit.passes import Learners
 from rieszreg.data.columns import internal
 from rieszreg.data.sample import Sample
+from rieszreg.estimand.attrition import can_be_bounded
 from rieszreg.estimand.contract import Estimand, Fitted, Pool, unprefixed
 from rieszreg.estimand.design import OUTCOME, outcome_column
 from rieszreg.estimand.labels import Section
-from rieszreg.estimand.queries import is_average
 from rieszreg.estimation.pipeline import estimate
 from rieszreg.exceptions import DataError, RieszError, SizeError, check_alpha
 from rieszreg.formula.expression import Expression, Scope
@@ -92,14 +92,7 @@ def _missed(critical: float, width: float, df: np.ndarray, alpha: float) -> floa
 
 
 def _check(estimand: Estimand, sample: Sample) -> None:
-    design, functionals = estimand.design, estimand.nuisances.functionals
-    coefficients = []
-    if len(estimand.nuisances.every) == 2 and is_average(estimand) and not design.other_frames:
-        (functional,) = functionals
-        pieces = functional.form(sample.gather(functional.columns))
-        is_set = all(p.changes and all(map(np.isscalar, p.changes.values())) for p in pieces)
-        coefficients = [p.coefficient for p in pieces if is_set and np.isscalar(p.coefficient)]
-    if coefficients != [1, -1] or estimand.headings[0].point is not None:
+    if not can_be_bounded(estimand, sample):
         raise RieszError(
             f"attrition_bounds() needs a difference in the arms' means, and {estimand.call} is not "
             "one here. Fit ate(d), att(d) or atu(d), with no scale=, to=, along= or Surv()."

@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from rieszreg.data import columns
+from rieszreg.estimand.attrition import can_be_bounded, can_be_weighted
 from rieszreg.estimand.contract import Fitted
 from rieszreg.exceptions import RieszError
 from rieszreg.inference.intervals import upper_tail
@@ -35,6 +36,15 @@ def attrition_notes(specification: Specification, members: Sequence[Fitted]) -> 
     return notes[:MOST_NOTES]
 
 
+def _remedies(specification: Specification, members: Sequence[Fitted]) -> str:
+    """Name only those that the fit's estimands take."""
+    weighs = all(can_be_weighted(member.estimand) for member in members)
+    bounds = not specification.options.trim and all(
+        can_be_bounded(member.estimand, member.study.sample) for member in members
+    )
+    return " Pass missing='weight'." * weighs + " See attrition_bounds()." * bounds
+
+
 def _uneven_rates(everyone: Specification, members: Sequence[Fitted]) -> Iterator[str]:
     variance, sample, names = everyone.variance([]), everyone.sample, dict[str, None]()
     for estimand in (member.estimand for member in members):
@@ -57,5 +67,5 @@ def _uneven_rates(everyone: Specification, members: Sequence[Fitted]) -> Iterato
                 yield Note.of(
                     VariableName(label),
                     f" is missing at different rates: {shown}. The rest may not be comparable.",
-                    Advice(" Pass missing='weight', or see attrition_bounds()."),
+                    Advice(_remedies(everyone, members)),
                 )

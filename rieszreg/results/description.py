@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from rieszreg.data.missing import count_filled_rows
+from rieszreg.estimand.attrition import can_be_weighted
 from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.estimand.design import filled
 from rieszreg.estimand.labels import Section
@@ -95,7 +96,7 @@ def _meanings(specification: Specification, phrases: Iterable[Phrase | None]) ->
     return [Advice(text) for text in dict.fromkeys(said) if text]
 
 
-def _rows_lost(specification: Specification) -> list[str]:
+def _rows_lost(specification: Specification, members: Sequence[Fitted]) -> list[str]:
     """Name the columns whose gaps cost more than a tenth of the rows, with the remedy."""
     sample, lost = specification.sample, specification.dropped["missing"]
     if 10 * lost <= sample.total:
@@ -107,7 +108,8 @@ def _rows_lost(specification: Specification) -> list[str]:
     remedy = " The estimate is for the rows that are left."
     if not set(worst).isdisjoint(formula.variables_of(formula.controls.terms)):
         remedy += " Pass missing='indicator' to keep those that lack only controls."
-    if any(name in worst for outcome in formula.outcomes for name in outcome.variables):
+    lacks_outcome = any(name in worst for each in formula.outcomes for name in each.variables)
+    if lacks_outcome and all(can_be_weighted(member.estimand) for member in members):
         remedy += " Pass missing='weight' to count those that lack the outcome."
     return [Advice(f"Missing values cost {lost / sample.total:.0%} of the rows: {counts}.{remedy}")]
 
@@ -173,7 +175,7 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
     table_facts["Method"] = f"DML ({options.method})"
     notes = _meanings(specification, phrases.values())
     notes += dict.fromkeys(note for m in members for note in _notes(m))
-    notes += lacking_outcomes(specification) + _rows_lost(specification)
+    notes += lacking_outcomes(specification) + _rows_lost(specification, members)
     notes += variance.notes
     notes += attrition_notes(specification, members)
     if specification.sample.fills:

@@ -152,6 +152,22 @@ def test_the_summary_tells_of_uneven_losses():
     assert "different rates" not in " ".join(dml("even ~ ate(d) | x", data).summary().notes)
 
 
+@pytest.mark.parametrize(
+    ("formula", "remedies"),
+    [
+        ("y ~ ate(d) | x", [True, True]),
+        ("y ~ plr(d) | x", [True, False]),
+        ("y ~ sequence(d, [x], later) | 1", [False, False]),
+        ("Surv(np.exp(y)) ~ rmst(d, 1) | x", [False, False]),
+    ],
+)
+def test_the_summary_names_only_remedies_that_apply(formula, remedies):
+    data = survey().assign(later=lambda f: f.index % 2)
+    notes = " ".join(dml(formula, data, repeats=1).summary().notes)
+    assert "different rates" in notes and "Missing values cost" in notes
+    assert ["missing='weight'" in notes, "attrition_bounds()" in notes] == remedies
+
+
 def trimmed_by_hand(data):
     """Lee's bounds, where the treated are seen more often."""
     treated, untreated = (np.sort(data.y[data.d == arm].dropna()) for arm in (1, 0))
