@@ -119,8 +119,9 @@ class Combining:
             checks = InstrumentChecks(usable, combination.orthonormal, variance, rows)
             units = min(*variance.counts_among(rows), len(rows), variance.df + 1)
             is_testable = len(stages) < combination.rank <= units / 2
-            agreement = checks.overidentification(residuals) if is_testable else np.nan
-            tests = checks.conditional_f(stages, controls), agreement
+            strengths, agreement = checks.conditional_f(stages, controls), np.nan
+            if is_testable:
+                agreement = checks.overidentification(residuals, combination.products)
             _check_clusters(combination, variance, where)
             combined, slopes = combination.index(), np.zeros((len(stages), len(raw)))
             slopes[:, :count][:, kept] = combination.coefficients
@@ -131,7 +132,7 @@ class Combining:
             ]
             index[:, rows] = turn @ combined / root
             dependence = np.tensordot(turn, combination.dependence(), 1)
-            return GroupFindings(combination.rank, *tests, dependence), coefficients
+            return GroupFindings(combination.rank, strengths, agreement, dependence), coefficients
 
         few = too_few(self.estimand, study)
         found, thin = for_each_group(fill, [g for g in local.group_labels if g not in few])

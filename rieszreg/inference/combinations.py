@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import combinations_with_replacement, product
 
 import numpy as np
 import pandas as pd
@@ -141,27 +141,37 @@ class Combination:
         ways = [way for way in self._ways[:2] if way.codes is not None]
         return [max(share(way, fit) for fit in fits) for way in ways]
 
+    @cached_property
+    def _every_part(self) -> list[tuple[np.ndarray, ...]]:
+        """They are the units' parts of the outcome and each treatment, for each way of grouping."""
+        outcome = (way.totals(self._columns, self._held_out[0]) for way in self._ways)
+        return list(zip(outcome, *self._parts, strict=True))
+
+    @cached_property
+    def products(self) -> np.ndarray:
+        """They sum the products of each unit's own parts, over (variable, variable, K, K)."""
+        products = np.zeros((len(self._held_out),) * 2 + (len(self._columns),) * 2)
+        for a, b in combinations_with_replacement(range(len(products)), 2):
+            for way, parts in zip(self._ways, self._every_part, strict=True):
+                products[a, b] += way.sign * (parts[a] @ parts[b].T)
+            products[b, a] = products[a, b].T
+        return products
+
     def _pairs(self) -> np.ndarray:
         """Sum over pairs of units, over (index, variable, index, variable).
 
         With d and e for a unit's moments of a treatment and of any variable, and J for the weights'
         slope in the moments, one unit's e′Jd on another is multiplied by the other's on it.
         """
-        (count, width), variables = self._moments.shape, len(self._held_out)
         shrinkage = map(self._shrinkage, self._moments, self._noise)
         slopes = [np.where(cut < 1, 1 + (1 - share) * cut, share) for share, cut in shrinkage]
-        crossed, own = (
-            np.zeros((count, variables, width, width)),
-            np.zeros((count * variables,) * 2),
-        )
-        for w, way in enumerate(self._ways):
-            parts = [way.totals(self._columns, self._held_out[0]), *(p[w] for p in self._parts)]
-            each = []
-            for j, e in product(range(count), range(variables)):
-                crossed[j, e] += way.sign * slopes[j][:, None] * (parts[e] @ parts[1 + j].T)
-                each.append(np.einsum("k,kg,kg->g", slopes[j], parts[1 + j], parts[e]))
-            own += way.sign * np.array(each) @ np.array(each).T
-        return np.einsum("jfab,leba->jelf", crossed, crossed) - own.reshape((count, variables) * 2)
+        crossed = np.einsum("ja,ejab->jeab", slopes, self.products[:, 1:])
+        pairs = np.einsum("jfab,leba->jelf", crossed, crossed)
+        for way, parts in zip(self._ways, self._every_part, strict=True):
+            treatments = zip(slopes, parts[1:], strict=True)
+            own = np.array([np.einsum("k,kg,kg->g", *d, e) for d in treatments for e in parts])
+            pairs -= way.sign * (own @ own.T).reshape(pairs.shape)
+        return pairs
 
     def dependence(self) -> np.ndarray:
         """Give a root L of what the covariance of Σ index·variable gains, as LL′. It is over

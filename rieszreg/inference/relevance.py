@@ -64,14 +64,21 @@ class InstrumentChecks:
             found[j] = np.sum((slopes[j] - through @ slopes[others]) ** 2) / max(noise, TINY)
         return found
 
-    def overidentification(self, variables: np.ndarray) -> float:
+    def overidentification(self, variables: np.ndarray, products: np.ndarray) -> float:
         """Give the least Anderson–Rubin statistic over all combinations of the outcome and the
-        treatments, which is Hansen's J with continuous updating."""
-        variables = variables / np.maximum(lengths(variables), TINY)[:, None]
-        moments, products = (
-            self.orthonormal @ (self.columns @ variables.T),
-            self._covariance(variables),
-        )
+        treatments, which is Hansen's J with continuous updating.
+
+        `products` are `Combination.products`, which are the covariance if units are independent.
+        """
+        size, variance = np.maximum(lengths(variables), TINY), self.variance
+        variables = variables / size[:, None]
+        moments = self.orthonormal @ (self.columns @ variables.T)
+        if type(variance) is Variance and len(variance.clusters) < 2:
+            units = min(variance.cluster_counts, default=len(self.rows))
+            products = self.orthonormal @ products @ self.orthonormal.T
+            products *= (units / (units - 1) / np.outer(size, size))[..., None, None]
+        else:
+            products = self._covariance(variables)
         spread = variables @ variables.T + ROUNDING * np.eye(len(variables))
         # The search starts from LIML's answer, in coordinates that make the statistic round.
         turn = eigh(moments.T @ moments, spread)[1]
@@ -84,9 +91,9 @@ class InstrumentChecks:
             return float(solved @ moments @ mix), 2 * slopes @ turn
 
         least = float(minimize(statistic, np.eye(len(turn))[0], jac=True, tol=1e-3).fun)
-        if not self.variance.strata:
+        if not variance.strata:
             return least
         # Strata centre the moments, which makes it Hotelling's T². Put that on the scale of χ².
-        df, excess = self.variance.df, len(moments) - len(variables) + 1
+        df, excess = variance.df, len(moments) - len(variables) + 1
         spare = df - excess + 1
         return min(least, chdtri(excess, fdtrc(excess, spare, least * spare / df / excess)))

@@ -65,12 +65,13 @@ def _additive(controls: PilotControls, amount: np.ndarray) -> Cause | None:
     static, amount = observations(controls.static, rows), amount[rows] - amount[rows].mean()
     by_mean, by_spread = relatedness(static, amount[None])
     # Neighbours along a control that fixes the treatment have nearly its rank, whatever the curve.
-    rank = np.sort(amount).searchsorted(amount)
+    # Ties count once, or a heap of zeros would make every step among the other rows look short.
+    distinct, rank = np.unique(amount, return_inverse=True)
     for column in controls.suspects(by_mean, by_spread):
         steps = np.diff(rank[np.argsort(dense(static[[column]])[0], kind="stable")])
         noise = np.mean(np.abs(steps)) ** 2 * np.pi / 4  # robust to long steps in sparse tails
         # Rows of one cluster are neighbours too, so the steps that are taken must be short.
-        short = np.abs(steps).sum() < _SHORT_STEP * len(rank) * np.count_nonzero(steps)
+        short = np.abs(steps).sum() < _SHORT_STEP * len(distinct) * np.count_nonzero(steps)
         if (
             short
             and noise < LEAST_VARIANCE * rank.var()

@@ -53,7 +53,7 @@ class TrendBounds(pd.DataFrame):
         """Draw each multiple's interval. It stands beside any that the axes hold."""
         several = isinstance(self.index, pd.MultiIndex)
         frames = {name: self.loc[name] for name in self.breakdown.index} if several else {"": self}
-        xlabel = "Multiple of the largest departure from parallel trends before adoption"
+        xlabel = "Multiple of the largest drift before adoption"
         return plot_ranges(frames, self._null, xlabel, self._quantity, ax, label, color)
 
 
