@@ -17,7 +17,6 @@ from rieszreg.dictionary.matrices import in_batches
 from rieszreg.limits import CHUNK_CELLS, ROUNDING
 
 _FEW_COLUMNS = 300  # up to here, all rows at once cost less than several requests
-_FEW_ROWS = 500  # up to here, a product of the rows costs less than mixing the folds' Grams
 
 
 @dataclass(frozen=True)
@@ -303,11 +302,6 @@ class TrainingGrams:
         if not np.array_equal(columns, self._block[0]):
             if self._whole:
                 grams = self._rows.take(columns, axis=1).take(columns, axis=2)
-            elif self.has_roots and sum(z.shape[1] for *_, z in self._cells()) <= _FEW_ROWS:
-                grams = np.empty((len(self.averaging), len(columns), len(columns)))
-                for fold, out in enumerate(grams):
-                    roots = self.roots(fold, columns)
-                    np.matmul(roots, roots.T, out=out)
             else:
                 grams = self.held_out.block(columns, self.averaging)
             self._block = columns, grams
