@@ -171,3 +171,30 @@ def test_refusals_say_what_to_do(formula, rows, options, message):
     data = panel().query(rows).assign(region=lambda rows: rows["state"] // 3)
     with pytest.raises(RieszError, match=message):
         dml(formula, data, **options)
+
+
+def test_donors_that_never_differ_cannot_measure_the_noise():
+    data = panel()
+    with pytest.raises(RieszError, match="all 24 donors move in parallel"):
+        dml(PLAIN, data.assign(y=data["y"] * (data["state"] == 0)))
+
+
+def test_donors_may_be_at_zero_until_adoption():
+    data = panel(trend=0)
+    data["y"] *= (data["state"] == 0) | (data["year"] >= 12)
+    result = dml(PLAIN, data)
+    np.testing.assert_allclose(result.diagnostics().units, 1 / 24)
+    assert result.bse.iloc[0] > 1
+
+
+def test_a_level_helps_to_foretell_the_later_periods_but_is_not_extrapolated():
+    data = panel(noise=0.1, trend=0, units=60)
+    level = data["y"].where(data["year"] < 12).groupby(data["state"]).transform("mean")
+    level = np.where(data["state"] == 0, level.max(), level)
+    data["y"] += level - data["y"].where(data["year"] < 12).groupby(data["state"]).transform("mean")
+    data["y"] += 0.2 * level * (data["year"] >= 12)
+    unmatched = 0.2 * (level.max() - level.mean())  # the error of a plain difference
+    effect = dml(PLAIN, data).params.iloc[0]
+    assert abs(effect - 2.5) < 0.7 * unmatched
+    raised = data.assign(y=data["y"] + 1000 * (data["state"] == 0))
+    assert dml(PLAIN, raised).params.iloc[0] == pytest.approx(effect)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from rieszreg.functionals.synthetic.panel import MIN_BEFORE, PanelGrid
-from rieszreg.functionals.synthetic.weights import donor_weights, period_weights, variances
+from rieszreg.functionals.synthetic.weights import Match, donor_weights, period_weights, variances
 from rieszreg.inference.influence import Correction, Estimates
 from rieszreg.limits import ROUNDING, TINY
 
@@ -52,25 +52,21 @@ class Gaps:
     outcome: np.ndarray  # over (units, periods)
     paths: np.ndarray
     covariance: np.ndarray
-    traits: np.ndarray  # the controls as written, over (columns, units, periods)
+    controls: np.ndarray  # as written, over (columns, units, periods)
     placebos: np.ndarray  # positions among the donors
 
     def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
-    def _features(self, rows: np.ndarray, start: int) -> list[np.ndarray]:
-        """Give the past paths to match on, and the same with the means of the controls."""
-        past, count = self.paths[rows, :start], self.grid.donors
-        past = past - past.mean(axis=1, keepdims=True)
+    def _traits(self, values: np.ndarray, rows: np.ndarray, start: int) -> np.ndarray:
+        """Give the means of `values` before `start`, over (units, columns). Those that vary among
+        the donors are kept, and together vary by one."""
         seen = self.grid.observed[rows, :start]
-        means = (self.traits[:, rows, :start].sum(axis=2) / seen.sum(axis=1).clip(1)).T
+        means = ((values[:, rows, :start] * seen).sum(axis=2) / seen.sum(axis=1).clip(1)).T
         means[~seen.any(axis=1)] = means[seen.any(axis=1)].mean(axis=0)
-        spread = means[:count].std(axis=0)
+        spread = means[: self.grid.donors].std(axis=0)
         varies = spread > ROUNDING * np.abs(means).max(axis=0)
-        if not varies.any():
-            return [past]
-        size = np.sqrt((past[:count].var(axis=0).sum() or 1.0) / varies.sum())
-        return [past, np.hstack([past, means[:, varies] / spread[varies] * size])]
+        return means[:, varies] / spread[varies] / np.sqrt(varies.sum())
 
     def _match(self, units: np.ndarray, start: int, end: int) -> Matched:
         count, placebos = self.grid.donors, self.placebos
@@ -78,14 +74,22 @@ class Gaps:
         paths, targets = self.paths[rows, :end], np.append(placebos, np.arange(count, len(rows)))
         before, periods = paths[:, :start], period_weights(paths[:count], start, self.covariance)
         errors = paths - before @ np.column_stack([*[periods.mean(axis=1)] * start, periods])
-        later, features = errors[:count, start:], self._features(rows, start)
+        later, past = errors[:count, start:], before - before.mean(axis=1, keepdims=True)
         # A path may jump with the donors, and only what a first match leaves of that is noise.
-        first = donor_weights(features[0], later, np.ones(count), placebos)
-        variance = variances(before, first.residuals)
-        match, *others = (donor_weights(x, later, variance[:count], targets) for x in features)
-        # Idle controls only add noise, so they must meet Schwarz's criterion.
-        if others and others[0].loss * len(placebos) ** (1 / len(placebos)) < match.loss:
-            (match,) = others
+        variance = variances(before, donor_weights(past, later, np.ones(count), placebos).residuals)
+        fit = partial(donor_weights, errors=later, variance=variance[:count], targets=targets)
+        match, size = fit(past), np.sqrt(past[:count].var(axis=0).sum()) or 1.0
+        if (traits := self._traits(self.controls, rows, start)).size:
+            other = fit(wider := np.hstack([past, size * traits]))
+            # Idle controls only add noise, so they must meet Schwarz's criterion.
+            if other.loss * len(placebos) ** (1 / len(placebos)) < match.loss:
+                match, past = other, wider
+        # Units at one level often move alike, but too faintly for a few donors to tell. So fits
+        # with and without it count equally, and it is not extrapolated.
+        usual = self.outcome[:count].mean(axis=0, where=self.grid.observed[:count])
+        level = size * self._traits((self.outcome - usual)[None], rows, start)
+        other = fit(np.hstack([past, level.clip(level[:count].min(0), level[:count].max(0))]))
+        match = Match._make(np.mean(pair, axis=0) for pair in zip(match, other, strict=True))
         gaps = errors[targets] - match.weights @ errors[:count]
         total = variance[targets] + match.weights**2 @ variance[:count]
         placebo, own = slice(len(placebos)), slice(len(placebos), None)
@@ -143,11 +147,6 @@ class Gaps:
             excesses.append(excess / (noise * (shares @ np.sqrt(early.variance)) ** 2 + TINY))
         return max(float(np.mean(excesses)), 0.0)
 
-    def shares(self, cells: np.ndarray) -> np.ndarray:
-        """Give each treated cell's weight in the mean over those that are marked."""
-        masses = (cells & self.grid.treated) * self.grid.mass[:, None]
-        return masses / masses.sum()
-
     def means(self, groups: np.ndarray, repeats: int) -> Estimates:
         """Estimate the mean effect on all treated cells, and then in each group of them.
 
@@ -178,21 +177,17 @@ class Gaps:
         squares = (common / (np.abs(common).max(axis=1, keepdims=True) + TINY)) ** 2
         df = 2 * placebos * squares.mean(axis=1) ** 2 / (squares.var(axis=1) + ROUNDING)
         corrections = [Correction(df=each, df_is_final=True) for each in df.clip(2, placebos - 1)]
-        influence = sparse.csr_array(donors) @ self._over_rows
+        # Each donor's influence is spread over the rows of its last period.
+        last = len(grid.periods) * np.arange(1, grid.donors + 1) - 1
+        last -= grid.observed[: grid.donors, ::-1].argmax(axis=1)
+        influence = sparse.csr_array(donors) @ sparse.csr_array(grid.shares[:, last].T)
         by_repeat = np.tile(values, (repeats, 1))
         return Estimates(by_repeat, [(None, influence)], outside, corrections=corrections)
 
     @property
-    def _over_rows(self) -> sparse.csr_array:
-        """It spreads each donor's influence over the rows of its last period."""
-        count, width = self.grid.donors, len(self.grid.periods)
-        last = width - 1 - self.grid.observed[:count, ::-1].argmax(axis=1)
-        return sparse.csr_array(self.grid.shares[:, np.arange(count) * width + last].T)
-
-    @property
     def cell_weights(self) -> np.ndarray:
         """It gives the weight of each cell's outcome in the mean effect, over (units, periods)."""
-        grid, shares = self.grid, self.shares(self.grid.treated)
+        grid, shares = self.grid, self.grid.treated_shares
         weights = np.zeros(grid.observed.shape)
         for cohort in self.cohorts:
             own = shares[cohort.units, cohort.start :]

@@ -44,7 +44,7 @@ def paths(fit: Gaps, time: str) -> Paths:
 
 def diagnoses(fit: Gaps, time: str) -> list[Diagnosis]:
     grid, weights, drawn = fit.grid, fit.cell_weights, paths(fit, time)
-    names, shares = pd.Index(map(show, grid.units)), fit.shares(grid.treated)
+    names, shares = pd.Index(map(show, grid.units)), grid.treated_shares
     of_donors, earlier, measures = np.zeros(grid.donors), np.zeros(len(grid.periods)), []
     pvalues = fit.placebo_pvalues
     for cohort in fit.cohorts:

@@ -41,6 +41,12 @@ class PanelGrid:
         """It marks the cells that have an effect, over (treated units, periods)."""
         return self.observed[self.donors :] & (self.since >= 0)
 
+    @property
+    def treated_shares(self) -> np.ndarray:
+        """It gives the weight of each of those cells in the mean effect."""
+        masses = self.treated * self.mass[:, None]
+        return masses / masses.sum()
+
 
 def _check_size(call: str, units: int, periods: int, treated: int) -> None:
     if periods > MAX_PERIODS or units * max(periods, treated) > HELD_VALUES:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from rieszreg.exceptions import DataError
 from rieszreg.functionals.synthetic.panel import PanelGrid
 from rieszreg.functionals.synthetic.weights import serial_covariance
 from rieszreg.learners.ridge import Ridge
@@ -86,4 +87,11 @@ def net_paths(
         if len(values) > 1:
             slopes = _slopes(values[:, :count], covariance, donors, is_written)
             paths = paths - np.tensordot(slopes, values[1:], 1)
+    rounding = ROUNDING * np.abs(outcome).max()
+    own = np.std(paths[count:], axis=1, where=known[count:]).max()
+    if np.abs(paths[:count]).max() <= rounding < own:
+        raise DataError(
+            f"The outcomes of all {count} donors move in parallel, so they cannot show how far a "
+            f"treated unit strays: by {own:.3g} before adoption. Add donors whose outcomes vary."
+        )
     return paths, serial_covariance(paths[:count])

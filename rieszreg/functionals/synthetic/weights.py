@@ -101,7 +101,8 @@ def donor_weights(
     count = len(errors)
     precision = 1 / variance / np.sum(1 / variance)
     features = features - precision @ features[:count]
-    features = features / np.sqrt(precision @ np.sum(features[:count] ** 2, axis=1) + TINY)
+    spread = np.sqrt(precision @ np.sum(features[:count] ** 2, axis=1))
+    features = features / spread if spread > ROUNDING * np.abs(features).max() else 0 * features
     donors, placebo = features[:count], np.flatnonzero(targets < count)
     own, lengths = targets[placebo], np.sum(features**2, axis=1)
     squares = lengths[targets, None] + lengths[:count] - 2 * features[targets] @ donors.T
