@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
@@ -152,9 +153,7 @@ class Specification:
         named = tuple(self.sample.gather(names).items())
         variance = Variance(self.sample.n, self.weight_values, clusters, self.sample.index, named)
         if isinstance(self.dependence, Survey):
-            controls = self.formula.variables_of(self.formula.controls.terms)
-            factors = [self.codes(name) for name in {self.dependence.column}.intersection(controls)]
-            factors += self.fixed_effects.values()
+            factors = self._factors(self.dependence.column)
             if whole := self.dependence.as_clusters(variance, factors, self.sample):
                 return replace(whole, absorbed=self._degrees_absorbed(whole.clusters))
         variance = replace(variance, absorbed=self._degrees_absorbed(clusters))
@@ -162,6 +161,14 @@ class Specification:
             note = "vcov= applies to the data alone. The other sample's rows count as independent."
             variance = replace(variance, notes=(note,))
         return self.dependence.variance(variance, self.sample) if self.dependence else variance
+
+    def _factors(self, strata: str) -> Iterator[np.ndarray]:
+        """Yield the codes of the fixed effects, and of controls that may mark the strata."""
+        yield from self.fixed_effects.values()
+        for text in dict.fromkeys(text for term in self.formula.controls.terms for text in term):
+            for name in self.formula.variables_of([(text,)]):
+                if name == strata or text.startswith(("C(", "factor(")):
+                    yield pd.factorize(self.sample.column(name), use_na_sentinel=False)[0]
 
     def _degrees_absorbed(self, clusters: Sequence[np.ndarray]) -> int:
         """Count as fixest does: a constant, and the other levels of factors that span clusters."""

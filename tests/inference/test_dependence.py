@@ -109,11 +109,12 @@ def test_pairs_with_effects_of_their_own_have_the_paired_error(size):
     assert "clustered by stratum" in " ".join(str(result.summary()).split())
 
 
-def test_small_strata_among_the_controls_leave_noise_to_measure():
+@pytest.mark.parametrize("strata", ["pair", np.arange(600) // 40])
+def test_small_strata_among_the_controls_leave_noise_to_measure(strata):
     data = simulate(units=30, size=20).assign(pair=lambda f: f.unit // 2)
     formula = "y ~ plr(d) | x + C(pair)"
-    result = dml(formula, data, strata="pair", cluster="unit")
-    assert result.bse.iloc[0] == pytest.approx(dml(formula, data, cluster="pair").bse.iloc[0], 0.1)
+    result = dml(formula, data, strata=strata, cluster="unit")
+    assert result.bse.iloc[0] == pytest.approx(dml(formula, data, cluster="pair").bse.iloc[0])
 
 
 # Time series
