@@ -50,6 +50,14 @@ def _units_in(stratum: np.ndarray, unit: np.ndarray) -> np.ndarray:
     return np.bincount(of_unit)
 
 
+def _between(values: Values, unit: np.ndarray, stratum: np.ndarray) -> float:
+    """Give the share of a column's variance within strata that lies between units."""
+    line = values.codes if columns.is_labels(values) else np.nan_to_num(columns.numbers(values))
+    of_unit, of_stratum = ((np.bincount(c, line) / np.bincount(c))[c] for c in (unit, stratum))
+    total = np.var(line - of_stratum)
+    return float(np.var(of_unit - of_stratum) / total) if total else 1.0
+
+
 def _refuse_rows(bad: np.ndarray, values: Values, name: str, sample: Sample, remedy: str) -> None:
     if bad.any():
         row, more = int(bad.argmax()), int(bad.sum()) - 1
@@ -99,21 +107,31 @@ class Survey:
         return is_nested(codes, stratum) and is_nested(stratum, codes)
 
     def as_clusters(
-        self, base: Variance, factors: Iterable[np.ndarray], sample: Sample
+        self,
+        base: Variance,
+        factors: Iterable[np.ndarray],
+        sides: Iterable[Iterable[Values]],
+        sample: Sample,
     ) -> Variance | None:
         """Cluster by the strata, if they are small and a factor's effects take their means out.
 
-        Two units then have the same influence, so that no spread is left between them. Of m
-        units, the spread misses 1/(m − 1)² of the variance.
+        The gap between two units then has the same influence in both, and leaves no spread. Of m
+        units, the spread misses 1/(m − 1)² of the variance that lies between units. `sides` holds
+        the treatments, and then the outcomes.
         """
         stratum = pd.factorize(sample.column(_STRATUM))[0]
         (unit,) = base.clusters or (np.arange(base.n),)
         further = _units_in(stratum, unit)[stratum] - 1
-        if np.sum(1 / further[further > 0] ** 2) <= _MOST_HIDDEN * base.n or not (
+        hidden = np.sum(1 / further[further > 0] ** 2) / base.n
+        if hidden <= _MOST_HIDDEN or not (
             stratum.any()
             and is_nested(unit, stratum)
             and any(is_nested(codes, stratum) and not is_nested(codes, unit) for codes in factors)
         ):
+            return None
+        d, y = (max((_between(v, unit, stratum) for v in side), default=1.0) for side in sides)
+        between, within = d * y * base.n / (unit.max() + 1), (1 - d) * (1 - y)
+        if hidden * between < _MOST_HIDDEN * (between + within):
             return None
         note = (
             f"The strata of {self.column} are small and have effects of their own, which tie their "

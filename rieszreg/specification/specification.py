@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -154,13 +154,17 @@ class Specification:
         variance = Variance(self.sample.n, self.weight_values, clusters, self.sample.index, named)
         if isinstance(self.dependence, Survey):
             factors = self._factors(self.dependence.column)
-            if whole := self.dependence.as_clusters(variance, factors, self.sample):
+            if whole := self.dependence.as_clusters(variance, factors, self._sides(), self.sample):
                 return replace(whole, absorbed=self._degrees_absorbed(whole.clusters))
         variance = replace(variance, absorbed=self._degrees_absorbed(clusters))
         if isinstance(self.dependence, Sites) and any(e.design.other_frames for e in estimands):
             note = "vcov= applies to the data alone. The other sample's rows count as independent."
             variance = replace(variance, notes=(note,))
         return self.dependence.variance(variance, self.sample) if self.dependence else variance
+
+    def _sides(self) -> Iterator[Iterable[columns.Values]]:
+        yield self.treatments().values()
+        yield self.sample.gather(self.outcomes).values()
 
     def _factors(self, strata: str) -> Iterator[np.ndarray]:
         """Yield the codes of the fixed effects, and of controls that may mark the strata."""

@@ -46,6 +46,13 @@ def haversine(lat, lon):
 # Published values
 
 
+def test_nhanes_keeps_its_design_with_the_strata_as_controls(shared_data):
+    data = pd.read_csv(shared_data / "nhanes.csv.gz")
+    design = {"strata": "SDMVSTRA", "cluster": "SDMVPSU", "weights": "WTMEC2YR"}
+    result = dml("HI_CHOL ~ plr(RIAGENDR) | C(race) + agecat + C(SDMVSTRA)", data, **design)
+    assert result.bse.iloc[0] == pytest.approx(0.007915, rel=0.1)
+
+
 def test_nhanes_has_the_errors_of_svyglm(shared_data):
     data = pd.read_csv(shared_data / "nhanes.csv.gz")
     design = {"strata": "SDMVSTRA", "cluster": "SDMVPSU", "weights": "WTMEC2YR"}
