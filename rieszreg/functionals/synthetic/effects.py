@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from rieszreg.functionals.synthetic.panel import MIN_BEFORE, PanelGrid
-from rieszreg.functionals.synthetic.weights import Match, donor_weights, period_weights, variances
+from rieszreg.functionals.synthetic.weights import donor_weights, period_weights, variances
 from rieszreg.inference.influence import Correction, Estimates
 from rieszreg.limits import ROUNDING, TINY
 
@@ -89,9 +89,9 @@ class Gaps:
         usual = self.outcome[:count].mean(axis=0, where=self.grid.observed[:count])
         level = size * self._traits((self.outcome - usual)[None], rows, start)
         other = fit(np.hstack([past, level.clip(level[:count].min(0), level[:count].max(0))]))
-        match = Match._make(np.mean(pair, axis=0) for pair in zip(match, other, strict=True))
-        gaps = errors[targets] - match.weights @ errors[:count]
-        total = variance[targets] + match.weights**2 @ variance[:count]
+        weights = (match.weights + other.weights) / 2
+        gaps = errors[targets] - weights @ errors[:count]
+        total = variance[targets] + weights**2 @ variance[:count]
         placebo, own = slice(len(placebos)), slice(len(placebos), None)
         excess = total[own] * (_noisier(gaps[:, :start] / np.sqrt(total)[:, None], placebo) - 1)
         # A cell that was filled in has no noise of its own.
@@ -100,14 +100,14 @@ class Gaps:
             start=start,
             units=units,
             periods=periods,
-            donors=match.weights[own],
+            donors=weights[own],
             gaps=gaps[own],
             placebo_gaps=gaps[placebo],
             variance=variance[count:] + excess,
             noise=gaps[placebo, start:] / np.sqrt(total[placebo] * seen)[:, None],
-            residuals=match.residuals,
+            residuals=(match.residuals + other.residuals) / 2,
             error_variance=total[own] + excess,
-            penalty=match.penalty,
+            penalty=(match.penalty + other.penalty) / 2,
         )
 
     @cached_property
