@@ -38,7 +38,7 @@ def coverage(options):
     for name in named(options.names or SCORECARD):
         mean = over_draws(partial(_scored, learners), name, options).mean(skipna=False)
         line = {"design": name, **mean[["coverage", "half-width", "bias"]]}
-        line |= {"RMSE": mean.square**0.5, "error ÷ RMSE": (mean.variance / mean.square) ** 0.5}
+        line |= {"RMSE": mean.square**0.5, "SE ÷ RMSE": (mean.variance / mean.square) ** 0.5}
         passes = (
             mean.coverage >= least(options.draws) and line["half-width"] <= DESIGNS[name].widest
         )
