@@ -36,6 +36,7 @@ _LINKS = {
     "log": (LOG, "With the log link, a unit more multiplies the outcome's mean by exp(coef)."),
     "logit": (LOGIT, "With the logit link, a unit more multiplies the odds by exp(coef)."),
 }
+_LARGE_SHARE, _NEARLY_THE_TOTAL = 0.5, 0.9  # of the outcome's total, in one row
 
 
 def per_unit_of_treatment(fitted: Fitted) -> Score:
@@ -142,7 +143,30 @@ class Linked(PartiallyLinear):
     def check(self, study: Study) -> None:
         if self.localization.tilt is not None:
             raise FormulaError(f"{self.call} has one coefficient, so it takes weights=, not tilt=.")
+        if largest := self._largest_row(study, _NEARLY_THE_TOTAL):
+            raise DataError(
+                f"{largest} The other rows count for too little to give a coefficient. Correct or "
+                "drop that row, or leave link= out and take the outcome's log."
+            )
         super().check(study)
+
+    def notes(self, fitted: Fitted) -> Iterator[str]:
+        yield from super().notes(fitted)
+        if largest := self._largest_row(fitted.study, _LARGE_SHARE):
+            yield f"{largest} Check its values."
+
+    def _largest_row(self, study: Study, share: float) -> str:
+        """Name a row above this share. The fit bends to it, so its residual need not show it."""
+        y = study.sample.column(self.outcome.column)
+        parts = study.weights * y / (study.weights @ y)
+        row = parts.argmax()
+        if parts[row] <= share:
+            return ""
+        return (
+            f"{self.outcome.prefix}{self.call} weights rows by their size, and row "
+            f"{show(study.sample.index[row])}, whose outcome is {y[row]:,g}, holds "
+            f"{parts[row]:.0%} of the total."
+        )
 
     def _step(self, fitted: Fitted) -> tuple[LinkedFit, Fitted]:
         """Give the fit, and the linear problem whose answer is the step from it."""

@@ -133,6 +133,18 @@ def test_refusals(panel, formula, error, words):
         dml(formula, panel)
 
 
+@pytest.mark.parametrize("effects", ["", "| firm"])
+def test_a_row_that_outweighs_the_rest_is_named(panel, effects):
+    def fit(typo):
+        data = panel.assign(y=panel["y"].mask(panel.index == 7, typo)).rename(lambda i: i + 100)
+        return " ".join(str(dml(f"y ~ {POISSON} | x {effects}", data).summary()).split())
+
+    assert "of the total" not in fit(20)
+    assert "row 107, whose outcome is 2,000, holds" in fit(2000)
+    with pytest.raises(DataError, match=r"row 107, whose outcome is 1e\+07, holds 100%"):
+        fit(10**7)
+
+
 @settings(max_examples=25)
 @given(st.integers(0, 10_000), st.sampled_from([LOG, LOGIT]))
 def test_separated_rows_are_those_of_a_linear_program(seed, link):
