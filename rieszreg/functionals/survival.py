@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from numbers import Real
 from typing import Any, Self
 
@@ -25,13 +26,13 @@ from rieszreg.estimand.protocols import FurtherTable
 from rieszreg.estimand.registry import for_durations
 from rieszreg.estimand.scales import on_scale
 from rieszreg.estimand.wording import worded
-from rieszreg.exceptions import FormulaError, SizeError
+from rieszreg.exceptions import DataError, FormulaError, SizeError
 from rieszreg.functionals.discrete import difference
 from rieszreg.functionals.life_tables import ArmSurvival, LifeTable
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import Functional, Piece, Regression, Representer
-from rieszreg.limits import MAX_VALUES, MIN_ARM, MIN_ROWS
+from rieszreg.limits import MAX_VALUES, MIN_ARM, MIN_ROWS, ROUNDING
 
 _MOST_DRAWN = 40
 _LAST_SHARE = 0.1  # of an arm, which is still at risk where a curve ends
@@ -91,7 +92,9 @@ class Survival(Average):
     levels: tuple[Any, ...]  # the arm, and any reference
     horizon: float | None = None  # that of a restricted mean
     points: tuple[float, ...] = ()
+    too_early: tuple[float, ...] = ()  # those of at= that come before any event
     _scores: dict[CrossFit, list[dict[float, Score]]] = field(default_factory=dict, init=False)
+    _thin: dict[Study, dict[str, str]] = field(default_factory=dict, init=False)
 
     def for_outcome(self, sample: Sample) -> Self:
         column, local, (name,) = self.outcome.column, self.localization, self.nuisances.moves
@@ -103,19 +106,28 @@ class Survival(Average):
             if points is not None:
                 raise FormulaError(f"{self.call} takes horizon=, not at=. Remove it.")
             points = np.array([self.horizon])
-        else:
-            if points is None:
-                groups = [local.rows_of(group, sample.n) for group in local.group_labels]
-                points = _drawn_times(time, died, [arm & own for arm in arms for own in groups])
+        elif points is None:
+            groups = [local.rows_of(group, sample.n) for group in local.group_labels]
+            points = _drawn_times(time, died, [arm & own for arm in arms for own in groups])
+        self._check_points(points, sample.n)
+        first = time[died].min(initial=np.inf)
+        if points.max() < first:
+            raise DataError(
+                f"{self.call} looks no further than time {show(points.max())}, but the first event "
+                f"is at {show(first)}. Choose a later time, and check that Surv() marks the rows "
+                "with the event, not the censored ones."
+            )
+        # Before any event the scores do not vary, and an interval would have no width.
+        is_early = (points > 0) & (points < first)
+        too_early, points = points[is_early], points[~is_early]
+        if self.horizon is None:
             headings = tuple(
                 headings[0]._replace(group=f"time={show(t)}", point=float(t), axis="time")
                 for t in points
             )
-        self._check_points(points, sample.n)
         last = points.max()
         made = {"regression": (died, last), "censoring": (~died & (time < last), last)}
-        if (died & (time <= last)).any():
-            made["early"] = died, np.median(time[died & (time <= last)])
+        made["early"] = died, np.median(time[died & (time <= last)])
         regressions = {key: Regression(f"{column} {key} by {last}") for key in made}
         columns = {
             regressions[key].column: _martingale_residuals(time, ended, arms, stop)
@@ -127,6 +139,7 @@ class Survival(Average):
             headings=headings,
             design=replace(self.design, columns=columns, responses=tuple(columns)[:2]),
             points=tuple(points.tolist()),
+            too_early=tuple(too_early.tolist()),
         )
 
     def _check_points(self, points: np.ndarray, n: int) -> None:
@@ -144,6 +157,11 @@ class Survival(Average):
         return [indicator(name, level)(study.sample.gather([name])) > 0 for level in self.levels]
 
     def too_few(self, study: Study) -> dict[str, str]:
+        if study not in self._thin:  # each point of a curve asks
+            self._thin[study] = self._unfollowed(study)
+        return self._thin[study]
+
+    def _unfollowed(self, study: Study) -> dict[str, str]:
         names = (f"{self.nuisances.moves[0]} = {show(level)}" for level in self.levels)
         arms, local = dict(zip(names, self._own_rows(study), strict=True)), self.localization
         time, reasons = study.sample.column(self.outcome.column), lacking(self, study, arms)
@@ -189,10 +207,8 @@ class Survival(Average):
             )
             for end, alive, lived, weights in arm.scores(points):
                 k = self.points.index(end)
-                values[k, at], loadings[k, at[-len(weights) :]] = (
-                    alive if self.horizon is None else lived,
-                    weights,
-                )
+                values[k][at] = alive if self.horizon is None else lived
+                loadings[k][at[-len(weights) :]] = weights.astype(np.float32)
         below = None if weight is None else weight[None]
         return {
             t: Score(
@@ -232,6 +248,29 @@ class Survival(Average):
             sections.append(replace(section, labels=labels))
         return sections, {}
 
+    def _unmatched(self, fitted: Fitted) -> Iterator[str]:
+        """Name the first time at which many censored rows have none like them still at risk."""
+        sample, column = fitted.study.sample, self.outcome.column
+        time, died = sample.column(column), sample.column(event_column(column))
+        group = self.localization.group_codes(sample.n).astype(np.intp)
+        fits = _held_out(fitted["censoring"], fitted["representer"].functional, group)
+        arms = [
+            (level, time[own], fit[own], fit[own & ~died])
+            for level, own, fit in zip(
+                self.levels, self._own_rows(fitted.study), fits, strict=False
+            )
+        ]
+        for t, (level, times, proneness, censored) in product(sorted(self.points), arms):
+            left = proneness[times >= t]
+            share = np.sum(censored > left.max(initial=-np.inf) + ROUNDING) / len(times)
+            if share > _LAST_SHARE and share * len(left) > MIN_ARM:  # more than by chance
+                yield (
+                    f"{self.outcome.prefix}From time {show(t)} on, the estimate extrapolates: "
+                    f"{share:.0%} of the rows with {self.nuisances.moves[0]} = {show(level)} are "
+                    "censored, with none like them still followed."
+                )
+                return
+
     def notes(self, fitted: Fitted) -> Iterator[str]:
         died = fitted.study.sample.column(event_column(self.outcome.column))
         what = "chance of no event by each time" if self.horizon is None else "mean time"
@@ -240,6 +279,12 @@ class Survival(Average):
             f"{'' if self.horizon is None else ' without the event, up to the horizon'}. "
             f"{died.sum():,} rows have the event, and {(~died).sum():,} are censored."
         )
+        yield from self._unmatched(fitted)
+        if self.too_early:
+            yield (
+                f"{self.outcome.prefix}No row has the event by time {show(max(self.too_early))}, "
+                "so there is no estimate until then."
+            )
 
 
 def _less(own: Score, base: Score) -> Score:
@@ -296,7 +341,12 @@ def apo(data: Inputs, d: Any) -> list[Estimand]:
     return [_survival(f, Heading(show(k), level=True), levels=(k,)) for k, f in means.items()]
 
 
-@worded("RMST difference", "Effect of {d} on mean survival to {horizon}")
+@worded(
+    "RMST difference",
+    "Effect of {d} on mean survival to {horizon}",
+    meaning="The estimate is how much {d} adds to the mean time without the event, up to time "
+    "{horizon}. It is causal if {d} is as good as random{given}.",
+)
 @for_durations
 def rmst(
     data: Inputs, d: Any, horizon: Any = None, ref: Any = None, *, scale: Any = None

@@ -104,6 +104,21 @@ def test_events_may_be_coded_as_in_r():
     assert uncensored == pytest.approx((data.t > 2).groupby(data.d).mean().diff().iloc[1])
 
 
+def test_times_before_any_event_get_no_interval():
+    result = dml("Surv(t + 1, died) ~ ate(d, at=[0.5, 2]) | 1", frail())
+    assert list(result.params.index) == ["ate(d)[time=2]"]
+    assert "No row has the event by time 0.5" in " ".join(result.summary().notes)
+
+
+def test_the_summary_says_when_a_cohort_is_no_longer_followed():
+    data = frail(n=1500)
+    end = np.where(data.g, 1.2, np.inf)
+    cut = data.assign(t=np.minimum(data.t, end), died=data.died * (data.t <= end))
+    fits = [dml("Surv(t, died) ~ ate(d, at=[1, 2]) | x + g", f, repeats=1) for f in (data, cut)]
+    whole, short = (" ".join(fit.summary().notes) for fit in fits)
+    assert "extrapolates" not in whole and "From time 2 on" in short
+
+
 def test_a_curve_has_a_band_and_a_plot_of_each_arm():
     result = pickle.loads(pickle.dumps(dml("Surv(t, died) ~ ate(d) | x", frail(), repeats=1)))
     band, arms = result.band(), result.survival()
@@ -124,6 +139,8 @@ def test_a_curve_has_a_band_and_a_plot_of_each_arm():
         ("Surv(t, died) ~ ate(d, at=[1, 900]) | x", DataError, "follow-up of d = . ends at"),
         ("Surv(t, died) ~ rmst(d, horizon=900) | x", DataError, "follow-up"),
         ("Surv(t, died) ~ ate(d, at=-1) | x", FormulaError, "times from 0"),
+        ("Surv(t, died * (t > 2)) ~ ate(d, at=1) | x", DataError, "first event is at 2"),
+        ("Surv(t, died * (t > 2)) ~ rmst(d, 1) | x", DataError, "not the censored ones"),
         ("Surv(t, died) ~ rmst(d) | x", FormulaError, "horizon=5"),
         ("Surv(t, died) ~ plr(d) | x", FormulaError, "not plr"),
         ("Surv(t, died) ~ ate(d) | x + died", FormulaError, "also among the controls"),
