@@ -163,7 +163,7 @@ class Linked(PartiallyLinear):
         if parts[row] <= share:
             return ""
         return (
-            f"{self.outcome.prefix}{self.call} weights rows by their size, and row "
+            f"{self.call} weights rows by their size, and row "
             f"{show(study.sample.index[row])}, whose outcome is {y[row]:,g}, holds "
             f"{parts[row]:.0%} of the total."
         )

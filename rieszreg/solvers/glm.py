@@ -101,10 +101,11 @@ class Glm:
             sizes = np.vecdot(others, others)
             others -= others @ own.T @ _inverse(own @ own.T) @ own
             least = 1e-6 * sizes + ROUNDING * np.vecdot(candidates, candidates)
-            others[np.vecdot(others, others) <= least] = 0.0
+            usable = np.vecdot(others, others) > least
+            others[~usable] = 0.0
             # As if on a quarter of the rows, since rare events are easily fitted by chance.
             n, sums = len(target), (others @ target, target @ target)
-            noise, usable = max(noise, sums[1] / n), others.any(axis=1)
+            noise = max(noise, sums[1] / n)
             picked = post_lasso(RowsOnDemand(others), sums[0] / n, sums[1] / n, n // 4, usable)
             new = np.flatnonzero(picked)
             if not len(new):
