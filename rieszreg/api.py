@@ -81,6 +81,12 @@ class DML(Portable):
             context: Names for the formula, beyond the caller's own.
             max_columns: The largest dictionary to build.
             progress: `"auto"` shows a bar after two seconds, in terminals and notebooks.
+
+        Returns:
+            The model, not yet fitted.
+
+        Examples:
+            >>> DML.from_formula("y ~ ate(d) | x", data, cluster="school").fit()
         """
         for name in unknown:
             raise unknown_option(name, _OPTIONS)
@@ -121,6 +127,14 @@ def dml(formula: str, data: Any, **options: Any) -> Results:
     """Estimate each functional θ = E[m(W, γ)] in a formula, by m(W, γ̂) + α̂·(Y − γ̂).
 
     This is `DML.from_formula(formula, data, **options).fit()`; the options are described there.
+
+    Args:
+        formula: `"outcome ~ functionals | controls"`, and then any `| fixed effects`.
+        data: A pandas, polars, pyarrow or Dask frame, or a dict of columns.
+        **options: Those of `DML.from_formula`, such as `cluster=` and `weights=`.
+
+    Returns:
+        The estimates, with their tests, plots and diagnostics.
 
     Examples:
         >>> dml("y ~ ate(d) | x1 + x2 + bs(x3)", data).summary()

@@ -62,6 +62,10 @@ def simulate_binary(
         Columns `y`, `d`, `x1`, ...; truths `ate`, `att`, `atu` and the curve `cate` in x1.
             The oracle has `propensity`, `regression` and the `representer` of `ate`, all given
             x and u, each row's `effect`, and u as `confounder`.
+
+    Examples:
+        >>> drawn = simulate_binary(500)
+        >>> dml(drawn.formula, drawn.data)
     """
     rng = np.random.default_rng(seed)
     controls = draw_controls(rng, n, p)
@@ -121,6 +125,10 @@ def simulate_continuous(
         Columns `y`, `d`, `x1`, ...; truths `deriv` and `transport`, and the curves `dose`, for
             `dose(d)`, and `slope`, for `deriv(d, along=d)`. The oracle has `treatment_mean`,
             `regression`, the `representer` of `deriv` and the `transport_representer`.
+
+    Examples:
+        >>> drawn = simulate_continuous(500)
+        >>> dml(drawn.formula, drawn.data)
     """
     rng = np.random.default_rng(seed)
     controls = draw_controls(rng, n, p)
@@ -179,6 +187,10 @@ def simulate_partially_linear(
     Returns:
         Columns `y`, `d`, `x1`, ...; the truth `plr`. The oracle has `treatment_mean`, the
             `regression` of y on d and x, and the `representer`: d's residual over its variance.
+
+    Examples:
+        >>> drawn = simulate_partially_linear(500)
+        >>> dml(drawn.formula, drawn.data)
     """
     rng = np.random.default_rng(seed)
     controls = draw_controls(rng, n, p)
@@ -229,6 +241,10 @@ def simulate_instrument(
         Columns `y`, `d`, `z`, `x1`, ...; truths `late` and `first_stage`. The oracle has the
             instrument's `propensity` and `representer`, the `regression` of y and the
             `treatment_mean` of d on z and x, each row's `effect`, and who is a `complier`.
+
+    Examples:
+        >>> drawn = simulate_instrument(500)
+        >>> dml(drawn.formula, drawn.data)
     """
     if not 0 < strength <= 1:
         raise RieszError(f"strength is the share of compliers, in (0, 1], but is {strength!r}.")
@@ -306,6 +322,10 @@ def simulate_panel(
             `event_study(time - cohort)`, which are 0 before adoption and NaN where no unit is
             seen. The oracle has the `cohort`, the `propensity` of that cohort, the `regression`
             of y on cohort, time and x, and each row's realised `effect`.
+
+    Examples:
+        >>> drawn = simulate_panel(500)
+        >>> dml(drawn.formula, drawn.data)
     """
     starts = _adoption_periods(periods, cohorts)
     check_count("n", n)

@@ -14,6 +14,7 @@ import numpy as np
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
 from rieszreg.estimand.contract import Estimand, on_seen
+from rieszreg.estimand.design import REFERENCE
 from rieszreg.estimand.queries import is_average, with_wording
 from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression
@@ -87,8 +88,8 @@ def for_everyone(estimand: Estimand) -> Estimand:
             "scale=. Pass missing='drop', which estimates for the rows that have the outcome."
         )
     full, short = _conditioning(estimand)
-    if design.scale and "reference" not in graph:  # the outcome's own mean must be imputed too
-        graph |= {"reference": Representer(replace(graph.functionals[0], form=AS_OBSERVED.form))}
+    if design.scale and REFERENCE not in graph:  # the outcome's own mean must be imputed too
+        graph |= {REFERENCE: Representer(replace(graph.functionals[0], form=AS_OBSERVED.form))}
     given = Given(full.terms, seen)
     inner = Regression(column, given)
 

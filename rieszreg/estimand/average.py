@@ -11,6 +11,7 @@ import numpy as np
 from rieszreg.crossfit.second_stage import SecondStage, cross_fitted
 from rieszreg.estimand import curves, scales
 from rieszreg.estimand.contract import Estimand, Fitted, Pool
+from rieszreg.estimand.design import REFERENCE
 from rieszreg.estimand.labels import Section
 from rieszreg.estimand.means import averages
 from rieszreg.estimand.queries import unstratified
@@ -47,10 +48,10 @@ class LinearFunctional(Average):
         return pool.pooled(self.reference_of)
 
     def reference_of(self, fitted: Fitted) -> Score:
-        """It has the representer named "reference", or else is the mean of the outcome as it is."""
+        """It has the representer named REFERENCE, or else is the mean of the outcome as it is."""
         own = fitted.score()
-        if "reference" in fitted.fits:
-            term, weights = fitted.term(representer="reference"), fitted["reference"]
+        if REFERENCE in fitted.fits:
+            term, weights = fitted.term(representer=REFERENCE), fitted[REFERENCE]
             own = replace(own, outside=fitted["regression"].outside(weights.functional))
             return replace(own, numerator=term, representer=weights.outcome_weights)
         observed = np.broadcast_to(own.masses * own.outcome, own.numerator.shape)

@@ -17,6 +17,7 @@ from rieszreg.learners.nuisances import Functional, Regression, Representer
 from rieszreg.solvers.links import Link
 
 OUTCOME = internal("outcome")
+REFERENCE = "reference"  # the representer of the mean that scale= divides by
 
 
 def outcome_column(position: int) -> str:
@@ -64,7 +65,6 @@ class Design:
     needs_controls: bool = True  # if not, any term that reads an excluded column is dropped
     stands_alone: bool = False  # whether it ignores the treatments of the formula's other calls
     own_slopes: bool = False  # whether θ turns on each arm's own slope in every listed control
-    has_textbook: bool = True  # whether least squares on the controls as written estimates it too
 
     # Rows
     batch: Batch | None = None

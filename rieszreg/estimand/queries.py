@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from rieszreg.estimand.contract import Estimand
+from rieszreg.estimand.design import REFERENCE
 from rieszreg.formula.expression import Expression
 from rieszreg.learners.nuisances import PerRow, Representer
 
@@ -62,9 +63,9 @@ def unstratified(estimand: Kind) -> Kind:
         return estimand
     given = estimand.nuisances["representer"].given
     nuisances = estimand.nuisances | {"representer": Representer(functional, given)}
-    if isinstance(reference := nuisances.get("reference"), Representer):
+    if isinstance(reference := nuisances.get(REFERENCE), Representer):
         nuisances |= {
-            "reference": Representer(replace(functional, form=reference.functional.form), given)
+            REFERENCE: Representer(replace(functional, form=reference.functional.form), given)
         }
     return with_design(replace(estimand, nuisances=nuisances), arm_effects=None, unstratified=None)
 

@@ -23,6 +23,7 @@ from rieszreg.data.columns import internal
 from rieszreg.dictionary.matrices import pseudo_inverse
 from rieszreg.estimand.average import LinearFunctional
 from rieszreg.estimand.contract import Estimand, Fitted, Pool
+from rieszreg.estimand.design import REFERENCE
 from rieszreg.estimand.inputs import indicator
 from rieszreg.estimand.instruments import Instrument, width_of
 from rieszreg.estimand.queries import is_average, unstratified
@@ -65,11 +66,14 @@ def has_textbook_estimate(pool: Pool) -> bool:
     estimand = pool.estimand
     if estimand.design.link:  # least squares is on another scale
         return False
-    return is_average(estimand) and not (
-        estimand.design.batch
-        or not estimand.design.has_textbook
-        or estimand.nuisances.is_staged
-        or pool.members[1:]
+    return (
+        is_average(estimand)
+        and not (
+            estimand.design.batch
+            or estimand.headings[1:]  # it is no single coefficient
+            or estimand.nuisances.is_staged
+            or pool.members[1:]
+        )
     )
 
 
@@ -218,7 +222,7 @@ def _solved(member: Fitted, groups: list[Fitted]) -> TextbookEstimates:
     influence = inverse @ (centred * weights)
     outside = {key: np.array([s.outside[key] for s in scores]) for key in scores[0].outside}
     # Of an estimand with other nuisances, only its score knows how they enter.
-    is_usual = member.fits.keys() - {"treatment", "reference"} == {"regression", "representer"}
+    is_usual = member.fits.keys() - {"treatment", REFERENCE} == {"regression", "representer"}
     regressions = [member[n] for n in ("regression", "treatment") if is_usual and n in member.fits]
     representers = [each["representer"] for each in groups if is_usual]
     estimates = TextbookEstimates(

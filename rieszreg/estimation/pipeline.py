@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from rieszreg.crossfit.graph import Fits, cross_fit
+from rieszreg.crossfit.fits import Fits
+from rieszreg.crossfit.graph import cross_fit
 from rieszreg.crossfit.progress import Progress
 from rieszreg.crossfit.splits import Learning, automatic_repeats
 from rieszreg.crossfit.study import Study
@@ -23,8 +24,7 @@ from rieszreg.estimation.variation import check_variation
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.graph import Wanted, wanted_by
 from rieszreg.learners.nuisances import Regression
-from rieszreg.overlap.arms import MATERIAL_SHARE
-from rieszreg.overlap.support import NEARLY_ALL
+from rieszreg.overlap.support import MATERIAL_SHARE, NEARLY_ALL
 from rieszreg.specification.absorbing import without_singletons
 from rieszreg.specification.specification import Specification
 

@@ -30,7 +30,7 @@ from rieszreg.formula.text import readable
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.nuisances import Functional, Given
 from rieszreg.limits import MAX_NUMERIC_ARMS, MIN_DEFAULT_CLUSTERS, MIN_ROWS
-from rieszreg.overlap.arms import MATERIAL_SHARE
+from rieszreg.overlap.support import MATERIAL_SHARE
 from rieszreg.solvers.effects import FixedEffects, in_fixed_order
 from rieszreg.specification.dependence import Sites
 from rieszreg.specification.formula import BoundFormula

@@ -35,6 +35,12 @@ def register(function: Function) -> Function:
     arguments written in the formula. Bare column names arrive as strings and count as treatments.
     It returns one value a row, must be linear in `f`, and must treat each row alone.
 
+    Args:
+        function: It takes a frame, a function `f` of a frame, and any arguments of the call.
+
+    Returns:
+        The same function.
+
     Examples:
         >>> @register
         ... def cap(data, f, column, limit):

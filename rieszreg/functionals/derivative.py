@@ -124,7 +124,12 @@ def _partial(data: Inputs, scale: Expression, speed: float) -> Functional:
     return Functional(form, (name,), scales={name: scale.text})
 
 
-@worded("Average slope", "Average slope in {variable}")
+@worded(
+    "Average slope",
+    "Average slope in {variable}",
+    meaning="This is the slope of {outcome} in {variable}, averaged over all rows. It is causal "
+    "if {variable} is as good as random{given}.",
+)
 @builtin
 def deriv(data: Inputs, variable: Any = None, /, **direction: Any) -> list[Estimand]:
     """The average derivative is E[∂γ/∂x], for a column x or a function of one."""

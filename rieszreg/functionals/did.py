@@ -152,7 +152,13 @@ def _check_options(data: Inputs, given: dict[str, Any]) -> None:
         raise FormulaError(f"base={given['base']!r} must be 'varying' or 'universal'.")
 
 
-@worded("ATT", "ATT of {d}", "ATT")
+@worded(
+    "ATT",
+    "ATT of {d}",
+    "ATT",
+    meaning="This is the average effect of {d} on {outcome}, among the treated. It is causal if "
+    "untreated trends are parallel{given}, and nobody reacts before adoption.",
+)
 @filling(fills.fill)
 def did(
     data: Inputs,

@@ -11,7 +11,7 @@ import numpy as np
 from rieszreg.data.columns import is_binary, show
 from rieszreg.estimand.average import LinearFunctional
 from rieszreg.estimand.contract import Estimand, Pool
-from rieszreg.estimand.design import nuisances_of
+from rieszreg.estimand.design import REFERENCE, nuisances_of
 from rieszreg.estimand.inputs import Inputs, indicator
 from rieszreg.estimand.labels import Heading, Section
 from rieszreg.estimand.populations import averaged_over
@@ -56,13 +56,18 @@ def _contrasts(data: Inputs, d: Any, ref: Any, among: str, scale: Any) -> list[E
         nuisances = nuisances_of(contrast)
         if scale is not None and among != "untreated":  # their mean is that of the outcome as it is
             untreated = Functional.of(Piece(1.0, {arms.name: base}), weight=contrast.weight)
-            nuisances |= {"reference": Representer(untreated)}
+            nuisances |= {REFERENCE: Representer(untreated)}
         estimand = Contrast(nuisances=nuisances, headings=(Heading(label),))
         estimands.append(on_scale(estimand, scale, data.call))
     return estimands
 
 
-@worded("ATE", "ATE of {d}")
+@worded(
+    "ATE",
+    "ATE of {d}",
+    meaning="This is the average effect of {d} on {outcome}, over all rows. It is causal if {d} "
+    "is as good as random{given}.",
+)
 @builtin
 def ate(
     data: Inputs, d: Any, ref: Any = None, *, scale: Any = None, to: Any = None
@@ -71,21 +76,36 @@ def ate(
     return [averaged_over(each, to) for each in _contrasts(data, d, ref, "all", scale)]
 
 
-@worded("ATT", "ATT of {d}")
+@worded(
+    "ATT",
+    "ATT of {d}",
+    meaning="This is the average effect of {d} on {outcome}, among the treated. It is causal if "
+    "{d} is as good as random{given}.",
+)
 @builtin
 def att(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
     """The effect on the treated is E[γ(1, Z) − γ(0, Z) | D = 1]."""
     return _contrasts(data, d, ref, "treated", scale)
 
 
-@worded("ATU", "ATU of {d}")
+@worded(
+    "ATU",
+    "ATU of {d}",
+    meaning="This is the average effect that {d} would have on {outcome} among the untreated. It "
+    "is causal if {d} is as good as random{given}.",
+)
 @builtin
 def atu(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
     """The effect on the untreated is E[γ(1, Z) − γ(0, Z) | D = 0]."""
     return _contrasts(data, d, ref, "untreated", scale)
 
 
-@worded("", "Mean outcome at {d} =")
+@worded(
+    "",
+    "Mean outcome at {d} =",
+    meaning="Each row is the mean of {outcome}, had all rows that level of {d}. It is causal if "
+    "{d} is as good as random{given}.",
+)
 @builtin
 def apo(data: Inputs, d: Any) -> list[Estimand]:
     """The average potential outcome at each level k is E[γ(k, Z)]."""

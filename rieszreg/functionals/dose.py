@@ -65,7 +65,12 @@ class DoseResponse(LinearFunctional):
         return Traced(traced, nodes, part)
 
 
-@worded("", "Mean outcome")
+@worded(
+    "",
+    "Mean outcome",
+    meaning="Each point is the mean of {outcome}, had all rows that amount of {d}. It is causal "
+    "if {d} is as good as random{given}.",
+)
 @builtin
 def dose(data: Inputs, d: Any) -> list[Estimand]:
     """A dose with few values has an average potential outcome at each, and any other a curve."""

@@ -45,7 +45,7 @@ class Decomposition(Average):
 
     def moments(self, fitted: Fitted) -> Sequence[Score]:
         study, local = fitted.study, self.localization
-        own, other = (study.weight_of(fitted[name].functional) for name in ("own", "reference"))
+        own, other = (study.weight_of(fitted[name].functional) for name in ("own", "base"))
         assert own is not None and other is not None
         weights = study.weights * (1.0 if local.tilt is None else local.tilt)
         codes = local.group_codes(study.sample.n)
@@ -54,10 +54,10 @@ class Decomposition(Average):
             sizes = np.bincount(codes, weights * other)
             return (np.bincount(codes, weights * values) / np.maximum(sizes, TINY))[codes]
 
-        reference = fitted.term(representer="reference")
+        reference = fitted.term(representer="base")
         mean, odds = per_reference_row(averaged(reference)), per_reference_row(own)
         total = fitted.term(representer="own") - own * mean - odds * (reference - other * mean)
-        alpha = fitted["own"].outcome_weights - odds * fitted["reference"].outcome_weights
+        alpha = fitted["own"].outcome_weights - odds * fitted["base"].outcome_weights
         unexplained = fitted.over(own[None])
         return [
             replace(unexplained, numerator=total, representer=alpha),
@@ -81,15 +81,13 @@ def gap(data: Inputs, group: Any, ref: Any = None) -> list[Estimand]:
     for level, base, label in groups.contrasts(ref):
         means = {
             key: Representer(Functional.of(Piece(1.0, {name: each}), weight=indicator(name, each)))
-            for key, each in (("own", level), ("reference", base))
+            for key, each in (("own", level), ("base", base))
         }
         parts = (", ".join(filter(None, [label, p])) for p in ("total", "explained", "unexplained"))
         estimand = Decomposition(
             nuisances=nuisances_of(difference(name, level, base, among=level)) | means,
             headings=tuple(map(Heading, parts)),
-            design=Design(
-                stands_alone=True, own_slopes=True, has_textbook=False, absorbs_controls=False
-            ),
+            design=Design(stands_alone=True, own_slopes=True, absorbs_controls=False),
             wording=_WORDING,
         )
         estimands.append(estimand)

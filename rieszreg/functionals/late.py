@@ -93,7 +93,12 @@ class AmongCompliers(Instrumented):
         return replace(fitted.score(), numerator=fitted.term("untreated"), outcome=None)
 
 
-@worded("LATE", "LATE of {d}")
+@worded(
+    "LATE",
+    "LATE of {d}",
+    meaning="This is the effect of {d} on {outcome}, for those whom {z} moves. It is causal if "
+    "{z} is as good as random{given}, acts only through {d}, and moves it one way.",
+)
 @builtin
 def late(
     data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None, scale: Any = None

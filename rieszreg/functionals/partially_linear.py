@@ -220,7 +220,13 @@ def _partial_out(data: Inputs, d: Any, ref: Any, binary: bool) -> PartiallyLinea
     )
 
 
-@worded("Partially linear", "Effect of {d} ({link} link)", "Effect of {d}")
+@worded(
+    "Partially linear",
+    "Effect of {d} ({link} link)",
+    "Effect of {d}",
+    meaning="This is the slope of {outcome} in {d}, and leans toward the rows in which {d} varies"
+    " most. It is causal if {d} is as good as random{given}.",
+)
 @builtin
 def plr(data: Inputs, d: Any, ref: Any = None, *, link: Any = None) -> list[Estimand]:
     """The partially linear coefficient is θ in link(E[Y | D, Z]) = θ·D + g(Z)."""
@@ -243,7 +249,12 @@ def plr(data: Inputs, d: Any, ref: Any = None, *, link: Any = None) -> list[Esti
     return [Linked(nuisances=nuisances, headings=linear.headings, design=design, wording=wording)]
 
 
-@worded("Overlap ATE", "Overlap ATE of {d}")
+@worded(
+    "Overlap ATE",
+    "Overlap ATE of {d}",
+    meaning="This is the effect of {d} on {outcome}, for rows that could be in either arm. It is "
+    "causal if {d} is as good as random{given}.",
+)
 @builtin
 def ato(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """For a binary treatment, the partially linear coefficient is the overlap-weighted effect."""

@@ -47,7 +47,13 @@ _JOINT = _COMBINED._replace(
 )
 
 
-@worded("Partially linear IV", "IV effect of {d}")
+@worded(
+    "Partially linear IV",
+    "IV effect of {d}",
+    meaning="This is the slope of {outcome} in the treatment, taken to be the same for all rows. "
+    "It is causal if the instruments are as good as random{given}, and act only through "
+    "the treatment.",
+)
 @builtin
 def pliv(data: Inputs, d: Any, *instruments: Any, ref: Any = None) -> list[Estimand]:
     """The coefficients are θ in Y = θ′D + g(X) + noise, where the noise is unrelated to the

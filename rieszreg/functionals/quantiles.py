@@ -32,7 +32,7 @@ from rieszreg.inference.notes import Advice, Note
 from rieszreg.inference.quantiles import Distribution, QuantileGap
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.nuisances import Functional, Regression
-from rieszreg.overlap.arms import MATERIAL_SHARE
+from rieszreg.overlap.support import MATERIAL_SHARE
 
 LEVELS = np.arange(2, 19) / 20
 _THRESHOLD_SHARES = [0.1, 0.3, 0.5, 0.7, 0.9]
@@ -277,14 +277,24 @@ def _effects(data: Inputs, d: Any, ref: Any, on_treated: bool) -> list[Estimand]
     return estimands
 
 
-@worded("QTE", "Quantile effect of {d}")
+@worded(
+    "QTE",
+    "Quantile effect of {d}",
+    meaning="Each row is the effect of {d} on a quantile of {outcome}, over all rows. It is "
+    "causal if {d} is as good as random{given}.",
+)
 @builtin
 def qte(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """The quantile effect is Q₁(τ) − Q₀(τ), for the quantiles of the two potential outcomes."""
     return _effects(data, d, ref, on_treated=False)
 
 
-@worded("QTT", "Quantile effect of {d} on the treated")
+@worded(
+    "QTT",
+    "Quantile effect of {d} on the treated",
+    meaning="Each row is the effect of {d} on a quantile of {outcome}, among the treated. It is "
+    "causal if {d} is as good as random{given}.",
+)
 @builtin
 def qtt(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """The quantile effect on the treated takes both quantiles among those with D = 1."""

@@ -463,7 +463,13 @@ _WORDING = Wording(
 )
 
 
-@worded("RD", "Effect of {treatment} at {score} = {cutoff}", "Jump at {score} = {cutoff}")
+@worded(
+    "RD",
+    "Effect of {treatment} at {score} = {cutoff}",
+    "Jump at {score} = {cutoff}",
+    meaning="This is the effect on {outcome} for rows at the cut-off of {score}. It is causal if "
+    "nothing else jumps there.",
+)
 @builtin
 def rd(
     data: Inputs,

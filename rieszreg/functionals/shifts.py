@@ -21,7 +21,12 @@ from rieszreg.inference.scales import SCALES
 from rieszreg.learners.nuisances import Functional, Piece
 
 
-@worded("", "Effect of setting {changes}")
+@worded(
+    "",
+    "Effect of setting {changes}",
+    meaning="This is what the change would do to the mean of {outcome}, over all rows. It is "
+    "causal if what it changes is as good as random{given}.",
+)
 @builtin
 def transport(data: Inputs, /, *, scale: Any = None, **changes: Any) -> list[Estimand]:
     """The effect of changing each row is E[γ(changed row) − γ(row)]."""

@@ -171,8 +171,8 @@ class Synthetic(Estimand):
         least = 1 / comb(len(self.gaps.placebos) + treated, treated)
         facts = {
             "Method": "synthetic control",
-            "Folds": "one donor each",
-            "Covariance": "placebo",
+            **dict.fromkeys(["Folds", "Repeats", "Clusters"], ""),
+            "Covariance": "from placebos",
             "Treated units": f"{treated:,}",
             "Donors": f"{grid.donors:,}",
             "Least p-value": f"{least:.3f}" if least >= 0.001 else "< 0.001",
@@ -241,7 +241,13 @@ def _within(
     return y
 
 
-@worded("ATT", "ATT of {d}", "ATT")
+@worded(
+    "ATT",
+    "ATT of {d}",
+    "ATT",
+    meaning="This is the effect of {d} on {outcome}, in the treated units. It is causal if the "
+    "donors show what those would have done without it.",
+)
 @filling(fills.fill)
 def synth(
     data: Inputs,

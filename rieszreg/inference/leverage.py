@@ -10,7 +10,7 @@ import numpy as np
 
 from rieszreg.exceptions import DataError
 from rieszreg.inference.influence import Correction, Estimates, Spread, corrections_of
-from rieszreg.inference.notes import Advice, Note
+from rieszreg.inference.notes import Advice
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance, covering_df
 from rieszreg.limits import DOMINANT, MOST_NOTES, ROUNDING, TINY
@@ -261,10 +261,9 @@ def small_sample_notes(
                 name = f"{variance.label(row)}, in {name},"
             notes.setdefault(
                 name,
-                Note.of(
+                Advice(
                     f"On its own, {name} moves {labels[k]} by about {totals[unit]:.3g} and holds "
-                    f"{share:.0%} of its variance.",
-                    Advice(" Check its values."),
+                    f"{share:.0%} of its variance. Check its values."
                 ),
             )
     found = list(notes.values())[:MOST_NOTES]

@@ -37,7 +37,8 @@ class Serial(Nearby):
 
     @property
     def name(self) -> str:
-        return "Newey–West" if self.n == len(self.times) else "Driscoll–Kraay"
+        kind = "Newey–West" if self.n == len(self.times) else "Driscoll–Kraay"
+        return kind + ", corrected" * self.corrected
 
     @property
     def legend(self) -> tuple[str, list[str]]:

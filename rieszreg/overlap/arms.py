@@ -16,7 +16,6 @@ from rieszreg.overlap.controls import PilotControls
 from rieszreg.overlap.propensity import Index, relatedness
 from rieszreg.overlap.support import Gap, Need
 
-MATERIAL_SHARE = 0.15
 # Share × evidence must pass this. Under ordinary selection an arm is thin in the tails, so a
 # small gap needs far more evidence than would rule out random assignment.
 DECISIVE = 12.0

@@ -19,6 +19,7 @@ _LEVEL_EVIDENCE = 7.0
 # every other row.
 _INNER_EVIDENCE, _LONG_SHARE = 25.0, 0.04
 _LONG_END = 0.1  # a thinning arm leaves shorter ends of a curve by chance
+MATERIAL_SHARE = 0.15  # of the rows; a call is refused if so many lack an arm
 NEARLY_ALL = 0.97
 
 
@@ -79,6 +80,12 @@ def without_an_arm(
     if for_a_curve:
         found |= at_end & (rows >= _LONG_END * n)
     else:
+        # Where an arm thins out, it leaves gaps that its share on the far side makes likely.
+        below, above = (
+            places / np.maximum(starts, 1),
+            (len(own) - places) / np.maximum(n - stops, 1),
+        )
+        found &= (rows * np.minimum(below, above) >= _LEVEL_EVIDENCE) | (rows >= MATERIAL_SHARE * n)
         found |= (at_end | (rows >= n - len(own))) & (evidence >= _END_EVIDENCE)
     for i in np.flatnonzero(found):
         yield Stretch(values[starts[i]], values[stops[i] - 1], "one arm has no rows", evidence[i])

@@ -32,6 +32,22 @@ def coefplot(
     """Draw the estimates and intervals that `table` would show, with a colour for each result.
 
     The arguments are those of `table`. An intercept is drawn only if `keep` names it.
+
+    Args:
+        results: As for `table`.
+        alpha: One minus the confidence level.
+        labels: As for `table`.
+        titles: As for `table`.
+        keep: As for `table`.
+        drop: As for `table`.
+        order: As for `table`.
+        ax: Axes to draw on. By default, new ones.
+
+    Returns:
+        The matplotlib axes.
+
+    Examples:
+        >>> coefplot({"OLS": ols, "Debiased": result}, keep="union")
     """
     check_alpha(alpha)
     layout, namer = layout_of(results, titles, alpha), Namer(labels)

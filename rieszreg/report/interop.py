@@ -242,6 +242,15 @@ class TableInterop:
         """Give this result with its facts as rows of `maketables.ETable`.
 
         maketables escapes nothing, so pass `latex=True` for a table bound for LaTeX.
+
+        Args:
+            latex: Whether to escape its labels for LaTeX.
+
+        Returns:
+            An object that maketables reads.
+
+        Examples:
+            >>> maketables.ETable([ols, result.for_maketables()])
         """
         return MaketablesView(self, latex)
 

@@ -75,7 +75,14 @@ class Table:
         return self._estimates.copy()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file in the format that its suffix names: .tex .html .md .txt .csv or .xlsx."""
+        """Write a file in the format that its suffix names: .tex .html .md .txt .csv or .xlsx.
+
+        Args:
+            path: Where to write it.
+
+        Examples:
+            >>> table(result).save("effects.tex")
+        """
         path = Path(path).expanduser()
         suffix = path.suffix.lower()
         if suffix not in _SUFFIXES:

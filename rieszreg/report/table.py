@@ -74,6 +74,12 @@ def table(
         notes: Text to follow the table's own notes.
         caption: The table's title. In LaTeX it makes the table a float.
         label: The key for LaTeX's `\\ref`.
+
+    Returns:
+        The table, which prints, and has `as_latex()` and `save()`.
+
+    Examples:
+        >>> table([ols, result], labels={"union": "Union member"}).save("main.tex")
     """
     check_alpha(alpha)
     _check_format(intervals, digits, caption, label)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from rieszreg.data.missing import count_filled_rows
 from rieszreg.estimand.attrition import can_be_weighted
+from rieszreg.estimand.censored import Censored
 from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.estimand.design import filled
 from rieszreg.estimand.labels import Section
@@ -56,7 +57,9 @@ class Description:
         own = {n: "; ".join(v) if len(set(v)) > 1 else v[0] for n, v in each.items()}
         merged = (self.facts | own, self.table_facts | own)
         facts, table_facts = ({name: text for name, text in m.items() if text} for m in merged)
-        return replace(self, facts=facts, table_facts=table_facts)
+        described = replace(self, facts=facts, table_facts=table_facts)
+        errors = table_facts.pop("Covariance", None)  # a table says that in its first note
+        return described if errors is None else replace(described, errors=errors, clusters=[])
 
     def of_outcome(self, outcome: str) -> Description:
         """Describe the same fit for rows that have another dependent variable."""
@@ -89,6 +92,8 @@ def _meanings(specification: Specification, phrases: Iterable[Phrase | None]) ->
     held = ["the controls"] * bool(specification.formula.controls.terms)
     held += ["the fixed effects"] * bool(specification.absorbed)
     first, *others = specification.outcomes.values()
+    if isinstance(specification.formula.outcomes[0], Censored):
+        first = "survival"
     fields = {"outcome": "each outcome" if others else first}
     fields["given"] = f", given {' and '.join(held)}" if held else ""
     fields["d"] = "the treatment"

@@ -122,6 +122,12 @@ class Diagnostics(Portable, Summarized):
             ax: Axes to draw one kind on.
             label: Its name in the legend, beside what the axes hold already.
             color: Its colour.
+
+        Returns:
+            The axes, or without `kind` the figure.
+
+        Examples:
+            >>> result.diagnostics().plot("balance")
         """
         of = next(iter(self._checks.kinds)) if of is None else of
         if of not in self._checks.kinds:

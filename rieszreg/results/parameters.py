@@ -117,17 +117,48 @@ class Parameters(Portable, Summarized, TableInterop):
         return pd.DataFrame(self._inference.covariance, self._names, self._names, copy=True)
 
     def conf_int(self, alpha: float = 0.05, joint: bool = False) -> pd.DataFrame:
-        """Give k × 2 limits of level 1 − alpha. With `joint`, they cover all rows at once."""
+        """Give k × 2 limits of level 1 − alpha. With `joint`, they cover all rows at once.
+
+        Args:
+            alpha: One minus the confidence level.
+            joint: Whether the intervals must cover all rows at once.
+
+        Returns:
+            A frame with a row for each estimate, and its lower and upper limit.
+
+        Examples:
+            >>> result.conf_int(alpha=0.1, joint=True)
+        """
         return pd.DataFrame(np.column_stack(self._inference.limits(alpha, joint)), self._names)
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Give the estimates with the columns of R's broom."""
+        """Give the estimates with the columns of R's broom.
+
+        Args:
+            alpha: One minus the confidence level.
+
+        Returns:
+            A frame with a row for each estimate.
+
+        Examples:
+            >>> result.tidy().to_csv("estimates.csv")
+        """
         table = self._inference.table(self._names, alpha)
         table.columns = ["estimate", "std.error", "statistic", "p.value", "conf.low", "conf.high"]
         return table.rename_axis("term").reset_index()
 
     def summary(self, alpha: float = 0.05) -> Summary:
-        """Give the table, with `as_text()`, `as_html()`, `as_latex()` and `as_markdown()`."""
+        """Give the table, with `as_text()`, `as_html()`, `as_latex()` and `as_markdown()`.
+
+        Args:
+            alpha: One minus the confidence level.
+
+        Returns:
+            A `Summary`, which prints as text, HTML, LaTeX or Markdown.
+
+        Examples:
+            >>> result.summary().as_latex()
+        """
         return self._summary({"": self._inference.table(self._names, alpha)}, {}, [], alpha)
 
     def _summary(
@@ -185,6 +216,18 @@ class Parameters(Portable, Summarized, TableInterop):
         """Draw a forest plot with pointwise and simultaneous intervals.
 
         On axes that hold another result, it stands beside that one, with `label` in the legend.
+
+        Args:
+            alpha: One minus the confidence level.
+            ax: Axes to draw on. By default, new ones.
+            label: Its name in the legend, beside what the axes hold already.
+            color: Its colour.
+
+        Returns:
+            The matplotlib axes.
+
+        Examples:
+            >>> result.plot().figure.savefig("effects.pdf")
         """
         named = Namer().rows(self._names, self._description.phrases)
         names, quantity = [row.label for row in named], self._quantity(self._labels)
@@ -195,7 +238,18 @@ class Parameters(Portable, Summarized, TableInterop):
         return plot_forest(rows, xlabel=xlabel, alpha=alpha, ax=ax, label=label, color=color)
 
     def t_test(self, hypothesis: Any) -> ContrastResults:
-        """Test each linear restriction alone, as in `"ate(a) - ate(b) = 0"`, or give a matrix."""
+        """Test each linear restriction alone, as in `"ate(a) - ate(b) = 0"`, or give a matrix.
+
+        Args:
+            hypothesis: Equations in the rows' labels, a dict, a matrix R or a pair (R, q), as in
+                statsmodels.
+
+        Returns:
+            statsmodels' `ContrastResults`, with a row for each restriction.
+
+        Examples:
+            >>> result.t_test("att(d) = ate(d)")
+        """
         from statsmodels.stats.contrast import ContrastResults
 
         matrix, target = hypotheses.restrictions(hypothesis, self._names)
@@ -216,7 +270,18 @@ class Parameters(Portable, Summarized, TableInterop):
         return test
 
     def wald_test(self, hypothesis: Any = None) -> JointTest:
-        """Test linear restrictions together. By default, that no row shows an effect."""
+        """Test linear restrictions together. By default, that no row shows an effect.
+
+        Args:
+            hypothesis: Equations in the rows' labels, a dict, a matrix R or a pair (R, q), as in
+                statsmodels.
+
+        Returns:
+            A test, with its `statistic` and `pvalue`.
+
+        Examples:
+            >>> result.wald_test("ate(a) = ate(b) = 0")
+        """
         nulls = self._inference.nulls
         stated = (np.eye(len(nulls)), nulls) if hypothesis is None else hypothesis
         matrix, target = hypotheses.restrictions(stated, self._names)
@@ -238,6 +303,12 @@ class Parameters(Portable, Summarized, TableInterop):
         """Test that the groups of `by=` have the same value, by Wald's statistic.
 
         Without groups, it compares an outcome's rows, such as the effects of several arms.
+
+        Returns:
+            A test, with its `statistic` and `pvalue`.
+
+        Examples:
+            >>> dml("y ~ ate(d, by=g) | x", data).test_equal()
         """
         keys = [(p.family, p.axis, p.point) if p.group else None for p in self._labels]
         contrasts, hypothesis = self._from_their_mean(keys), "all groups are equal"

@@ -240,6 +240,15 @@ class Policy(Parameters):
         """Assign each row of a frame, or by default of the data, a level of the treatment.
 
         The frame needs only the variables that the rule prints. A row that lacks one gets none.
+
+        Args:
+            frame: New rows. By default, those of the fit.
+
+        Returns:
+            A Series of levels.
+
+        Examples:
+            >>> result.policy().predict(applicants)
         """
         actions = pd.Series(self._actions, name=self._treatment or "treat")
         if frame is None:
@@ -261,7 +270,14 @@ class Policy(Parameters):
         return [column._replace(cautions=[rule, *column.cautions])]
 
     def summary(self, alpha: float = 0.05) -> Summary:
-        """Give the rule and its gains, with `as_text()`, `as_html()`, `as_latex()` and the like."""
+        """Give the rule and its gains, with `as_text()`, `as_html()`, `as_latex()` and the like.
+
+        Args:
+            alpha: One minus the confidence level.
+
+        Returns:
+            A `Summary`, which prints as text, HTML, LaTeX or Markdown.
+        """
         gains, notes = self._inference.table(self._names, alpha), []
         if self._tree.children and (gains["lower"] <= 0).any():
             notes.append("The data do not show that this rule beats giving everyone the same.")

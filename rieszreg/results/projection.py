@@ -77,6 +77,16 @@ class Projection(Parameters):
 
         The intervals are pointwise, and cover the projection. That is the mean effect at x only
         where the effect is linear in the terms. Several effects add a level to the columns.
+
+        Args:
+            frame: New rows. By default, those of the fit.
+            alpha: One minus the confidence level.
+
+        Returns:
+            A frame with a row for each row.
+
+        Examples:
+            >>> result.project("age").predict({"age": [30, 50]})
         """
         check_alpha(alpha)
         tables, start = {}, 0

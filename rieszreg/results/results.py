@@ -75,7 +75,14 @@ class Results(Parameters):
         return subtables.stored(self._fit, FIRST_STAGE, "late, pliv or a fuzzy rd")
 
     def test_overidentification(self) -> JointTest:
-        """Test that the instruments of `pliv` all point to one effect, by Hansen's J."""
+        """Test that the instruments of `pliv` all point to one effect, by Hansen's J.
+
+        Returns:
+            A test, with its `statistic` and `pvalue`.
+
+        Examples:
+            >>> dml("y ~ pliv(d, z1, z2) | x", data).test_overidentification()
+        """
         return subtables.only_overidentification_test(self._fit)
 
     @property
@@ -99,7 +106,14 @@ class Results(Parameters):
         return subtables.further(self._fit, BY_EVENT_TIME)
 
     def test_pretrends(self) -> JointTest:
-        """For `did`: test that every effect before adoption is zero."""
+        """For `did`: test that every effect before adoption is zero.
+
+        Returns:
+            A test, with its `statistic` and `pvalue`.
+
+        Examples:
+            >>> dml("y ~ did(d, time=year, unit=state) | 1", data).test_pretrends()
+        """
         return subtables.only_pretrend_test(self._fit)
 
     def trend_bounds(
@@ -154,6 +168,12 @@ class Results(Parameters):
 
         `se` belongs to the doubly robust estimate. The plug-in and weighting ones have none, as
         each carries the bias of one regularized fit.
+
+        Returns:
+            A frame with a row for each estimate, and a column for each estimator.
+
+        Examples:
+            >>> result.estimators()["least_squares"]
         """
         return nuisances.estimators(self._fit)
 
@@ -162,6 +182,12 @@ class Results(Parameters):
         """Measure balance, the spread of α̂, influential rows, held-out fit and selected terms.
 
         For `rd`, test the density and each control for a jump, and vary the bandwidth.
+
+        Returns:
+            The checks, which print and plot.
+
+        Examples:
+            >>> result.diagnostics().balance
         """
         return Diagnostics(self._pools, self._fit.assembly, self._description)
 
@@ -187,6 +213,12 @@ class Results(Parameters):
             alpha: One minus the level of each one-sided confidence limit.
             null: The value that the robustness value is measured against.
             refine: Let α̂ bend in a second stage. Without it the bounds tend to be too tight.
+
+        Returns:
+            The bounds, robustness values and benchmarks.
+
+        Examples:
+            >>> result.sensitivity(cf_y=0.04, benchmark="income").bounds
         """
         scenario = Scenario(cf_y, cf_d, rho, alpha, null)
         return analyse(self._specification, self._pools, self.df, scenario, benchmark, refine)
@@ -206,7 +238,17 @@ class Results(Parameters):
         return lee_bounds(self._fit)
 
     def project(self, terms: str) -> Projection:
-        """Project the effect on some controls by least squares, such as `"age + educ"`."""
+        """Project the effect on some controls by least squares, such as `"age + educ"`.
+
+        Args:
+            terms: The right-hand side of a formula, in the controls.
+
+        Returns:
+            The coefficients, which can also `predict`.
+
+        Examples:
+            >>> result.project("age + educ").summary()
+        """
         pools = averages_among(self._pools)
         scope = self._specification.formula.scope
         scope = replace(scope, caller={**scope.caller, **callers_names()})
@@ -228,6 +270,12 @@ class Results(Parameters):
             frame: New rows, which need only the controls. A row that lacks a value gets NaN.
                 Without it, the fit's own rows are predicted out of fold.
             learner: A scikit-learn regressor to fit to the scores, in place of the regression.
+
+        Returns:
+            A Series over the rows, or a frame for several effects.
+
+        Examples:
+            >>> result.predict(data.head())
         """
         return predict(RowEffects.among(self._pools, self._specification, None), frame, learner)
 
@@ -241,6 +289,12 @@ class Results(Parameters):
             learner: As for `predict`.
             groups: The number of equal groups by predicted effect, from 2 to 20.
             effect: The label or the outcome of the effect to check, where there are several.
+
+        Returns:
+            The effect in each predicted group, and the targeting curve.
+
+        Examples:
+            >>> result.targeting(groups=5).plot()
         """
         effects = RowEffects.among(self._pools, self._specification, effect)
         effects[0].check_is_an_effect("targeting()")
@@ -264,6 +318,12 @@ class Results(Parameters):
             depth: The most conditions that may decide a row, from 1 to 4.
             using: The controls that the rule may use. By default, all.
             effect: The label, call or outcome of the effect to act on, where there are several.
+
+        Returns:
+            The rule, with its gains.
+
+        Examples:
+            >>> result.policy(cost=8, using=["age", "income"]).rule
         """
         effects = RowEffects.among(self._pools, self._specification, effect)
         return Policy(effects, self._about(effects[0]), cost, depth, using)
@@ -286,15 +346,35 @@ class Results(Parameters):
             alpha: One minus the level.
             bandwidth: The half-width of the windows, in place of the data-driven one.
             smoothness: A bound M on |θ″|. The band then allows for the worst bias of such a curve.
+
+        Returns:
+            A frame with a row for each point or group.
+
+        Examples:
+            >>> dml("y ~ ate(d, along=age) | x", data).band()
         """
         return curves.band(self._fit, alpha, bandwidth, smoothness)
 
     def test_zero(self) -> JointTest:
-        """Test that the curve is zero at every point, by the largest |t|."""
+        """Test that the curve is zero at every point, by the largest |t|.
+
+        Returns:
+            A test, with its `statistic` and `pvalue`.
+
+        Examples:
+            >>> dml("y ~ ate(d, along=age) | x", data).test_zero()
+        """
         return curves.test_zero(self._fit)
 
     def test_constant(self) -> JointTest:
-        """Test that each curve is flat, by the largest |t| of a point less the curve's mean."""
+        """Test that each curve is flat, by the largest |t| of a point less the curve's mean.
+
+        Returns:
+            A test, with its `statistic` and `pvalue`.
+
+        Examples:
+            >>> dml("y ~ ate(d, along=age) | x", data).test_constant()
+        """
         return curves.test_constant(self._fit)
 
     def plot(
@@ -312,6 +392,20 @@ class Results(Parameters):
         For one `rd`, draw binned means and the line on each side. On axes that hold another
         result, it is drawn beside that one, with `label` in the legend. Up to 12 outcomes get a
         panel each, of which the first is returned.
+
+        Args:
+            alpha: One minus the confidence level.
+            ax: Axes to draw on. By default, new ones.
+            bandwidth: As for `band`.
+            smoothness: As for `band`.
+            label: Its name in the legend, beside what the axes hold already.
+            color: Its colour.
+
+        Returns:
+            The matplotlib axes.
+
+        Examples:
+            >>> second.plot(ax=first.plot(label="Men"), label="Women")
         """
         rows = len(self.params) / len(self._specification.outcomes)
         binned = any(pool.estimand.design.is_local for pool in self._pools)
@@ -332,7 +426,17 @@ class Results(Parameters):
         ]
 
     def distribution(self, alpha: float = 0.05) -> pd.DataFrame:
-        """For `qte` and `qtt`: give each arm's P(Y ≤ point), with limits as in `band()`."""
+        """For `qte` and `qtt`: give each arm's P(Y ≤ point), with limits as in `band()`.
+
+        Args:
+            alpha: One minus the confidence level.
+
+        Returns:
+            A frame with a row for each arm and point.
+
+        Examples:
+            >>> dml("y ~ qte(d) | x", data).distribution()
+        """
         return distribution_bands(self._pools, alpha)
 
     def plot_distribution(
@@ -343,13 +447,36 @@ class Results(Parameters):
         label: str | None = None,
         color: Any = None,
     ) -> Axes:
-        """For `qte` and `qtt`: draw each arm's distribution function with both bands."""
+        """For `qte` and `qtt`: draw each arm's distribution function with both bands.
+
+        Args:
+            alpha: One minus the confidence level.
+            ax: Axes to draw on. By default, new ones.
+            label: Its name in the legend, beside what the axes hold already.
+            color: Its colour.
+
+        Returns:
+            The matplotlib axes.
+
+        Examples:
+            >>> dml("y ~ qte(d) | x", data).plot_distribution()
+        """
         pairs = self._in_panels(ax, height=3.0)
         drawn = [plot_distributions(fit, alpha, panel, label, color) for fit, panel in pairs]
         return drawn[0]
 
     def survival(self, alpha: float = 0.05) -> pd.DataFrame:
-        """For `Surv(time, event)`: give each arm's P(T > point), with limits as in `band()`."""
+        """For `Surv(time, event)`: give each arm's P(T > point), with limits as in `band()`.
+
+        Args:
+            alpha: One minus the confidence level.
+
+        Returns:
+            A frame with a row for each arm and time.
+
+        Examples:
+            >>> dml("Surv(t, died) ~ ate(d) | x", data).survival()
+        """
         return distribution_bands(self._pools, alpha, SURVIVAL)
 
     def plot_survival(
@@ -360,7 +487,20 @@ class Results(Parameters):
         label: str | None = None,
         color: Any = None,
     ) -> Axes:
-        """For `Surv(time, event)`: draw each arm's survival curve with both bands."""
+        """For `Surv(time, event)`: draw each arm's survival curve with both bands.
+
+        Args:
+            alpha: One minus the confidence level.
+            ax: Axes to draw on. By default, new ones.
+            label: Its name in the legend, beside what the axes hold already.
+            color: Its colour.
+
+        Returns:
+            The matplotlib axes.
+
+        Examples:
+            >>> dml("Surv(t, died) ~ ate(d) | x", data).plot_survival()
+        """
         pairs = self._in_panels(ax, height=3.0)
         drawn = [plot_distributions(fit, alpha, own, label, color, SURVIVAL) for fit, own in pairs]
         return drawn[0]
@@ -369,5 +509,15 @@ class Results(Parameters):
         return reporting.table_columns(self._fit, alpha)
 
     def summary(self, alpha: float = 0.05) -> Summary:
-        """Give the table, with `as_text()`, `as_html()`, `as_latex()` and `as_markdown()`."""
+        """Give the table, with `as_text()`, `as_html()`, `as_latex()` and `as_markdown()`.
+
+        Args:
+            alpha: One minus the confidence level.
+
+        Returns:
+            A `Summary`, which prints as text, HTML, LaTeX or Markdown.
+
+        Examples:
+            >>> print(result.summary())
+        """
         return reporting.summary(self._fit, alpha)

@@ -143,6 +143,12 @@ class Sensitivity(Summarized):
             ax: Axes to draw on. Over another result's contours, only the heavy line is added.
             label: Its name in the legend.
             color: The colour of the heavy line and the points.
+
+        Returns:
+            The matplotlib axes.
+
+        Examples:
+            >>> result.sensitivity().plot(limit=True)
         """
         row = self._labels[0] if row is None else row
         if row not in self._labels:

@@ -96,7 +96,17 @@ class Targeting(Parameters):
         super().__init__(shown, assembly.inference.subset(rows), scores, about)
 
     def band(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Give the curve at the shares 0.05 to 0.95, with simultaneous and pointwise limits."""
+        """Give the curve at the shares 0.05 to 0.95, with simultaneous and pointwise limits.
+
+        Args:
+            alpha: One minus the confidence level.
+
+        Returns:
+            A frame with a row for each share.
+
+        Examples:
+            >>> result.targeting().band()
+        """
         return pd.DataFrame({"point": SHARES} | self._curve.band(alpha))
 
     def test_constant(self) -> JointTest:
@@ -106,7 +116,14 @@ class Targeting(Parameters):
         return JointTest("the effect is constant", "one-sided t", float(statistic), pvalue)
 
     def summary(self, alpha: float = 0.05) -> Summary:
-        """Give the groups, the area and the test, with `as_text()`, `as_latex()` and the like."""
+        """Give the groups, the area and the test, with `as_text()`, `as_latex()` and the like.
+
+        Args:
+            alpha: One minus the confidence level.
+
+        Returns:
+            A `Summary`, which prints as text, HTML, LaTeX or Markdown.
+        """
         table = self._inference.table(self._names, alpha)
         panels = {"Effect by predicted group": table[:-1], "Targeting curve": table[-1:]}
         return self._summary(panels, {}, [repr(self.test_constant())], alpha)
@@ -120,7 +137,21 @@ class Targeting(Parameters):
         label: str | None = None,
         color: Any = None,
     ) -> Axes:
-        """Draw the targeting curve with both bands, or with `kind="groups"` the groups' effects."""
+        """Draw the targeting curve with both bands, or with `kind="groups"` the groups' effects.
+
+        Args:
+            alpha: One minus the confidence level.
+            ax: Axes to draw on. By default, new ones.
+            kind: "curve" or "groups".
+            label: Its name in the legend, beside what the axes hold already.
+            color: Its colour.
+
+        Returns:
+            The matplotlib axes.
+
+        Examples:
+            >>> result.targeting().plot(kind="groups")
+        """
         if kind not in _KINDS:
             raise RieszError(f"kind={kind!r} names no plot. {suggest(str(kind), _KINDS)}")
         if kind == "groups":

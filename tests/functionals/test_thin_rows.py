@@ -36,7 +36,7 @@ def check_reports(result, lacking):
     assert not result.params.index.str.contains(lacking).any()
     assert np.isfinite(result.conf_int(joint=True)).all(axis=None)
     assert lacking in text(result).partition("There is no estimate for")[2]
-    assert "There is no estimate for" in text(table(result).as_text())
+    assert lacking not in text(table(result).as_text())  # a table speaks of what it shows
     assert text(pickle.loads(pickle.dumps(result))) == text(result)
     result.plot(ax=Figure().subplots())
 
