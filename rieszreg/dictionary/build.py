@@ -271,12 +271,11 @@ class _Builder:
         features += [term for term in joined if not term.factors[0].is_bend]
         features = [unclipped(term, self.tails) for term in features]
         text = _describe(layout, static.width - 1, bent)
-        if self.tails:
-            text += f"; the far values of {listing(f.label for f in self.tails)} are fitted apart"
         surface = next((each for each in learned if each.modified is not None), None)
         return replace(
             grid.dictionary(self.arms, features, text),
             found={each.text: each.variables for each in filter(None, [surface, *learned])},
+            far=tuple(factor.label for factor in self.tails),
             written=(*listed, *tails),
             listed_precision=precision,
             stratifying=() if precision or layout.scales else self._stratifying(listed, mains),

@@ -45,6 +45,7 @@ class Dictionary:
     features: tuple[Term, ...]  # the terms that another learner is given
     description: str
     found: Mapping[str, frozenset[str]] = field(default_factory=dict)  # each term's variables
+    far: tuple[str, ...] = ()  # the controls whose far values are fitted apart
     written: tuple[Term, ...] = ()  # the static terms that the formula lists
     # The ridge penalty that balances them, in rows. It is zero where least squares has rows enough.
     listed_precision: float = 0.0

@@ -51,8 +51,11 @@ def _conditioning(estimand: Estimand) -> tuple[Given, list[Regression]]:
     return full, [each for each in own if each.given != full]
 
 
-def can_be_weighted(estimand: Estimand) -> bool:
+def can_be_weighted(estimand: Estimand, absorbs: bool = False) -> bool:
+    """Beside fixed effects, no regression may rest on another."""
     design = estimand.design
+    if absorbs and (_conditioning(estimand)[1] or estimand.nuisances.is_staged):
+        return False
     return bool(_regressions(estimand)) and not (
         any([design.batch, design.is_local, design.own_axis, design.instruments, design.link])
         or any(each.given.rows for each in estimand.nuisances.every)

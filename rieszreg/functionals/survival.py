@@ -26,13 +26,14 @@ from rieszreg.estimand.protocols import FurtherTable
 from rieszreg.estimand.registry import for_durations
 from rieszreg.estimand.scales import on_scale
 from rieszreg.estimand.wording import worded
-from rieszreg.exceptions import DataError, FormulaError, SizeError
+from rieszreg.exceptions import DataError, FormulaError, OverlapError, SizeError
 from rieszreg.functionals.discrete import difference
 from rieszreg.functionals.life_tables import ArmSurvival, LifeTable
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import Functional, Piece, Regression, Representer
 from rieszreg.limits import MAX_VALUES, MIN_ARM, MIN_ROWS, ROUNDING
+from rieszreg.overlap.support import MATERIAL_SHARE
 
 _MOST_DRAWN = 40
 _LAST_SHARE = 0.1  # of an arm, which is still at risk where a curve ends
@@ -180,6 +181,9 @@ class Survival(Average):
         """Give each arm's score at each time."""
         key, functional = fitted["regression"], fitted["representer"].functional
         if key not in self._scores:
+            if self.horizon is not None or self.localization.at is not None:
+                for cause in self._unmatched(fitted, MATERIAL_SHARE):
+                    raise OverlapError(f"{self.call} is not identified. {cause} Use earlier times.")
             regressions = [fit for name, fit in fitted.fits.items() if name != "representer"]
             group = self.localization.group_codes(fitted.study.sample.n).astype(np.intp)
             fits = np.stack([_held_out(fit, functional, group) for fit in regressions], axis=1)
@@ -248,8 +252,8 @@ class Survival(Average):
             sections.append(replace(section, labels=labels))
         return sections, {}
 
-    def _unmatched(self, fitted: Fitted) -> Iterator[str]:
-        """Name the first time at which many censored rows have none like them still at risk."""
+    def _unmatched(self, fitted: Fitted, least: float) -> Iterator[str]:
+        """Name the first time at which this share is censored, with none like them at risk."""
         sample, column = fitted.study.sample, self.outcome.column
         time, died = sample.column(column), sample.column(event_column(column))
         group = self.localization.group_codes(sample.n).astype(np.intp)
@@ -263,7 +267,7 @@ class Survival(Average):
         for t, (level, times, proneness, censored) in product(sorted(self.points), arms):
             left = proneness[times >= t]
             share = np.sum(censored > left.max(initial=-np.inf) + ROUNDING) / len(times)
-            if share > _LAST_SHARE and share * len(left) > MIN_ARM:  # more than by chance
+            if share > least and share * len(left) > MIN_ARM:  # more than by chance
                 yield (
                     f"{self.outcome.prefix}From time {show(t)} on, the estimate extrapolates: "
                     f"{share:.0%} of the rows with {self.nuisances.moves[0]} = {show(level)} are "
@@ -279,7 +283,7 @@ class Survival(Average):
             f"{'' if self.horizon is None else ' without the event, up to the horizon'}. "
             f"{died.sum():,} rows have the event, and {(~died).sum():,} are censored."
         )
-        yield from self._unmatched(fitted)
+        yield from self._unmatched(fitted, _LAST_SHARE)
         if self.too_early:
             yield (
                 f"{self.outcome.prefix}No row has the event by time {show(max(self.too_early))}, "

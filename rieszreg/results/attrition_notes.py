@@ -38,7 +38,9 @@ def attrition_notes(specification: Specification, members: Sequence[Fitted]) -> 
 
 def _remedies(specification: Specification, members: Sequence[Fitted]) -> str:
     """Name only those that the fit's estimands take."""
-    weighs = all(can_be_weighted(member.estimand) for member in members)
+    weighs = all(
+        can_be_weighted(member.estimand, bool(specification.absorbed)) for member in members
+    )
     bounds = not specification.options.trim and all(
         can_be_bounded(member.estimand, member.study.sample) for member in members
     )

@@ -114,7 +114,9 @@ def _rows_lost(specification: Specification, members: Sequence[Fitted]) -> list[
     if not set(worst).isdisjoint(formula.variables_of(formula.controls.terms)):
         remedy += " Pass missing='indicator' to keep those that lack only controls."
     lacks_outcome = any(name in worst for each in formula.outcomes for name in each.variables)
-    if lacks_outcome and all(can_be_weighted(member.estimand) for member in members):
+    if lacks_outcome and all(
+        can_be_weighted(member.estimand, bool(specification.absorbed)) for member in members
+    ):
         remedy += " Pass missing='weight' to count those that lack the outcome."
     return [Advice(f"Missing values cost {lost / sample.total:.0%} of the rows: {counts}.{remedy}")]
 
@@ -128,6 +130,12 @@ def plan_of(specification: Specification, pools: list[Pool]) -> Plan:
         layout = ". ".join(dict.fromkeys(study.dictionary.description for study in studies))
         size = f"{_size(members)} columns"
         choices.append(Choice("Dictionary", size, f"{layout}.", "dictionary='as_written'"))
+    far = list(dict.fromkeys(name for study in studies for name in study.dictionary.far))
+    if far:
+        reason = "A few far values, or a code such as −9999, could otherwise decide the slope."
+        choices.append(
+            Choice("Far values fitted apart", _some(far, ", "), reason, "dictionary='as_written'")
+        )
     found = [names for study in studies for names in study.dictionary.found.values()]
     widest = [own for own in dict.fromkeys(found) if not any(own < other for other in found)]
     reason = "The search found that they predict the outcome or the treatment in this way."

@@ -16,9 +16,11 @@ from rieszreg.estimand.labels import (
     BY_COHORT,
     BY_EVENT_TIME,
     BY_PERIOD,
+    DISTRIBUTIONS,
     FIRST_STAGE,
     GROUP_TIME,
     SURVIVAL,
+    Subtable,
 )
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.report import canvas
@@ -461,9 +463,7 @@ class Results(Parameters):
         Examples:
             >>> dml("y ~ qte(d) | x", data).plot_distribution()
         """
-        pairs = self._in_panels(ax, height=3.0)
-        drawn = [plot_distributions(fit, alpha, panel, label, color) for fit, panel in pairs]
-        return drawn[0]
+        return self._plot_arms(DISTRIBUTIONS, alpha, ax, label, color)
 
     def survival(self, alpha: float = 0.05) -> pd.DataFrame:
         """For `Surv(time, event)`: give each arm's P(T > point), with limits as in `band()`.
@@ -501,8 +501,13 @@ class Results(Parameters):
         Examples:
             >>> dml("Surv(t, died) ~ ate(d) | x", data).plot_survival()
         """
+        return self._plot_arms(SURVIVAL, alpha, ax, label, color)
+
+    def _plot_arms(
+        self, kind: Subtable, alpha: float, ax: Axes | None, label: str | None, color: Any
+    ) -> Axes:
         pairs = self._in_panels(ax, height=3.0)
-        drawn = [plot_distributions(fit, alpha, own, label, color, SURVIVAL) for fit, own in pairs]
+        drawn = [plot_distributions(fit, alpha, own, label, color, kind) for fit, own in pairs]
         return drawn[0]
 
     def _table_columns(self, alpha: float) -> list[TableColumn]:

@@ -65,7 +65,7 @@ def test_a_code_in_many_rows_may_itself_confound():
     data.loc[:14, "y"] += 3 + 10
     result = dml("y ~ plr(t) | x + z + male + d", data, repeats=1)
     assert abs(result.params.iloc[0] - 1) < 3 * result.bse.iloc[0] < 0.15
-    assert "far values of 'x'" in " ".join(result.summary().as_text().split())
+    assert "Far values fitted apart: x" in " ".join(result.summary().as_text().split())
 
 
 def test_a_code_is_like_a_dummy_for_its_rows():

@@ -157,6 +157,8 @@ def test_the_summary_tells_of_uneven_losses():
     [
         ("y ~ ate(d) | x", [True, True]),
         ("y ~ plr(d) | x", [True, False]),
+        ("y ~ plr(d) | x | later", [False, False]),
+        ("y ~ ate(d) | x | later", [True, True]),
         ("y ~ sequence(d, [x], later) | 1", [False, False]),
         ("Surv(np.exp(y)) ~ rmst(d, 1) | x", [False, False]),
     ],

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from statsmodels.duration.survfunc import SurvfuncRight
 
 from rieszreg import DataError, FormulaError, RieszError, dml, table
+from rieszreg.exceptions import OverlapError
 
 TIMES = [1, 2, 3]
 
@@ -114,9 +115,13 @@ def test_the_summary_says_when_a_cohort_is_no_longer_followed():
     data = frail(n=1500)
     end = np.where(data.g, 1.2, np.inf)
     cut = data.assign(t=np.minimum(data.t, end), died=data.died * (data.t <= end))
-    fits = [dml("Surv(t, died) ~ ate(d, at=[1, 2]) | x + g", f, repeats=1) for f in (data, cut)]
+    calls = [("ate(d, at=[1, 2])", data), ("ate(d)", cut)]
+    fits = [dml(f"Surv(t, died) ~ {call} | x + g", rows, repeats=1) for call, rows in calls]
     whole, short = (" ".join(fit.summary().notes) for fit in fits)
-    assert "extrapolates" not in whole and "From time 2 on" in short
+    assert "extrapolates" not in whole and "From time 1." in short
+    for call in ("ate(d, at=[1, 2])", "rmst(d, horizon=2)"):
+        with pytest.raises(OverlapError, match="From time 2 on"):
+            dml(f"Surv(t, died) ~ {call} | x + g", cut, repeats=1)
 
 
 def test_a_curve_has_a_band_and_a_plot_of_each_arm():

@@ -133,7 +133,7 @@ def test_the_error_counts_the_noise_of_the_regressions_correction():
 def test_a_map_with_many_hills_is_balanced(call):
     result = dml(f"y ~ {call}(d) | a + b", hills()[0])
     assert abs(result.params.item() - 1) < 2.5 * result.bse.item() < 0.25
-    assert "surface(" in str(result.summary())
+    assert result.diagnostics().found[0].startswith("surface(")
 
 
 def test_an_effect_that_follows_the_hills_has_an_error_of_the_right_size():
@@ -141,7 +141,7 @@ def test_an_effect_that_follows_the_hills_has_an_error_of_the_right_size():
     result = dml("y ~ att(d) | a + b", data)
     assert abs(result.params.item() - effect[data.d == 1].mean()) < 2.5 * result.bse.item()
     assert result.bse.item() == pytest.approx(0.109, rel=0.15)  # the RMSE over seeds 0 to 39
-    assert "surface(" in str(result.summary())
+    assert result.diagnostics().found[0].startswith("surface(")
 
 
 def test_surface_columns_that_cancel_each_other_do_not_inflate_the_error():
@@ -155,7 +155,7 @@ def test_surface_columns_that_cancel_each_other_do_not_inflate_the_error():
     seen = [np.exp(a / 2), b / (1 + np.exp(a)) + 10, (a * c / 25 + 0.6) ** 3, (b + e + 20) ** 2]
     data = pd.DataFrame(np.column_stack(seen)).add_prefix("x").assign(d=d, y=y)
     result = dml("y ~ ate(d) | x0 + x1 + x2 + x3", data)
-    assert "surface(" in str(result.summary())
+    assert result.diagnostics().found[0].startswith("surface(")
     assert abs(result.params.item() - 10) < 2 * result.bse.item() < 1.5
 
 

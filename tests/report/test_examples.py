@@ -41,7 +41,7 @@ def test_a_table_names_no_call_and_its_summary_says_what_is_estimated(design):
     notes = " ".join(shown.as_text().rpartition("=\n")[2].split())
     assert not re.search(r"\w\(\)|\w=['\"\w]|Check its", notes)
     assert len(notes.split()) < 100
-    assert re.search("causal|assumes|no cause", " ".join(str(result).split()))
+    assert re.search("is causal if|are causal if|claim about causes", " ".join(str(result).split()))
 
 
 def test_all_compile(tmp_path):
