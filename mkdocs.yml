@@ -18,24 +18,27 @@ nav:
       - Formulas: formulas.md
       - Data: data.md
       - Estimands: estimands.md
-      - Fixed effects: fixed-effects.md
-      - Instruments: instruments.md
       - Curves and bands: bands.md
-      - Difference-in-differences: did.md
-      - Synthetic control: synth.md
-      - Bounds for trends: trend-bounds.md
-      - Several outcomes and quantiles: outcomes.md
-      - Whom to treat: targeting.md
-      - Regression discontinuity: rd.md
-      - Mediation: mediation.md
-      - Attrition: attrition.md
-      - Other populations and gaps: populations.md
-      - Ratios: ratios.md
-      - Treatments over time: sequences.md
-      - Survival: survival.md
-      - Counts and binary outcomes: counts.md
       - Your own functional: custom.md
       - Large data: large-data.md
+  - Designs:
+      - Fixed effects: fixed-effects.md
+      - Difference-in-differences: did.md
+      - Bounds for trends: trend-bounds.md
+      - Synthetic control: synth.md
+      - Instruments: instruments.md
+      - Regression discontinuity: rd.md
+      - Treatments over time: sequences.md
+  - Outcomes:
+      - Several outcomes and quantiles: outcomes.md
+      - Ratios: ratios.md
+      - Counts and binary outcomes: counts.md
+      - Attrition: attrition.md
+      - Survival: survival.md
+  - Further questions:
+      - Whom to treat: targeting.md
+      - Mediation: mediation.md
+      - Other populations and gaps: populations.md
   - Checking and reporting:
       - Surveys, time series and maps: errors.md
       - Diagnostics and sensitivity: diagnostics.md

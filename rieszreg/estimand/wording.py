@@ -36,7 +36,7 @@ def worded(estimand: str, *templates: str, meaning: str = "") -> Callable[[Funct
         estimand: Its short name, such as "ATE". It is empty for what is not an effect.
         templates: Labels for its rows. The first is used whose {arguments} the call gives.
         meaning: What a summary says is estimated, for whom and on what assumption. It may also hold
-            {outcome}, and {given}, which is a phrase such as ", given the controls".
+            {outcome}, {whom}, as in "over all rows", and {given}, as in ", given the controls".
     """
 
     def register(function: Function) -> Function:

@@ -127,8 +127,8 @@ def _partial(data: Inputs, scale: Expression, speed: float) -> Functional:
 @worded(
     "Average slope",
     "Average slope in {variable}",
-    meaning="This is the slope of {outcome} in {variable}, averaged over all rows. It is causal "
-    "if {variable} is as good as random{given}.",
+    meaning="This is the slope of {outcome} in {variable}, averaged {whom}. It is causal if "
+    "{variable} is as good as random{given}.",
 )
 @builtin
 def deriv(data: Inputs, variable: Any = None, /, **direction: Any) -> list[Estimand]:

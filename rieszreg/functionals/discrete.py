@@ -65,8 +65,8 @@ def _contrasts(data: Inputs, d: Any, ref: Any, among: str, scale: Any) -> list[E
 @worded(
     "ATE",
     "ATE of {d}",
-    meaning="This is the average effect of {d} on {outcome}, over all rows. It is causal if {d} "
-    "is as good as random{given}.",
+    meaning="This is the average effect of {d} on {outcome}, {whom}. It is causal if {d} is as "
+    "good as random{given}.",
 )
 @builtin
 def ate(

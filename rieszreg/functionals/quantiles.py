@@ -280,8 +280,8 @@ def _effects(data: Inputs, d: Any, ref: Any, on_treated: bool) -> list[Estimand]
 @worded(
     "QTE",
     "Quantile effect of {d}",
-    meaning="Each row is the effect of {d} on a quantile of {outcome}, over all rows. It is "
-    "causal if {d} is as good as random{given}.",
+    meaning="Each row is the effect of {d} on a quantile of {outcome}, {whom}. It is causal if "
+    "{d} is as good as random{given}.",
 )
 @builtin
 def qte(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:

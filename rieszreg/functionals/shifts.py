@@ -24,8 +24,8 @@ from rieszreg.learners.nuisances import Functional, Piece
 @worded(
     "",
     "Effect of setting {changes}",
-    meaning="This is what the change would do to the mean of {outcome}, over all rows. It is "
-    "causal if what it changes is as good as random{given}.",
+    meaning="This is what the change would do to the mean of {outcome}, {whom}. It is causal if "
+    "what it changes is as good as random{given}.",
 )
 @builtin
 def transport(data: Inputs, /, *, scale: Any = None, **changes: Any) -> list[Estimand]:

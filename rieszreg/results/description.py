@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import pandas as pd
@@ -15,11 +15,13 @@ from rieszreg.estimand.design import filled
 from rieszreg.estimand.labels import Section
 from rieszreg.estimand.protocols import HasNotes
 from rieszreg.estimand.wording import Phrase
+from rieszreg.formula.expression import Expression
 from rieszreg.inference.notes import Advice, Note, VariableName, separated
 from rieszreg.limits import MOST_NAMED
 from rieszreg.plan import Choice, Plan
 from rieszreg.results.attrition_notes import attrition_notes
 from rieszreg.results.table_facts import UNTREATED_MEAN, dummies_of, phrase_of, untreated_mean
+from rieszreg.specification.formula import BoundCall
 from rieszreg.specification.specification import Specification
 from rieszreg.specification.units import CLUSTERED_BY
 
@@ -87,7 +89,19 @@ def _size(members: Sequence[Fitted]) -> str:
     return "" if is_empty else _span([dictionary.size for dictionary in each], ",")
 
 
-def _meanings(specification: Specification, phrases: Iterable[Phrase | None]) -> list[str]:
+def _whom(call: BoundCall, specification: Specification) -> str:
+    """Say which rows a call averages over."""
+    words = {"by": "in each group of", "along": "at each value of", "tilt": "weighted by"}
+    own = {key: call.options.get(key) for key in words}
+    parts = [f"{words[key]} {e.label}" for key, e in own.items() if isinstance(e, Expression)]
+    if call.keywords.get("to") is not None:
+        parts.insert(0, "over the other sample")
+    elif not parts:
+        parts = ["over the rows kept" if specification.options.trim else "over all rows"]
+    return ", ".join(parts)
+
+
+def _meanings(specification: Specification, phrases: Mapping[str, Phrase | None]) -> list[str]:
     """Say what each call estimates, for whom, and on what assumption."""
     held = ["the controls"] * bool(specification.formula.controls.terms)
     held += ["the fixed effects"] * bool(specification.absorbed)
@@ -97,7 +111,11 @@ def _meanings(specification: Specification, phrases: Iterable[Phrase | None]) ->
     fields = {"outcome": "each outcome" if others else first}
     fields["given"] = f", given {' and '.join(held)}" if held else ""
     fields["d"] = "the treatment"
-    said = (filled(each.meaning, **fields | dict(each.arguments)) for each in phrases if each)
+    said = (
+        filled(words.meaning, whom=_whom(call, specification), **fields | dict(words.arguments))
+        for call in specification.formula.calls
+        if (words := phrases[call.label])
+    )
     return [Advice(text) for text in dict.fromkeys(said) if text]
 
 
@@ -186,7 +204,7 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
     facts |= plan.facts
     table_facts |= {"Dictionary size": _size(members)} if _size(members) else {}
     table_facts["Method"] = f"DML ({options.method})"
-    notes = _meanings(specification, phrases.values())
+    notes = _meanings(specification, phrases)
     notes += dict.fromkeys(note for m in members for note in _notes(m))
     notes += lacking_outcomes(specification) + _rows_lost(specification, members)
     notes += variance.notes

@@ -68,3 +68,17 @@ def test_many_missing_values_are_named_with_a_remedy(dated, share, told):
     assert ("20% of the rows: b (600)" in words(result)) is told
     assert ("missing='indicator'" in words(result)) is told
     assert "missing=" not in words(table(result))
+
+
+@pytest.mark.parametrize(
+    ("options", "whom"),
+    [
+        ("", "over all rows"),
+        (", by=b > 0", "in each group of b > 0"),
+        (", along=b", "at each value of b"),
+        (", to=other", "over the other sample"),
+    ],
+)
+def test_the_summary_says_for_whom(dated, options, whom):
+    result = dml(f"y ~ ate(d{options}) | a", dated[:600], context={"other": dated[600:900]})
+    assert f"effect of d on y, {whom}. It is causal if d is as good as random" in words(result)
