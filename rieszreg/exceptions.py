@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from itertools import islice
 from numbers import Real
@@ -55,6 +55,12 @@ def listing(values: Iterable[object], most: int = 8) -> str:
     """Quote the first few values."""
     shown = [repr(str(value)) for value in islice(values, most + 1)]
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
+
+
+def first_of(names: Sequence[str], most: int, separator: str = ", ") -> str:
+    """Join the first few names, and count the rest."""
+    more = len(names) - most
+    return separator.join(names[:most]) + f" and {more} more" * (more > 0)
 
 
 def span(low: float, high: float) -> str:

@@ -161,9 +161,8 @@ def _applied(fit: CrossFit, functional: Functional, repeat: int | None) -> np.nd
     """Give m(W, f) for each fold's f, over (folds, rows), or for the f on all rows."""
     if repeat is None:
         if fit.whole is None and fit.splits[0].count > 1:  # held-out values stand in for that fit
-            return _applied(fit, functional, 0)[fit.splits[0].fold, np.arange(fit.study.sample.n)][
-                None
-            ]
+            by_fold, fold = _applied(fit, functional, 0), fit.splits[0].fold
+            return by_fold[None, fold, np.arange(len(fold))]
         fit, repeat = fit.whole or fit, 0
     study, function = fit.study, fit.functions[min(repeat, len(fit.functions) - 1)]
     parts = study.map(partial(_by_fold, function, functional), np.zeros(study.sample.n, bool))

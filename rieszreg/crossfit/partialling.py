@@ -10,9 +10,10 @@ import pandas as pd
 
 from rieszreg.crossfit.study import Blocks, Study
 from rieszreg.dictionary.dictionary import Dictionary
-from rieszreg.dictionary.matrices import dense, pseudo_inverse, times
+from rieszreg.dictionary.matrices import dense, times
 from rieszreg.limits import ROUNDING, ROWS_PER_COLUMN
 from rieszreg.solvers.effects import FixedEffects, dummies
+from rieszreg.solvers.gram import pseudo_inverse
 from rieszreg.solvers.screening import post_lasso
 
 

@@ -15,8 +15,9 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.dictionary.additions import near_dependences
 from rieszreg.dictionary.factors import Factor
-from rieszreg.dictionary.matrices import Matrix, lengths, observations, pseudo_inverse, stack, times
+from rieszreg.dictionary.matrices import Matrix, lengths, observations, stack, times
 from rieszreg.limits import ROUNDING
+from rieszreg.solvers.gram import pseudo_inverse
 
 SPARSE_WIDTH = 64
 

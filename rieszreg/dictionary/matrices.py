@@ -71,11 +71,3 @@ def directions(values: np.ndarray) -> np.ndarray:
 def takes_many_values(x: np.ndarray) -> bool:
     """Test for more than two distinct values. The first few usually settle it."""
     return len(set(x[:8])) > 2 or bool(((x != x.min()) & (x != x.max())).any())
-
-
-def pseudo_inverse(gram: np.ndarray, tolerance: float) -> np.ndarray:
-    """Rank is judged on a unit diagonal, so that it does not depend on the columns' units."""
-    size = np.sqrt(np.diag(gram))
-    size = np.where(size > 0, size, np.inf)
-    unit = np.linalg.pinv(gram / size / size[:, None], tolerance, hermitian=True)
-    return unit / size / size[:, None]

@@ -20,7 +20,6 @@ from rieszreg.crossfit.partialling import net_of_controls
 from rieszreg.crossfit.passes import Learners
 from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import internal
-from rieszreg.dictionary.matrices import pseudo_inverse
 from rieszreg.estimand.average import LinearFunctional
 from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.design import REFERENCE
@@ -41,6 +40,7 @@ from rieszreg.learners.nuisances import (
 )
 from rieszreg.learners.selectors import Lasso
 from rieszreg.limits import HELD_VALUES, MAX_VALUES, ROUNDING
+from rieszreg.solvers.gram import pseudo_inverse
 
 _NET_OUTCOME = internal("outcome less the effects")
 # Past these, least squares may take longer than the fit did.

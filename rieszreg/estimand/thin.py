@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from rieszreg.exceptions import DataError, OverlapError
+from rieszreg.exceptions import DataError, OverlapError, first_of
 from rieszreg.inference.notes import Advice
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
 
@@ -66,7 +66,7 @@ def for_each_group(
 
 def left_out_note(reasons: Mapping[str, str]) -> str:
     """Name the rows that a table lacks, and give the first one's reason."""
-    names, more = list(reasons)[:_MOST_NAMED], len(reasons) - _MOST_NAMED
-    listed = ", ".join(names) + f" and {more} more" * (more > 0)
+    names = list(reasons)
+    listed = first_of(names, _MOST_NAMED)
     lead = "For the first: " if len(names) > 1 else ""
     return Advice(f"There is no estimate for {listed}. {lead}{reasons[names[0]]}")

@@ -80,7 +80,7 @@ def plan_study(
     grouped = [local.by for local in dict.fromkeys(e.localization for e in members)]
     by_codes = [by.codes for by in grouped if by is not None]
     among = None if batch is None else batch.rows
-    effects = _fixed_effects(specification)
+    effects = specification.effects()
     finest = None if effects is None else effects.factors[0]
     positions, pilot = draw_pilot(
         sample, list(dict.fromkeys(names)), treatments, by_codes, finest, among
@@ -143,13 +143,6 @@ def plan_study(
             for f in estimand.nuisances.stages[given]:
                 study.other_samples[f] = read_other_samples(study, estimand, f, specification)
     return study
-
-
-def _fixed_effects(specification: Specification) -> FixedEffects | None:
-    if not specification.absorbed:
-        return None
-    codes = list(specification.fixed_effects.values())
-    return FixedEffects(codes, specification.weight_values, specification.absorbed)
 
 
 def _freeing_dummies(

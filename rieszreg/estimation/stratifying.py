@@ -21,10 +21,10 @@ from rieszreg.specification.specification import Specification
 
 def stratified(calls: list[list[Estimand]], specification: Specification) -> list[list[Estimand]]:
     """Give each arm its own fixed effects, in the calls that ask for it."""
-    if not specification.absorbed:
+    effects = specification.effects()
+    if effects is None:
         return calls
-    codes, weights = list(specification.fixed_effects.values()), specification.weight_values
-    stratifier = _Stratifier(specification, FixedEffects(codes, weights, specification.absorbed))
+    stratifier = _Stratifier(specification, effects)
     return [stratifier.call(call) if call[0].localization.by_level else call for call in calls]
 
 

@@ -10,7 +10,7 @@ from operator import add
 import numpy as np
 from scipy import sparse
 
-from rieszreg.dictionary.matrices import Matrix, dense, pseudo_inverse, stack, times
+from rieszreg.dictionary.matrices import Matrix, dense, stack, times
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.mixing import Mixing, hats, indicators
@@ -20,6 +20,7 @@ from rieszreg.inference.windows import Axis
 from rieszreg.limits import ROUNDING
 from rieszreg.overlap.support import moved_outside
 from rieszreg.solvers.effects import FixedEffects
+from rieszreg.solvers.gram import pseudo_inverse
 
 _ROWS_BETWEEN_KNOTS = 30
 _MOST_KNOTS = 100

@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rieszreg.dictionary.matrices import lengths, pseudo_inverse
+from rieszreg.dictionary.matrices import lengths
 from rieszreg.exceptions import SizeError
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.variance import Variance
 from rieszreg.limits import MAX_VALUES, ROUNDING, TINY
 from rieszreg.solvers.effects import FixedEffects
+from rieszreg.solvers.gram import pseudo_inverse
 
 _FEWEST_KNOTS, _MOST_KNOTS = 5, 20
 

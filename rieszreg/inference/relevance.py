@@ -10,10 +10,11 @@ from scipy.linalg import eigh
 from scipy.optimize import minimize
 from scipy.special import chdtri, fdtrc
 
-from rieszreg.dictionary.matrices import Matrix, lengths, pseudo_inverse
+from rieszreg.dictionary.matrices import Matrix, lengths
 from rieszreg.inference.influence import Estimates, sparse_rows
 from rieszreg.inference.variance import Variance
 from rieszreg.limits import ROUNDING, TINY
+from rieszreg.solvers.gram import pseudo_inverse
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,11 @@ import numpy as np
 
 from rieszreg.data.columns import numbers
 from rieszreg.dictionary.basis import Term
-from rieszreg.dictionary.matrices import (
-    centred,
-    dense,
-    directions,
-    observations,
-    pseudo_inverse,
-    takes_many_values,
-)
+from rieszreg.dictionary.matrices import centred, dense, directions, observations, takes_many_values
 from rieszreg.limits import HELD_VALUES, ROUNDING, ROWS_FOR_A_RULE
 from rieszreg.overlap.controls import PilotControls
 from rieszreg.overlap.propensity import MOST_COLUMNS, largest, relatedness, some_rows
+from rieszreg.solvers.gram import pseudo_inverse
 from rieszreg.solvers.screening import rough_coefficients
 
 LEAST_VARIANCE = 1e-3  # the share of the treatment's variance that the controls must leave

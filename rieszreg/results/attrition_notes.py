@@ -36,11 +36,14 @@ def attrition_notes(specification: Specification, members: Sequence[Fitted]) -> 
     return notes[:MOST_NOTES]
 
 
+def takes_weighting(specification: Specification, members: Sequence[Fitted]) -> bool:
+    """Tell whether missing="weight" would serve every estimand of a fit."""
+    return all(can_be_weighted(member.estimand, bool(specification.absorbed)) for member in members)
+
+
 def _remedies(specification: Specification, members: Sequence[Fitted]) -> str:
     """Name only those that the fit's estimands take."""
-    weighs = all(
-        can_be_weighted(member.estimand, bool(specification.absorbed)) for member in members
-    )
+    weighs = takes_weighting(specification, members)
     bounds = not specification.options.trim and all(
         can_be_bounded(member.estimand, member.study.sample) for member in members
     )

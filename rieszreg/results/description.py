@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from rieszreg.data.missing import count_filled_rows
-from rieszreg.estimand.attrition import can_be_weighted
 from rieszreg.estimand.censored import Censored
 from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.estimand.design import filled
 from rieszreg.estimand.labels import Section
 from rieszreg.estimand.protocols import HasNotes
 from rieszreg.estimand.wording import Phrase
+from rieszreg.exceptions import first_of
 from rieszreg.formula.expression import Expression
 from rieszreg.inference.notes import Advice, Note, VariableName, separated
 from rieszreg.limits import MOST_NAMED
 from rieszreg.plan import Choice, Plan
-from rieszreg.results.attrition_notes import attrition_notes
+from rieszreg.results.attrition_notes import attrition_notes, takes_weighting
 from rieszreg.results.table_facts import UNTREATED_MEAN, dummies_of, phrase_of, untreated_mean
 from rieszreg.specification.formula import BoundCall
 from rieszreg.specification.specification import Specification
@@ -77,11 +77,6 @@ def _span(values: Sequence[float], form: str) -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def _some(names: Sequence[str], separator: str) -> str:
-    more = len(names) - MOST_NAMED
-    return separator.join(names[:MOST_NAMED]) + f" and {more} more" * (more > 0)
-
-
 def _size(members: Sequence[Fitted]) -> str:
     """Give the dictionaries' size, or nothing where none holds a control or a spline."""
     each = [study.dictionary for member in members for study in member.studies]
@@ -127,14 +122,12 @@ def _rows_lost(specification: Specification, members: Sequence[Fitted]) -> list[
     formula = specification.formula
     kept = [n for e in formula.outcomes for n in e.variables if e.label in specification.seen]
     worst = sorted(set(sample.gaps) - {*sample.fills, *kept}, key=lambda n: (-sample.gaps[n], n))
-    counts = _some([f"{name} ({sample.gaps[name]:,})" for name in worst], ", ")
+    counts = first_of([f"{name} ({sample.gaps[name]:,})" for name in worst], MOST_NAMED)
     remedy = " The estimate is for the rows that are left."
     if not set(worst).isdisjoint(formula.variables_of(formula.controls.terms)):
         remedy += " Pass missing='indicator' to keep those that lack only controls."
     lacks_outcome = any(name in worst for each in formula.outcomes for name in each.variables)
-    if lacks_outcome and all(
-        can_be_weighted(member.estimand, bool(specification.absorbed)) for member in members
-    ):
+    if lacks_outcome and takes_weighting(specification, members):
         remedy += " Pass missing='weight' to count those that lack the outcome."
     return [Advice(f"Missing values cost {lost / sample.total:.0%} of the rows: {counts}.{remedy}")]
 
@@ -144,23 +137,31 @@ def plan_of(specification: Specification, pools: list[Pool]) -> Plan:
     members = [member for pool in pools for member in pool.described]
     studies = list(dict.fromkeys(study for member in members for study in member.studies))
     choices = [choice for study in studies for choice in study.choices]
-    if _size(members):
+    if size := _size(members):
         layout = ". ".join(dict.fromkeys(study.dictionary.description for study in studies))
-        size = f"{_size(members)} columns"
-        choices.append(Choice("Dictionary", size, f"{layout}.", "dictionary='as_written'"))
+        choices.append(
+            Choice("Dictionary", f"{size} columns", f"{layout}.", "dictionary='as_written'")
+        )
     far = list(dict.fromkeys(name for study in studies for name in study.dictionary.far))
     if far:
         reason = "A few far values, or a code such as −9999, could otherwise decide the slope."
         choices.append(
-            Choice("Far values fitted apart", _some(far, ", "), reason, "dictionary='as_written'")
+            Choice(
+                "Far values fitted apart",
+                first_of(far, MOST_NAMED),
+                reason,
+                "dictionary='as_written'",
+            )
         )
     found = [names for study in studies for names in study.dictionary.found.values()]
     widest = [own for own in dict.fromkeys(found) if not any(own < other for other in found)]
     reason = "The search found that they predict the outcome or the treatment in this way."
     for topic, together in (("Acting together", True), ("Steps or bends in", False)):
-        sets = [_some(sorted(own), ", ") for own in widest if (len(own) > 1) == together]
+        sets = [first_of(sorted(own), MOST_NAMED) for own in widest if (len(own) > 1) == together]
         if sets:
-            choices.append(Choice(topic, _some(sets, "; "), reason, "dictionary='additive'"))
+            choices.append(
+                Choice(topic, first_of(sets, MOST_NAMED, "; "), reason, "dictionary='additive'")
+            )
     return specification.plan.with_choices([*choices, *pools[0].variance.choices])
 
 
@@ -202,7 +203,8 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
     if specification.weights is not None:
         facts["Weights"] = specification.weights.strip("()")
     facts |= plan.facts
-    table_facts |= {"Dictionary size": _size(members)} if _size(members) else {}
+    if size := _size(members):
+        table_facts["Dictionary size"] = size
     table_facts["Method"] = f"DML ({options.method})"
     notes = _meanings(specification, phrases)
     notes += dict.fromkeys(note for m in members for note in _notes(m))

@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from rieszreg.limits import ROUNDING, TINY
 from rieszreg.solvers.conditional import given_counts, has_events
 from rieszreg.solvers.effects import FixedEffects
+from rieszreg.solvers.gram import pseudo_inverse
 from rieszreg.solvers.links import LOG, Link
 from rieszreg.solvers.screening import RowsOnDemand, post_lasso
 
@@ -99,7 +100,7 @@ class Glm:
             lines *= np.sqrt(weights)
             (target,), own, others = np.split(lines, [1, 1 + len(used)])
             sizes = np.vecdot(others, others)
-            others -= others @ own.T @ _inverse(own @ own.T) @ own
+            others -= others @ own.T @ pseudo_inverse(own @ own.T, ROUNDING) @ own
             least = 1e-6 * sizes + ROUNDING * np.vecdot(candidates, candidates)
             usable = np.vecdot(others, others) > least
             others[~usable] = 0.0
@@ -149,7 +150,7 @@ class Glm:
             # Of a column that the fixed effects span, only rounding is left.
             varies = sums.diagonal()[1:] > ROUNDING**2 * np.vecdot(columns, columns)
             gram = (sums[1:, 1:] + np.diag(ridge)) * np.outer(varies, varies)
-            step = _inverse(gram) @ (sums[0, 1:] - ridge * slopes)
+            step = pseudo_inverse(gram, ROUNDING) @ (sums[0, 1:] - ridge * slopes)
             change = residuals - lines[0] + step @ lines[1:]
             del lines
             share = self._share(index, change)
@@ -171,13 +172,6 @@ class Glm:
                     break
                 share /= 2
         return share
-
-
-def _inverse(gram: np.ndarray) -> np.ndarray:
-    size = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), np.inf))
-    return (
-        np.linalg.pinv(gram / size / size[:, None], ROUNDING, hermitian=True) / size / size[:, None]
-    )
 
 
 def separated(link: Link, y: np.ndarray, factors: list[np.ndarray]) -> np.ndarray:

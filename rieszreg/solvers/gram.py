@@ -216,3 +216,10 @@ def solve_on(
     t = np.zeros(len(bounds))
     t[columns] = block.solve(gram.unit_M[columns]) * block.inverse_scale
     return t
+
+
+def pseudo_inverse(gram: np.ndarray, tolerance: float) -> np.ndarray:
+    """Rank is judged on a unit diagonal, so that it does not depend on the columns' units."""
+    size = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), np.inf))
+    unit = np.linalg.pinv(gram / size / size[:, None], tolerance, hermitian=True)
+    return unit / size / size[:, None]

@@ -22,6 +22,7 @@ from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import is_nested
 from rieszreg.learners.selectors import Selector
 from rieszreg.plan import Choice, Plan
+from rieszreg.solvers.effects import FixedEffects
 from rieszreg.specification.dependence import Sites, Survey
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.options import Options
@@ -58,6 +59,11 @@ class Specification:
         """It gives each fixed effect's codes."""
         self.sample.gather(self.absorbed)  # in one pass over the partitions
         return {name: self.codes(name) for name in self.absorbed}
+
+    def effects(self) -> FixedEffects | None:
+        """Give the absorbed factors under the sampling weights, if there are any."""
+        codes = list(self.fixed_effects.values())
+        return FixedEffects(codes, self.weight_values, self.absorbed) if codes else None
 
     def codes(self, name: str) -> np.ndarray:
         return columns.identifier_codes(self.sample.column(name), name)
