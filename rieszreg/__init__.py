@@ -12,9 +12,8 @@ from rieszreg.exceptions import (
 )
 from rieszreg.functionals import register
 from rieszreg.learners.selectors import Dantzig, Lasso
-from rieszreg.report.coefplot import coefplot
 from rieszreg.report.escape import Latex
-from rieszreg.report.table import table
+from rieszreg.report.table import coefplot, table
 from rieszreg.results.diagnostics import Diagnostics
 from rieszreg.results.parameters import Parameters
 from rieszreg.results.results import Results

@@ -1,4 +1,6 @@
-"""Models side by side, as in a paper."""
+"""Models side by side, as in a paper: in a table, or in a plot of its rows."""
+
+from __future__ import annotations
 
 import math
 import re
@@ -6,24 +8,30 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from string import ascii_uppercase
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from rieszreg.exceptions import RieszError, check_alpha, suggest
 from rieszreg.report import numbers
+from rieszreg.report.canvas import Canvas
 from rieszreg.report.escape import joined
 from rieszreg.report.interop import FIXED_EFFECTS, TableColumn
-from rieszreg.report.layout import Arrangement, panels_of
+from rieszreg.report.layout import Arrangement, layout_of, panels_of
 from rieszreg.report.lines import Line, Strings, as_list, chosen, lines_of
 from rieszreg.report.names import Namer
 from rieszreg.report.notes import caution_notes, legend
 from rieszreg.report.numbers import Number, format_number
 from rieszreg.report.output import Table
+from rieszreg.report.plots import plot_forest
 from rieszreg.report.tabular import Cell, Span, Tabular
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Rows = list[list[Cell]]
 
+_INTERCEPTS = {"Intercept", "const"}
 _FIRST_FACTS = ["Outcome", "Estimand"]
 _LAST_FACTS = ["Observations", "Clusters", "Dictionary size", "Method"]
 _BROOM_COLUMNS = ["model", "term", "estimate", "std.error", "p.value", "conf.low", "conf.high"]
@@ -116,6 +124,56 @@ def table(
         str(caption or ""),
         label or "",
     )
+
+
+def coefplot(
+    results: Any,
+    *,
+    alpha: float = 0.05,
+    labels: Mapping[str, str] | None = None,
+    titles: Strings = None,
+    keep: Strings = None,
+    drop: Strings = None,
+    order: Strings = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the estimates and intervals that `table` would show, with a colour for each result.
+
+    The arguments are those of `table`. An intercept is drawn only if `keep` names it.
+
+    Args:
+        results: As for `table`.
+        alpha: One minus the confidence level.
+        labels: As for `table`.
+        titles: As for `table`.
+        keep: As for `table`.
+        drop: As for `table`.
+        order: As for `table`.
+        ax: Axes to draw on. By default, new ones.
+
+    Returns:
+        The matplotlib axes.
+
+    Examples:
+        >>> coefplot({"OLS": ols, "Debiased": result}, keep="union")
+    """
+    check_alpha(alpha)
+    layout, namer = layout_of(results, titles, alpha), Namer(labels)
+    lines = chosen(lines_of(layout.columns, namer), keep, drop, order)
+    if keep is None:
+        lines = [line for line in lines if _INTERCEPTS.isdisjoint(line.aliases)] or lines
+    outcomes = [namer.expression(column.outcome) for column in layout.columns]
+    alike = len(set(outcomes)) == 1
+    xlabel = f"Estimate for {outcomes[0]}" if alike and outcomes[0] else "Estimate"
+    ax = Canvas(ax).open(height=1.3 + len(lines) * (0.2 + 0.16 * len(layout.columns)))
+    for i, column in enumerate(layout.columns):
+        parts = [str(layout.spans[i]), layout.titles[i] or ("" if alike else outcomes[i])]
+        title = ", ".join(filter(None, parts)) or (f"({i + 1})" if len(outcomes) > 1 else None)
+        rows = column.estimates.reindex([line.rows.get(i) for line in lines])
+        rows.index = [line.label for line in lines]
+        if rows["estimate"].notna().any():
+            plot_forest(Canvas(ax, title), rows, xlabel, alpha=alpha)
+    return ax
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,11 @@ from rieszreg.inference.curves import allowing_for_rounding
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.windows import as_dates, check_bandwidth, check_smoothness
+from rieszreg.report.canvas import Canvas
+from rieszreg.report.figures import draw
 from rieszreg.report.names import Namer
 from rieszreg.report.plots import plot_curves
 from rieszreg.results.assembly import assemble
-from rieszreg.results.figures import draw
 from rieszreg.results.fit import AssembledFit
 from rieszreg.results.parameters import Parameters
 
@@ -106,7 +107,7 @@ def plot(
         bandwidth, smoothness = check_bandwidth(bandwidth), check_smoothness(smoothness)
         figure = _figure(smoothed(fit.pools[0].estimand, bandwidth, smoothness), fit.pools[0])
         if not isinstance(figure, Marks):
-            return draw(figure, main._description, ax, label, color)
+            return draw(Canvas(ax, label, color), figure, main._description.measured)
     if not len(fit.on_curve):
         if bandwidth is not None or smoothness is not None:
             raise RieszError("bandwidth= and smoothness= need a smooth curve. Add along=v.")
@@ -131,6 +132,7 @@ def plot(
     marks = [figure for figure in figures if isinstance(figure, Marks)]
     references = {each.reference for each in marks}
     return plot_curves(
+        Canvas(ax, label, color),
         band.assign(apart=band["piece"] < 0),
         xlabel=axes.pop(),
         ylabel=main._quantity(labels) or main._description.measured,
@@ -140,9 +142,6 @@ def plot(
         onset=marks[0].onset if marks else "",
         reference=references.pop() if len(references) == 1 else None,
         alpha=alpha,
-        ax=ax,
-        label=label,
-        color=color,
     )
 
 

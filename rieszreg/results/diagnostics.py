@@ -15,11 +15,11 @@ from rieszreg.estimand.protocols import HasFigures
 from rieszreg.exceptions import RieszError, suggest
 from rieszreg.inference.variance import Variance
 from rieszreg.limits import MOST_SHOWN
-from rieszreg.report.diagnostic_plots import new_grid
+from rieszreg.report.canvas import Canvas
+from rieszreg.report.figures import draw, new_grid
 from rieszreg.report.summary import Summarized, Summary
 from rieszreg.results.assembly import Assembly, assemble
 from rieszreg.results.description import Description
-from rieszreg.results.figures import draw
 from rieszreg.results.nuisance_checks import NuisanceChecks
 from rieszreg.results.portable import Portable
 
@@ -57,8 +57,8 @@ class _DesignChecks:
                 notes.append(f"The attribute {kind} has {len(table) - MOST_SHOWN:,} more rows.")
         return Summary("Diagnostics", facts, shown, notes, statistic="t")
 
-    def draw(self, kind: str, of: str, ax: Axes | None, label: str | None, color: Any) -> Axes:
-        return draw(self._found[of][kind].figure, self._about, ax, label, color)
+    def draw(self, kind: str, of: str, canvas: Canvas) -> Axes:
+        return draw(canvas, self._found[of][kind].figure, self._about.measured)
 
 
 class Diagnostics(Portable, Summarized):
@@ -138,10 +138,10 @@ class Diagnostics(Portable, Summarized):
         if kind is None and ax is None:
             figure, axes = new_grid(of)
             for each, panel in zip(kinds, axes, strict=False):
-                self._checks.draw(each, of, panel, label, color)
+                self._checks.draw(each, of, Canvas(panel, label, color))
             for unused in axes[len(kinds) :]:
                 unused.remove()
             return figure
         if kind is None or kind not in kinds:
             raise RieszError(f"kind={kind!r} names no single plot. {suggest(str(kind), kinds)}")
-        return self._checks.draw(kind, of, ax, label, color)
+        return self._checks.draw(kind, of, Canvas(ax, label, color))

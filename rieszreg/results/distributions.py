@@ -12,6 +12,7 @@ from rieszreg.estimand.contract import Pool
 from rieszreg.estimand.labels import DISTRIBUTIONS, SURVIVAL, Subtable
 from rieszreg.estimand.protocols import HasTables
 from rieszreg.exceptions import RieszError
+from rieszreg.report.canvas import Canvas
 from rieszreg.report.plots import plot_curves
 from rieszreg.results.assembly import assemble
 from rieszreg.results.fit import AssembledFit
@@ -64,16 +65,7 @@ def plot_distributions(
     band = distribution_bands(fit.pools, alpha, kind)
     xlabel, ylabel = fit.pools[0].heading.axis or fit.main._description.measured, _KINDS[kind][0]
     few = band["point"].nunique() < 12
-    ax = plot_curves(
-        band,
-        xlabel=xlabel,
-        ylabel=ylabel,
-        discrete=few,
-        alpha=alpha,
-        ax=ax,
-        label=label,
-        color=color,
-    )
+    ax = plot_curves(Canvas(ax, label, color), band, xlabel, ylabel, discrete=few, alpha=alpha)
     ax.set_yticks(np.linspace(0, 1, 5))
     if not few:
         ax.locator_params("x", nbins=5)

@@ -13,7 +13,8 @@ from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.nuisances import Regression, Representer
 from rieszreg.limits import MOST_NAMED, MOST_SHOWN
-from rieszreg.report import diagnostic_plots as plots
+from rieszreg.report import figures
+from rieszreg.report.canvas import Canvas
 from rieszreg.report.summary import Summary
 from rieszreg.results import measures
 from rieszreg.results.assembly import Assembly
@@ -158,23 +159,23 @@ class NuisanceChecks:
     def _short(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.droplevel(0) if len(self._members) == 1 else table
 
-    def draw(self, kind: str, of: str, ax: Axes | None, label: str | None, color: Any) -> Axes:
+    def draw(self, kind: str, of: str, canvas: Canvas) -> Axes:
         member = self._members[of][0]
 
         def own(table: pd.DataFrame) -> pd.DataFrame:
             return table[table.index.get_level_values(0) == of].droplevel(0)
 
         if kind == "balance":
-            return plots.plot_balance(own(self.balance), ax, label, color)
+            return figures.plot_balance(canvas, own(self.balance))
         if kind == "riesz":
             alpha = self._weights(of)
-            return plots.plot_riesz(
-                {arm: alpha[rows] for arm, rows in _by_arm(member).items()}, ax, label, color
+            return figures.plot_riesz(
+                canvas, {arm: alpha[rows] for arm, rows in _by_arm(member).items()}
             )
         if kind == "influence":
-            return plots.plot_influence(self.influence["in_se"], ax, label, color)
+            return figures.plot_influence(canvas, self.influence["in_se"])
         if kind == "fit":
             bins = measures.calibration(member["regression"])
             outcome = member.estimand.outcome.label or self._about.outcome
-            return plots.plot_calibration(bins, outcome, ax, label, color)
-        return plots.plot_terms(own(self.terms), ax, label, color)
+            return figures.plot_calibration(canvas, bins, outcome)
+        return figures.plot_terms(canvas, own(self.terms))

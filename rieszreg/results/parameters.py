@@ -16,6 +16,7 @@ from rieszreg.inference.hypotheses import JointTest, delta_method
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.restrictions import OneByOne
 from rieszreg.inference.scales import SCALES
+from rieszreg.report.canvas import Canvas
 from rieszreg.report.interop import ROBUST, TableColumn, TableInterop, read_estimates, read_facts
 from rieszreg.report.names import Namer
 from rieszreg.report.plots import plot_forest
@@ -235,7 +236,7 @@ class Parameters(Portable, Summarized, TableInterop):
         if all(each.group for each in self._labels) and quantity:
             xlabel, names = quantity, [Namer().details(each.group) for each in self._labels]
         rows = pd.DataFrame(self._inference.band(alpha) | {"null": self._inference.nulls}, names)
-        return plot_forest(rows, xlabel=xlabel, alpha=alpha, ax=ax, label=label, color=color)
+        return plot_forest(Canvas(ax, label, color), rows, xlabel, alpha=alpha)
 
     def t_test(self, hypothesis: Any) -> ContrastResults:
         """Test each linear restriction alone, as in `"ate(a) - ate(b) = 0"`, or give a matrix.

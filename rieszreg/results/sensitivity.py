@@ -20,7 +20,8 @@ from rieszreg.exceptions import RieszError, check_alpha, suggest
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.sensitivity import Exposure, gains, strength
-from rieszreg.report.contours import plot_contours
+from rieszreg.report.canvas import Canvas
+from rieszreg.report.figures import plot_contours
 from rieszreg.report.numbers import format_level
 from rieszreg.report.summary import Summarized, Summary
 from rieszreg.specification.specification import Specification
@@ -167,7 +168,7 @@ class Sensitivity(Summarized):
 
         kind = f"{format_level(given.alpha)} confidence limit" if limit else "bound"
         title = f"{'Lower' if side[i] < 0 else 'Upper'} {kind} for {row}"
-        return plot_contours(bound, given.null, marks, title, ax, label, color)
+        return plot_contours(Canvas(ax, label, color), bound, given.null, marks, title)
 
 
 def _without(names: Sequence[str], specification: Specification) -> Specification:

@@ -20,6 +20,7 @@ from rieszreg.inference.scores import averaged
 from rieszreg.inference.targeting import SHARES, Ranking, ranked_effects
 from rieszreg.learners.folds import Split
 from rieszreg.limits import MIN_ARM
+from rieszreg.report.canvas import Canvas
 from rieszreg.report.plots import plot_curves, plot_forest
 from rieszreg.report.summary import Summary
 from rieszreg.results.assembly import assemble
@@ -158,19 +159,9 @@ class Targeting(Parameters):
             groups = self._inference.subset(np.arange(len(self._labels) - 1))
             rows = pd.DataFrame(groups.band(alpha), self._names[:-1])
             xlabel = self._quantity(self._labels[:-1])
-            return plot_forest(
-                rows,
-                xlabel=xlabel,
-                ylabel="Predicted effect",
-                alpha=alpha,
-                ax=ax,
-                label=label,
-                color=color,
-            )
+            return plot_forest(Canvas(ax, label, color), rows, xlabel, "Predicted effect", alpha)
         band = self.band(alpha)
         band.loc[len(band)] = dict.fromkeys(band, 0.0) | {"point": 1.0}
         xlabel = "Share of rows, from the largest predicted effect down"
         ylabel = f"Effect on {self._description.measured}, less the average"
-        return plot_curves(
-            band, xlabel=xlabel, ylabel=ylabel, alpha=alpha, ax=ax, label=label, color=color
-        )
+        return plot_curves(Canvas(ax, label, color), band, xlabel, ylabel, alpha=alpha)

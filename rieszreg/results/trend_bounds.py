@@ -15,7 +15,8 @@ from rieszreg.estimand.labels import DRIFTS
 from rieszreg.exceptions import RieszError, check_alpha, listing
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.trends import RelativeMagnitudes
-from rieszreg.report.ranges import plot_ranges
+from rieszreg.report.canvas import Canvas
+from rieszreg.report.plots import plot_ranges
 from rieszreg.results import subtables
 from rieszreg.results.fit import AssembledFit
 
@@ -54,7 +55,7 @@ class TrendBounds(pd.DataFrame):
         several = isinstance(self.index, pd.MultiIndex)
         frames = {name: self.loc[name] for name in self.breakdown.index} if several else {"": self}
         xlabel = "Multiple of the largest drift before adoption"
-        return plot_ranges(frames, self._null, xlabel, self._quantity, ax, label, color)
+        return plot_ranges(Canvas(ax, label, color), frames, self._null, xlabel, self._quantity)
 
 
 def _numbers(given: Any, name: str, example: str) -> np.ndarray:
