@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from rieszreg.crossfit.study import Blocks, Study
+from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import numbers
 from rieszreg.data.sample import Sample
-from rieszreg.learners.blocks import FittedFunction
+from rieszreg.learners.blocks import Block, FittedFunction
 from rieszreg.learners.folds import Split
 from rieszreg.learners.nuisances import Changes, Functional, Nuisance, Regression, Representer
 
@@ -67,22 +67,16 @@ class CrossFit:
         return 0.0 if self.offsets is None else self.offsets.mean(axis=0)
 
     def without_offsets(self) -> CrossFit:
-        return (
-            self
-            if self.offsets is None
-            else replace(self, values=self.values - self.offsets, offsets=None)
-        )
+        if self.offsets is None:
+            return self
+        return replace(self, values=self.values - self.offsets, offsets=None)
 
     def predict(self, sample: Sample, changes: Changes | None = None) -> np.ndarray:
         """Score new rows with every fitted function, over (repeats, folds, rows).
 
         The scores leave out any fixed effects, which cancel in a contrast.
         """
-        scoring = partial(_by_fold, self.functions, changes or {})
-        study, passed = self.study, np.zeros(sample.n, bool)
-        own = sample is study.sample
-        parts = study.map(scoring, passed) if own else study.map_other(sample, scoring, passed)
-        return np.concatenate(list(parts), axis=-1)
+        return self.study.by_row(partial(_by_fold, self.functions, changes or {}), sample=sample)
 
     def on_other_samples(self, functional: Functional) -> list[np.ndarray]:
         """Give `predict` on each of the functional's other samples."""
@@ -106,29 +100,24 @@ class CrossFit:
         if functional in self.traces:
             return self.traces[functional]
         folds = np.column_stack([split.fold for split in self.splits])
-        parts = self.study.map(partial(_at_pieces, self.functions, functional), folds)
-        values = np.concatenate(list(parts), axis=-1)
+        values = self.study.by_row(partial(_at_pieces, self.functions, functional), folds)
         return values if self.offsets is None else values + self.offsets[:, None]
 
 
 Fits = dict[Nuisance, CrossFit]
 
 
-def _by_fold(functions: list[FittedFunction], changes: Changes, blocks: Blocks) -> np.ndarray:
-    parts = [[function.by_fold(block, changes) for function in functions] for block, _ in blocks]
-    return np.concatenate(parts, axis=-1)
+def _by_fold(functions: list[FittedFunction], changes: Changes, block: Block) -> np.ndarray:
+    return np.array([function.by_fold(block, changes) for function in functions])
 
 
 def _at_pieces(
-    functions: list[FittedFunction], functional: Functional, blocks: Blocks
+    functions: list[FittedFunction], functional: Functional, block: Block, folds: np.ndarray
 ) -> np.ndarray:
-    parts = []
-    for block, folds in blocks:
-        pieces = block.pieces(functional)
-        held_out = (f.held_out(block, fold) for f, fold in zip(functions, folds.T, strict=True))
-        values = [[f(piece.changes) for piece in pieces] for f in held_out]
-        parts.append(np.reshape(values, (len(functions), len(pieces), block.n)))
-    return np.concatenate(parts, axis=-1)
+    pieces = block.pieces(functional)
+    held_out = (f.held_out(block, fold) for f, fold in zip(functions, folds.T, strict=True))
+    values = [[f(piece.changes) for piece in pieces] for f in held_out]
+    return np.reshape(values, (len(functions), len(pieces), block.n))
 
 
 def plug_in(regression: CrossFit, representer: CrossFit) -> np.ndarray:

@@ -353,5 +353,5 @@ def other_totals(study: Study, functional: Functional) -> np.ndarray:
     """Give the signed means of moving × static over the other samples, over (moving, static)."""
     totals = np.zeros((study.dictionary.moving.width, study.dictionary.static.width))
     for other in study.other_samples.get(functional, []):
-        totals += other.sign * sum(study.map_other(other.sample, column_totals, other.shares))
+        totals += other.sign * sum(study.map(column_totals, other.shares, other.sample))
     return totals

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from operator import iadd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,16 @@ _PASSED = internal("passed")
 
 # The blocks of one partition, each with its part of an array that has a value a row.
 Blocks = Iterable[tuple[Block, Any]]
+
+
+def side_by_side(parts: Iterable[Any]) -> Any:
+    """Join arrays that have rows last, or the like arrays of several lists."""
+    first, *rest = parts
+    if not rest:
+        return first
+    if isinstance(first, list):
+        return [side_by_side(each) for each in zip(first, *rest, strict=True)]
+    return np.concatenate([first, *rest], axis=-1)
 
 
 class OtherSample(NamedTuple):
@@ -94,17 +105,12 @@ class Study:
 
     def on(self, rows: np.ndarray, new: Rows) -> Study:
         """Copy the study for some of its rows, with new columns on those and a pilot of its own."""
-        sample, reads = (
-            self.sample.subset(rows).assign(new),
-            list(dict.fromkeys([*self.reads, *new])),
-        )
-        positions, pilot = draw_pilot(
-            sample, reads, [arm.label for arm in self.dictionary.arms], []
-        )
+        sample = self.sample.subset(rows).assign(new)
+        reads = list(dict.fromkeys([*self.reads, *new]))
+        positions, pilot = draw_pilot(sample, reads, [f.label for f in self.dictionary.arms], [])
         clusters = [pd.factorize(cluster[rows])[0] for cluster in self.clusters]
-        return Study(
-            self.dictionary, sample, rows, reads, self.weight, pilot, positions, clusters, []
-        )
+        dictionary, weight = self.dictionary, self.weight
+        return Study(dictionary, sample, rows, reads, weight, pilot, positions, clusters, [])
 
     def whole_block(self) -> Block:
         """Give all rows at once, as an estimator needs them."""
@@ -152,22 +158,45 @@ class Study:
                 arms[f"{name} = {show(levels[code])}"] = self.arm_codes[name] == code
         return arms
 
-    def map(self, function: Callable[[Blocks], Any], passed: np.ndarray) -> Iterator[Any]:
+    def map(
+        self, function: Callable[[Blocks], Any], passed: np.ndarray, sample: Sample | None = None
+    ) -> Iterator[Any]:
         """Yield function(blocks) for each partition. `passed` has rows on its first axis.
 
-        The function may be sent to other processes, so it must not hold the study.
+        The function may be sent to other processes, so it must not hold the study. A `sample` of
+        other rows needs only the dictionary's columns.
         """
-        if self.fits_in_pilot:
+        if sample is not None and sample is not self.sample:
+            reads, weight = self.dictionary.reads, None
+        elif self.fits_in_pilot:
             return iter([function([(self.pilot, passed)])])
-        on_rows = partial(_on_blocks, function, self.dictionary, self.weight)
-        return self.sample.assign({_PASSED: passed}).map(on_rows, [*self.reads, _PASSED])
+        else:
+            sample, reads, weight = self.sample, self.reads, self.weight
+        on_rows = partial(_on_blocks, function, self.dictionary, weight)
+        return sample.assign({_PASSED: passed}).map(on_rows, [*reads, _PASSED])
 
-    def map_other(
-        self, sample: Sample, function: Callable[[Blocks], Any], passed: np.ndarray
-    ) -> Iterator[Any]:
-        """Do as `map` on rows from outside the study, which need only the dictionary's columns."""
-        on_rows = partial(_on_blocks, function, self.dictionary, None)
-        return sample.assign({_PASSED: passed}).map(on_rows, [*self.dictionary.reads, _PASSED])
+    def by_row(
+        self,
+        function: Callable[..., Any],
+        passed: np.ndarray | None = None,
+        sample: Sample | None = None,
+        join: Callable[[Iterable[Any]], Any] = side_by_side,
+    ) -> Any:
+        """Join function(block) over all blocks, or function(block, its part of `passed`)."""
+        on_blocks = partial(_join_blocks, join, function, passed is not None)
+        if passed is None:
+            passed = np.zeros((self.sample if sample is None else sample).n, bool)
+        return join(self.map(on_blocks, passed, sample))
+
+    def total(
+        self, function: Callable[..., Any], passed: np.ndarray, sample: Sample | None = None
+    ) -> Any:
+        """Add up function(block, its part of `passed`) over all blocks."""
+        return self.by_row(function, passed, sample, partial(reduce, iadd))
+
+
+def _join_blocks(join: Callable, function: Callable, passes: bool, blocks: Blocks) -> Any:
+    return join(function(block, own) if passes else function(block) for block, own in blocks)
 
 
 def _on_blocks(

@@ -74,6 +74,11 @@ class Block:
             self._pieces[functional] = functional.pieces(self.rows)
         return self._pieces[functional]
 
+    def apply(self, functional: Functional, f: Callable[[Changes], np.ndarray]) -> np.ndarray:
+        """Give the sum of the functional's pieces, where f scores the changed rows."""
+        terms = (piece.coefficient * f(piece.changes) for piece in self.pieces(functional))
+        return sum(terms, np.zeros(self.n))
+
     def drive(self, nuisance: Nuisance) -> np.ndarray:
         """Give an array over (moving, rows). Times the static columns, its mean is M."""
         return np.broadcast_to(self.compact_drive(nuisance), self.moving.shape)

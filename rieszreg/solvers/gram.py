@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg.lapack import dposv, dpotrf, dpotrs, dpstrf, dtrtrs
 
+from rieszreg.limits import ROUNDING
+
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
@@ -218,7 +220,7 @@ def solve_on(
     return t
 
 
-def pseudo_inverse(gram: np.ndarray, tolerance: float) -> np.ndarray:
+def pseudo_inverse(gram: np.ndarray, tolerance: float = ROUNDING) -> np.ndarray:
     """Rank is judged on a unit diagonal, so that it does not depend on the columns' units."""
     size = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), np.inf))
     unit = np.linalg.pinv(gram / size / size[:, None], tolerance, hermitian=True)
