@@ -42,15 +42,15 @@ _MATH = {
     **{a: f"{{}}_{b}" for a, b in zip("₀₁₂₃₄₅₆₇₈₉₊ᵢⱼ", "0123456789+ij", strict=True)},
 }  # fmt: skip
 _MATH_ACCENTS = {"\u0302": "hat", "\u0303": "tilde", "\u0304": "bar", "\u0301": "acute"}
-_MARKS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0323\u0327\u0331"
-_ACCENTS = dict(zip(_MARKS, "`'^~=u.\"rHvdcb", strict=True)) | {"\u0326": "textcommabelow"}
-_ABOVE = 230  # Unicode's class of the marks above a letter, which replace its dot
+_MARKS_ABOVE = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c"
+_ACCENTS = dict(zip(_MARKS_ABOVE + "\u0323\u0327\u0331", "`'^~=u.\"rHvdcb", strict=True))
+_ACCENTS["\u0326"] = "textcommabelow"
 
 # A character with the accents that follow it, or the first of a pair that TeX would join.
 _SPECIAL = re.compile(r".[\u0300-\u036f]+|-(?=-)|,(?=,)|[^A-Za-z0-9 .,:;!?()+=/@-]")
 _MINUS = re.compile(r"(?<![^ (\[=])-(?=\d)")  # as in "time -3", but not in "18-24"
 _LONG_WORD = 16
-_PIECE = re.compile(r"\w{0,16}\W*")
+_PIECE = re.compile(rf"\w{{0,{_LONG_WORD}}}\W*")
 
 
 class Latex(str):
@@ -79,6 +79,11 @@ def joined(parts: Iterable[str], separator: str = "") -> str:
     if not any(isinstance(piece, Latex) for piece in pieces):
         return text
     return Latex(escape_latex(separator).join(map(escape_latex, pieces)), text)
+
+
+def listed(parts: Iterable[str], separator: str) -> str:
+    """Join the pieces that are not empty."""
+    return joined(filter(None, parts), separator)
 
 
 def one_line(text: object) -> str:
@@ -127,7 +132,7 @@ def _latex_character(match: re.Match[str]) -> str:
     if base in _MATH and mark in _MATH_ACCENTS:
         return f"$\\{_MATH_ACCENTS[mark]}{{{_MATH[base]}}}$"
     if base.isascii() and base.isalpha() and mark in _ACCENTS:
-        letter = "\\" + base if base in "ij" and unicodedata.combining(mark) == _ABOVE else base
+        letter = "\\" + base if base in "ij" and mark in _MARKS_ABOVE else base  # with no dot
         return f"\\{_ACCENTS[mark]}{{{letter}}}"
     # XeTeX and LuaTeX get the character. pdflatex would stop at it, and gets its code point.
     codes = " ".join(f"U+{ord(part):04X}" for part in char)

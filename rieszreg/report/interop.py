@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ import pandas as pd
 from rieszreg.estimand.wording import Phrase
 from rieszreg.exceptions import RieszError
 from rieszreg.limits import MOST_NAMED
-from rieszreg.report.escape import escape_latex
+from rieszreg.report.escape import escape_latex, listed
+from rieszreg.report.tabular import Span
 
 FIXED_EFFECTS = " fixed effects"  # it follows a factor's name among the facts
 ROBUST = "robust to heteroskedasticity"
@@ -49,6 +51,8 @@ class TableColumn(NamedTuple):
     cautions: Sequence[str] = ()
     phrases: Mapping[str, Phrase | None] = {}  # for each call of its formula
     names_effects: bool = True  # whether its facts and dummies list all that it holds fixed
+    title: str = ""
+    span: Span | str = ""  # a title that it shares with its neighbours
 
 
 def read_columns(result: Any, position: int, alpha: float) -> list[TableColumn]:
@@ -90,7 +94,11 @@ def read_estimates(result: Any, alpha: float) -> pd.DataFrame:
     level = {"alpha": alpha} if hasattr(result, "bse") else {"level": 1 - alpha}
     errors = _find(result, "bse", "std_errors")
     values = np.column_stack([result.params, errors, result.pvalues, result.conf_int(**level)])
-    return pd.DataFrame(values.astype(float), index=_row_names(result), columns=_COLUMNS)
+    # A statsmodels fit on arrays keeps the names on its model.
+    names = _find(result, "params.index", "model.data.param_names")
+    if names is None or callable(names) or len(names) != len(values):
+        names = [f"x{number + 1}" for number in range(len(values))]
+    return pd.DataFrame(values.astype(float), list(map(str, names)), _COLUMNS)
 
 
 def _read_statsmodels(result: Any, alpha: float) -> TableColumn:
@@ -115,8 +123,8 @@ def _read_statsmodels(result: Any, alpha: float) -> TableColumn:
     stage = result.first_stage.individual[treatments[0]]
     slopes = stage.params[instruments].to_numpy()
     wald = slopes @ np.linalg.solve(stage.cov.loc[instruments, instruments], slopes)
-    rows = read_estimates(stage, alpha).loc[instruments]
-    return _with_first_stage(column, treatments[0], rows, wald / len(instruments))
+    first = TableColumn(read_estimates(stage, alpha).loc[instruments], treatments[0], {}, errors)
+    return _with_first_stage(column, first, wald / len(instruments))
 
 
 def _clusters(result: Any) -> list[pd.Series]:
@@ -163,9 +171,8 @@ def _read_pyfixest(result: Any, alpha: float) -> TableColumn:
         facts |= _cluster_counts(least if groups is None else groups[clusters].nunique())
     effects = [name.strip() for name in (result._fixef or "").split("+")]
     facts |= {name + FIXED_EFFECTS: "Yes" for name in effects if name}
-    column = TableColumn(
-        estimates, result._depvar, facts, errors, clusters, _dummies(estimates.index)
-    )
+    dummies = _dummies(estimates.index)
+    column = TableColumn(estimates, result._depvar, facts, errors, clusters, dummies)
     if method == "did2s":  # it keeps only its second stage, whose outcome is a residual
         column = column._replace(outcome=column.outcome.removesuffix("_hat"), names_effects=False)
     stage = _find(result, "_model_1st_stage")
@@ -175,26 +182,20 @@ def _read_pyfixest(result: Any, alpha: float) -> TableColumn:
     rows = first.estimates.drop(estimates.index, errors="ignore")
     # vcov() changes the second stage alone.
     if (first.errors, first.clusters) != (errors, clusters):
-        kind = " by ".join(filter(None, [first.errors, " and ".join(first.clusters)]))
+        kind = listed([first.errors, " and ".join(first.clusters)], " by ")
         column = column._replace(cautions=[f"The first stage and its F have other errors: {kind}."])
-    staged = column._replace(errors=first.errors)
-    staged = _with_first_stage(staged, stage._depvar, rows, result._f_stat_1st_stage)
-    return staged._replace(errors=errors)
+    return _with_first_stage(column, first._replace(estimates=rows), result._f_stat_1st_stage)
 
 
-def _with_first_stage(
-    column: TableColumn, treatment: str, rows: pd.DataFrame, statistic: float
-) -> TableColumn:
+def _with_first_stage(column: TableColumn, stage: TableColumn, statistic: float) -> TableColumn:
+    """Add a first stage, whose estimates are those of the instruments alone."""
+    rows = stage.estimates.rename(lambda instrument: f"effect of {instrument} on {stage.outcome}")
     # With one instrument, the robust F is the effective F, and so shares a line with ours.
-    effective = len(rows) == 1 and column.errors != "classical"
+    effective = len(rows) == 1 and stage.errors != "classical"
     facts = column.facts | {"First-stage F" + " (effective)" * effective: f"{statistic:,.1f}"}
     facts["Instruments"] = f"{len(rows):,}"
-    named = rows.rename(lambda instrument: f"effect of {instrument} on {treatment}")
-    return column._replace(
-        facts=facts,
-        instrumented=treatment,
-        first_stage=named if len(rows) <= MOST_NAMED else None,
-    )
+    shown = rows if len(rows) <= MOST_NAMED else None
+    return column._replace(facts=facts, instrumented=stage.outcome, first_stage=shown)
 
 
 def _kind(covariance: object) -> str:
@@ -238,7 +239,7 @@ class TableInterop:
         """This is the kind of standard errors, which maketables shows as `se_type`."""
         return "cluster" if self.table_facts.get("Clusters") else "robust"
 
-    def for_maketables(self, *, latex: bool = False) -> MaketablesView:
+    def for_maketables(self: Any, *, latex: bool = False) -> SimpleNamespace:
         """Give this result with its facts as rows of `maketables.ETable`.
 
         maketables escapes nothing, so pass `latex=True` for a table bound for LaTeX.
@@ -252,36 +253,22 @@ class TableInterop:
         Examples:
             >>> maketables.ETable([ols, result.for_maketables()])
         """
-        return MaketablesView(self, latex)
-
-
-class MaketablesView:
-    """This offers maketables' hooks, which it reads only from an object without `params`."""
-
-    def __init__(self, result: Any, latex: bool) -> None:
         escape = _latex_for_maketables if latex else str
-        columns = [result.params, result.bse, result.tvalues, result.pvalues]
-        self.__maketables_coef_table__ = pd.DataFrame(
-            np.column_stack([*columns, result.conf_int(alpha=0.05), result.conf_int(alpha=0.1)]),
-            index=[escape(str(name)) for name in result.params.index],
+        columns = [self.params, self.bse, self.tvalues, self.pvalues]
+        estimates = pd.DataFrame(
+            np.column_stack([*columns, self.conf_int(alpha=0.05), self.conf_int(alpha=0.1)]),
+            index=[escape(str(name)) for name in self.params.index],
             columns=["b", "se", "t", "p", "ci95l", "ci95u", "ci90l", "ci90u"],
         )
-        facts = {escape(name): escape(value) for name, value in result.table_facts.items()}
-        self._stats = {"N": int(result.nobs), "se_type": result.cov_type, **facts}
-        self.__maketables_depvar__ = escape(result.outcome)
-        self.__maketables_default_stat_keys__ = ["N", *facts]
-        self.__maketables_vcov_info__ = {"vcov_type": result.cov_type, "clustervar": None}
-
-    def __maketables_stat__(self, key: str) -> object:
-        return self._stats.get(key)
-
-
-def _row_names(result: Any) -> list[str]:
-    # A statsmodels fit on arrays keeps the names on its model.
-    names = _find(result, "params.index", "model.data.param_names")
-    if names is None or callable(names) or len(names) != len(result.params):
-        names = [f"x{number + 1}" for number in range(len(result.params))]
-    return [str(name) for name in names]
+        facts = {escape(name): escape(value) for name, value in self.table_facts.items()}
+        # maketables reads these hooks only from an object without `params`.
+        return SimpleNamespace(
+            __maketables_coef_table__=estimates,
+            __maketables_stat__={"N": int(self.nobs), "se_type": self.cov_type, **facts}.get,
+            __maketables_depvar__=escape(self.outcome),
+            __maketables_default_stat_keys__=["N", *facts],
+            __maketables_vcov_info__={"vcov_type": self.cov_type, "clustervar": None},
+        )
 
 
 def _find(result: Any, *paths: str) -> Any:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from rieszreg.estimand.wording import Phrase
 from rieszreg.exceptions import RieszError
-from rieszreg.report.escape import joined
+from rieszreg.report.escape import joined, listed
 
 _OPPOSITES = {">": "≤", ">=": "<", "<": "≥", "<=": ">", "==": "≠", "!=": "="}
 _SIGNS = {">=": "≥", "<=": "≤", "==": "=", "!=": "≠"}
@@ -31,10 +31,8 @@ class RowName(NamedTuple):
     @property
     def label(self) -> str:
         awaits_level = self.phrase is not None and self.head.endswith(" =")
-        parts = filter(None, [self.head, joined(self.details, ", ")])
-        return joined(
-            filter(None, [self.outcome, joined(parts, " " if awaits_level else ", ")]), ": "
-        )
+        text = listed([self.head, joined(self.details, ", ")], " " if awaits_level else ", ")
+        return listed([self.outcome, text], ": ")
 
 
 class Namer:
@@ -47,10 +45,8 @@ class Namer:
             raise RieszError(f"labels is {labels!r}. Pass a dict from names to their labels.")
         # Stata gives an empty label to a variable that has none.
         self.labels = {str(old): str(new) for old, new in (labels or {}).items() if str(new)}
-        longest_first = sorted(filter(None, self.labels), key=len, reverse=True)
-        known = "|".join(map(re.escape, longest_first)) or "(?!)"
         # Quoted text is a level, and a name before a bracket is a function.
-        self._variables = re.compile(rf"(?<![\w.'\"])({known})(?![\w.('\"])")
+        self._variables = re.compile(rf"(?<![\w.'\"])({any_of(self.labels)})(?![\w.('\"])")
 
     def expression(self, text: str) -> str:
         """Relabel each variable of an expression, such as "log(wage)"."""
@@ -72,20 +68,18 @@ class Namer:
             return RowName(self.labels[name])
         for call in sorted(phrases, key=len, reverse=True):
             found = re.fullmatch(rf"(?:(.*): )?{re.escape(call)}(?:\[(.*)\])?(?:: (.*))?", name)
-            if found:
-                outcome, inside, term = found.groups("")
-                phrase, (first, *rest) = phrases[call], _split(inside, ", ")
-                if (
-                    phrase
-                    and phrase.treatment[:1] == "["
-                    and first in _split(phrase.treatment[1:-1], ", ")
-                ):
-                    phrase = phrase._replace(arguments={**phrase.arguments, "d": first})
-                    inside = ", ".join(rest)  # the row is that of one treatment in a list
-                details = [self.details(inside)] if inside else []
-                details += [self._term(term)] if term else []
-                head, phrase = self._head(call, phrase)
-                return RowName(head, tuple(details), self.expression(outcome), phrase)
+            if not found:
+                continue
+            outcome, inside, term = found.groups("")
+            phrase, (first, *rest) = phrases[call], _split(inside, ", ")
+            treatment = phrase.treatment if phrase else ""
+            if phrase and treatment[:1] == "[" and first in _split(treatment[1:-1], ", "):
+                phrase = phrase._replace(arguments={**phrase.arguments, "d": first})
+                inside = ", ".join(rest)  # the row is that of one treatment in a list
+            details = [self.details(inside)] if inside else []
+            details += [self._term(term)] if term else []
+            head, phrase = self._head(call, phrase)
+            return RowName(head, tuple(details), self.expression(outcome), phrase)
         grouped = re.fullmatch(r"([^\[]+)\[(?!T\.)(.*=.*)\]", name)
         if grouped and phrases:
             return RowName(self.expression(grouped[1]), (self.details(grouped[2]),))
@@ -159,6 +153,11 @@ class Namer:
             if factor != name and factor.startswith("I(") and " " in factors[-1]:
                 factors[-1] = joined(["(", factors[-1], ")"])
         return joined(factors, " × ")
+
+
+def any_of(names: Iterable[str]) -> str:
+    """Give a pattern that matches the longest of these names."""
+    return "|".join(map(re.escape, sorted(filter(None, names), key=len, reverse=True))) or "(?!)"
 
 
 def _split(text: str, separator: str) -> list[str]:

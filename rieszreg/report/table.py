@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from string import ascii_uppercase
@@ -15,12 +16,11 @@ import pandas as pd
 from rieszreg.exceptions import RieszError, check_alpha, suggest
 from rieszreg.report import numbers
 from rieszreg.report.canvas import Canvas
-from rieszreg.report.escape import joined
-from rieszreg.report.interop import FIXED_EFFECTS, TableColumn
-from rieszreg.report.layout import Arrangement, layout_of, panels_of
-from rieszreg.report.lines import Line, Strings, as_list, chosen, lines_of
+from rieszreg.report.escape import joined, listed
+from rieszreg.report.interop import FIXED_EFFECTS
+from rieszreg.report.layout import Layout, Strings, as_list, columns_of, columns_of_panels
 from rieszreg.report.names import Namer
-from rieszreg.report.notes import caution_notes, legend
+from rieszreg.report.notes import caution_notes, errors_note
 from rieszreg.report.numbers import Number, format_number
 from rieszreg.report.output import Table
 from rieszreg.report.plots import plot_forest
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 Rows = list[list[Cell]]
 
 _INTERCEPTS = {"Intercept", "const"}
-_FIRST_FACTS = ["Outcome", "Estimand"]
 _LAST_FACTS = ["Observations", "Clusters", "Dictionary size", "Method"]
 _BROOM_COLUMNS = ["model", "term", "estimate", "std.error", "p.value", "conf.low", "conf.high"]
 _NUMBER = re.compile(r"-?\d[\d,]*(\.\d+)?(e[+-]\d+)?")
@@ -92,38 +91,30 @@ def table(
     check_alpha(alpha)
     _check_format(intervals, digits, caption, label)
     style, namer = _Style(_star_cutoffs(stars), intervals, digits, alpha), Namer(labels)
-    layouts = panels_of(results, titles, panels, alpha)
-    columns = [column for layout in layouts.values() for column in layout.columns]
-    width = len(columns) // len(layouts)
-    lines = chosen(lines_of(columns, namer), keep, drop, order)
-    header, headed = _header(list(layouts.values()), namer)
-    known = _facts(columns, lines, namer)
-    shown_facts = _shown_facts(known, facts, headed)
+    columns = (columns_of_panels if panels else columns_of)(results, titles, alpha)
+    headings = list(map(str, results)) if panels else [""]
+    layout = Layout(columns, namer, len(headings))
+    layout.choose(keep, drop, order)
+    width, known = layout.width, _chosen_facts(layout, facts)
     # A fact goes in each panel where they differ, as the number of observations may.
-    varying = [n for n in shown_facts if known[n] != known[n][:width] * len(layouts)]
+    varying = [name for name in known if known[name] != known[name][:width] * len(headings)]
 
     body: Rows = []
-    for number, title in enumerate(layouts):
+    for number, heading in enumerate(headings):
         own = range(number * width, (number + 1) * width)
         if panels:
-            body.append(_heading(joined([f"Panel {ascii_uppercase[number]}: ", title]), width))
-        body += style.rows(lines, columns, own)
-        body += _first_stage(columns, own, style, namer) if first_stage else []
+            body.append(_heading(joined([f"Panel {ascii_uppercase[number]}: ", heading]), width))
+        body += style.rows(layout, own)
+        body += _first_stage(layout, own, style) if first_stage else []
         body += [_fact_row(name, known[name][own.start : own.stop], namer) for name in varying]
-    footer = [_fact_row(n, known[n][:width], namer) for n in shown_facts if n not in varying]
-    footer += [_extra_row(*item, width) for item in _as_dict(extra_rows, "extra_rows").items()]
+    footer = [_fact_row(name, known[name][:width], namer) for name in known if name not in varying]
+    footer += _extra_rows({} if extra_rows is None else extra_rows, width)
+    cells = Tabular(_header(layout), body, ["left"] + ["center"] * width, footer)
 
-    own_notes = legend(columns, width, namer, style.cutoffs, alpha if intervals else None)
-    if style.cutoffs and any(_unbounded(entry) for _, _, entry in _entries(lines, columns)):
-        own_notes.append("An estimate whose interval is unbounded gets no stars.")
-    own_notes += caution_notes(columns, width, lines, namer) if cautions else []
-    return Table(
-        Tabular(header, body, ["left"] + ["center"] * width, footer),
-        _tidy(lines, columns, namer),
-        [*own_notes, *as_list(notes, "notes")],
-        str(caption or ""),
-        label or "",
-    )
+    below = [errors_note(layout, intervals, alpha), *style.stars_notes(layout)]
+    below += caution_notes(layout) if cautions else []
+    below += as_list(notes, "notes")
+    return Table(cells, _tidy(layout), below, str(caption or ""), label or "")
 
 
 def coefplot(
@@ -158,19 +149,19 @@ def coefplot(
         >>> coefplot({"OLS": ols, "Debiased": result}, keep="union")
     """
     check_alpha(alpha)
-    layout, namer = layout_of(results, titles, alpha), Namer(labels)
-    lines = chosen(lines_of(layout.columns, namer), keep, drop, order)
+    layout = Layout(columns_of(results, titles, alpha), Namer(labels))
+    layout.choose(keep, drop, order)
+    outcomes, lines = layout.outcomes, layout.lines
     if keep is None:
         lines = [line for line in lines if _INTERCEPTS.isdisjoint(line.aliases)] or lines
-    outcomes = [namer.expression(column.outcome) for column in layout.columns]
     alike = len(set(outcomes)) == 1
     xlabel = f"Estimate for {outcomes[0]}" if alike and outcomes[0] else "Estimate"
-    ax = Canvas(ax).open(height=1.3 + len(lines) * (0.2 + 0.16 * len(layout.columns)))
+    ax = Canvas(ax).open(height=1.3 + len(lines) * (0.2 + 0.16 * len(outcomes)))
     for i, column in enumerate(layout.columns):
-        parts = [str(layout.spans[i]), layout.titles[i] or ("" if alike else outcomes[i])]
-        title = ", ".join(filter(None, parts)) or (f"({i + 1})" if len(outcomes) > 1 else None)
-        rows = column.estimates.reindex([line.rows.get(i) for line in lines])
-        rows.index = [line.label for line in lines]
+        parts = [str(column.span), column.title or ("" if alike else outcomes[i])]
+        title = listed(parts, ", ") or (f"({i + 1})" if len(outcomes) > 1 else None)
+        names = [line.rows[i].Index if i in line.rows else None for line in lines]
+        rows = column.estimates.reindex(names).set_axis([line.label for line in lines])
         if rows["estimate"].notna().any():
             plot_forest(Canvas(ax, title), rows, xlabel, alpha=alpha)
     return ax
@@ -185,71 +176,60 @@ class _Style:
     digits: int | None
     alpha: float
 
-    def rows(self, lines: list[Line], columns: Sequence[TableColumn], own: range) -> Rows:
+    def rows(self, layout: Layout, own: range) -> Rows:
         """Format the lines that have an estimate in these columns."""
         rows: Rows = []
-        for line in lines:
-            found = {i: columns[i].estimates.loc[line.rows[i]] for i in own if i in line.rows}
-            if found:
-                entries = pd.DataFrame(list(found.values()), index=list(found)).reindex(own)
-                entries = entries.reset_index(drop=True)
-                rows += self._line(
-                    line.label, entries.assign(outcome=[columns[i].outcome for i in own])
-                )
+        outcomes = [layout.columns[i].outcome for i in own]
+        for line in layout.lines:
+            found = {i - own.start: line.rows[i] for i in own if i in line.rows}
+            rows += self._line(line.label, found, outcomes) if found else []
         return rows
 
-    def _line(self, label: str, entries: pd.DataFrame) -> Rows:
+    def _line(self, label: str, found: dict[int, Any], outcomes: list[str]) -> Rows:
         """Give the estimates, and below them what tells how far to trust them."""
-        suited: dict[int, int | None] = {}
-        for _, alike in entries.groupby("outcome"):  # only these have the same units
-            shared = numbers.shared_decimals(alike["estimate"].tolist(), alike["se"].tolist())
-            suited |= zip(alike.index, shared, strict=True)
         format_error = numbers.format_error if self.digits is None else format_number
-        above: list[Cell] = []
-        below: list[Cell] = []
-        further: dict[str, list[Cell]] = {}
-        for i, entry in entries.iterrows():
-            decimals = suited[i] if self.digits is None else self.digits
-            stars = 0 if _unbounded(entry) else sum(int(entry.pvalue < c) for c in self.cutoffs)
-            above.append(Number(format_number(entry.estimate, decimals), stars))
-            ends = [format_number(end, decimals) for end in (entry.lower, entry.upper)]
-            limits = Number(f"[{ends[0]}, {ends[1]}]") if all(ends) else ""
-            error = "" if math.isnan(entry.se) else Number(f"({format_error(entry.se, decimals)})")
-            below.append(limits if self.intervals else error)
-            kind, adjusted = entry.get("interval"), entry.get("adjusted", math.nan)
-            if isinstance(kind, str) and kind:
-                name = f"{numbers.format_level(self.alpha)} {kind} interval"
-                further.setdefault(name, [""] * len(entries))[i] = limits
-                below[-1] = "" if self.intervals else error
+        above: list[Cell] = [Number("")] * len(outcomes)
+        below: dict[str, list[Cell]] = defaultdict(lambda: [""] * len(outcomes))
+        plain = below[""]
+        for i, row in found.items():
+            alike = [j for j in found if outcomes[j] == outcomes[i]]  # they have the same units
+            estimates, errors = [found[j].estimate for j in alike], [found[j].se for j in alike]
+            suited = numbers.shared_decimals(estimates, errors)[alike.index(i)]
+            decimals = suited if self.digits is None else self.digits
+            stars = 0 if _unbounded(row) else sum(row.pvalue < cutoff for cutoff in self.cutoffs)
+            above[i] = Number(format_number(row.estimate, decimals), stars)
+            if not self.intervals and not math.isnan(row.se):
+                plain[i] = Number(f"({format_error(row.se, decimals)})")
+            kind, adjusted = getattr(row, "interval", ""), getattr(row, "adjusted", math.nan)
+            if kind or self.intervals:
+                name = f"{numbers.format_level(self.alpha)} {kind} interval" if kind else ""
+                ends = [format_number(end, decimals) for end in (row.lower, row.upper)]
+                below[name][i] = Number(f"[{ends[0]}, {ends[1]}]") if all(ends) else ""
             if not math.isnan(adjusted):
-                cells = further.setdefault("Adjusted p-value", [""] * len(entries))
-                cells[i] = "<0.001" if adjusted < 0.001 else Number(format_number(adjusted, 3))
-        rows: Rows = [[label, *above]]
-        rows += [["", *below]] if any(below) or not further else []
-        return rows + [[name, *cells] for name, cells in further.items()]
+                pvalue: Cell = "<0.001" if adjusted < 0.001 else Number(format_number(adjusted, 3))
+                below["Adjusted p-value"][i] = pvalue
+        if len(below) > 1 and not any(plain):
+            del below[""]
+        return [[name, *cells] for name, cells in [(label, above), *below.items()]]
+
+    def stars_notes(self, layout: Layout) -> list[str]:
+        """Explain the stars, and why an estimate may lack them."""
+        levels = [f"{'*' * count} p < {cutoff:g}" for count, cutoff in enumerate(self.cutoffs, 1)]
+        notes = [", ".join(levels)]
+        if any(_unbounded(row) for line in layout.lines for row in line.rows.values()):
+            notes.append("An estimate whose interval is unbounded gets no stars.")
+        return notes if levels else []
 
 
-def _unbounded(entry: pd.Series) -> bool:
-    return math.isinf(entry.lower) or math.isinf(entry.upper)
+def _unbounded(row: Any) -> bool:
+    return math.isinf(row.lower) or math.isinf(row.upper)
 
 
-def _entries(
-    lines: list[Line], columns: Sequence[TableColumn]
-) -> list[tuple[int, Line, pd.Series]]:
-    """List each estimate that is shown, with its column and line, by column."""
-    return [
-        (i, line, column.estimates.loc[line.rows[i]])
-        for i, column in enumerate(columns)
-        for line in lines
-        if i in line.rows
-    ]
-
-
-def _tidy(lines: list[Line], columns: Sequence[TableColumn], namer: Namer) -> pd.DataFrame:
-    records = [
-        (i + 1, namer.labels.get(line.rows[i], line.rows[i]), *entry.iloc[:5])
-        for i, line, entry in _entries(lines, columns)
-    ]
+def _tidy(layout: Layout) -> pd.DataFrame:
+    records = []
+    for position in range(len(layout.columns)):
+        for name, *values in layout.shown(position).values():
+            records.append([position + 1, layout.namer.labels.get(name, name), *values[:5]])
     return pd.DataFrame(records, columns=_BROOM_COLUMNS)
 
 
@@ -257,22 +237,19 @@ def _heading(title: str, width: int) -> list[Cell]:
     return [Span(title), *[""] * width]
 
 
-def _header(layouts: list[Arrangement], namer: Namer) -> tuple[Rows, bool]:
-    """Give the header's rows, and tell whether they name the outcomes."""
-    first = layouts[0]
-    width = len(first.columns)
-    outcomes = [[namer.expression(c.outcome) for c in layout.columns] for layout in layouts]
-    alike = all(each == outcomes[0] for each in outcomes)
+def _header(layout: Layout) -> Rows:
+    columns, outcomes = layout.columns[: layout.width], layout.common_outcomes
+    titles = [column.title for column in columns]
     # Beside titles, one outcome for all is left to the facts.
-    heads = alike and not (any(first.titles) and len(set(outcomes[0])) == 1)
-    defaults = outcomes[0] if heads else [""] * width
-    titles = [title or default for title, default in zip(first.titles, defaults, strict=True)]
-    rows: list[Sequence[Cell]] = [first.spans, [f"({i + 1})" for i in range(width)], titles]
-    return [["", *row] for row in rows if any(row)], alike and not any(first.titles)
+    if outcomes and not (any(titles) and len(set(outcomes)) == 1):
+        titles = [title or outcome for title, outcome in zip(titles, outcomes, strict=True)]
+    spans, counts = [column.span for column in columns], [f"({i + 1})" for i in range(len(columns))]
+    return [["", *row] for row in (spans, counts, titles) if any(row)]
 
 
-def _first_stage(columns: Sequence[TableColumn], own: range, style: _Style, namer: Namer) -> Rows:
+def _first_stage(layout: Layout, own: range, style: _Style) -> Rows:
     """Give the first stages under a heading. If it can name one treatment, the rows need not."""
+    columns, namer = layout.columns, layout.namer
     treatments = {columns[i].instrumented for i in own if columns[i].first_stage is not None}
     if not treatments:
         return []
@@ -289,31 +266,31 @@ def _first_stage(columns: Sequence[TableColumn], own: range, style: _Style, name
     stages = []
     for column in columns:
         rows = column.estimates[:0] if column.first_stage is None else column.first_stage
-        stages.append(
-            column._replace(estimates=rows.rename(shortened), outcome=column.instrumented)
-        )
-    title = joined(filter(None, ["First stage", namer.expression(shared)]), ": ")
-    return [_heading(title, len(own)), *style.rows(lines_of(stages, namer), stages, own)]
+        rows = rows.rename(shortened)
+        stages.append(column._replace(estimates=rows, outcome=column.instrumented))
+    title = listed(["First stage", namer.expression(shared)], ": ")
+    return [_heading(title, len(own)), *style.rows(Layout(stages, namer), own)]
 
 
-def _facts(columns: Sequence[TableColumn], lines: list[Line], namer: Namer) -> dict[str, list[str]]:
+def _facts(layout: Layout) -> dict[str, list[str]]:
     """Give every known fact in its usual order, with its value in each column."""
-    spelling: dict[object, str] = {}  # the first of a^b and b^a names both
+    columns, others = layout.columns, []
+    effects: dict[frozenset[str], str] = {}
     for name in (name for column in columns for name in column.facts):
-        spelling.setdefault(_factors(name) if name.endswith(FIXED_EFFECTS) else name, name)
-    names = list(spelling.values())
-    effects = [name for name in names if name.endswith(FIXED_EFFECTS)]
-    others = [name for name in names if name not in _LAST_FACTS]
-    ordered = [*_FIRST_FACTS, *effects, *others, *_LAST_FACTS]
+        if name.endswith(FIXED_EFFECTS):
+            effects.setdefault(_factors(name), name)  # the first of a^b and b^a names both
+        elif name not in _LAST_FACTS:
+            others.append(name)
+    ordered = ["Outcome", "Estimand", *effects.values(), *others, *_LAST_FACTS]
     known = {name: [column.facts.get(name, "") for column in columns] for name in ordered}
+    known["Outcome"] = layout.outcomes
     for i, column in enumerate(columns):
-        known["Outcome"][i] = namer.expression(column.outcome)
-        estimands = dict.fromkeys(line.estimands[i] for line in lines if i in line.estimands)
-        known["Estimand"][i] = joined(estimands, ", ")
+        estimands = [line.estimands[i] for line in layout.lines if i in line.estimands]
+        known["Estimand"][i] = joined(dict.fromkeys(estimands), ", ")
         absorbed = [name for name in column.facts if name.endswith(FIXED_EFFECTS)]
         held = set(map(_factors, [*absorbed, *column.dummies]))
-        for name in effects:
-            known[name][i] = "Yes" if _factors(name) in held else "No" * column.names_effects
+        for factors, name in effects.items():
+            known[name][i] = "Yes" if factors in held else "No" * column.names_effects
     return known
 
 
@@ -321,15 +298,18 @@ def _factors(effect: str) -> frozenset[str]:
     return frozenset(part.strip() for part in effect.removesuffix(FIXED_EFFECTS).split("^"))
 
 
-def _shown_facts(known: dict[str, list[str]], facts: Strings, headed: bool) -> list[str]:
+def _chosen_facts(layout: Layout, facts: Strings) -> dict[str, list[str]]:
+    known = _facts(layout)
     if facts is None:
-        return [name for name in known if any(known[name]) and not (headed and name == "Outcome")]
-    shown = []
+        if layout.common_outcomes and not any(column.title for column in layout.columns):
+            del known["Outcome"]  # the header names them
+        return {name: values for name, values in known.items() if any(values)}
+    chosen = []
     for name in as_list(facts, "facts"):
         if name not in known and name != "Fixed effects":
             raise RieszError(f"facts names {name!r}, which no result has. {suggest(name, known)}")
-        shown += [name] if name in known else [n for n in known if n.endswith(FIXED_EFFECTS)]
-    return shown
+        chosen += [name] if name in known else [n for n in known if n.endswith(FIXED_EFFECTS)]
+    return {name: known[name] for name in chosen}
 
 
 def _fact_row(name: str, values: list[str], namer: Namer) -> list[Cell]:
@@ -340,14 +320,15 @@ def _fact_row(name: str, values: list[str], namer: Namer) -> list[Cell]:
     return [label, *(Number(value) if _NUMBER.fullmatch(value) else value for value in values)]
 
 
-def _extra_row(name: str, values: Any, n_columns: int) -> list[Cell]:
-    cells = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
-    if len(cells) != n_columns:
-        raise RieszError(
-            f"extra_rows[{name!r}] is {values!r}. Pass a list of {n_columns} values, "
-            "one for each result."
-        )
-    return [str(name), *map(_extra_cell, cells)]
+def _extra_rows(given: Any, width: int) -> Iterator[list[Cell]]:
+    if not isinstance(given, Mapping):
+        raise RieszError(f"extra_rows is {given!r}. Pass a dict whose keys are row names.")
+    for name, values in given.items():
+        cells = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
+        if len(cells) != width:
+            remedy = f"Pass a list of {width} values, one for each result."
+            raise RieszError(f"extra_rows[{name!r}] is {values!r}. {remedy}")
+        yield [str(name), *map(_extra_cell, cells)]
 
 
 def _extra_cell(value: Any) -> Cell:
@@ -368,12 +349,6 @@ def _star_cutoffs(stars: Any) -> list[float]:
             "such as (0.05, 0.01, 0.001)."
         )
     return sorted(set(cutoffs), reverse=True)
-
-
-def _as_dict(mapping: Any, argument: str) -> Mapping[Any, Any]:
-    if mapping is not None and not isinstance(mapping, Mapping):
-        raise RieszError(f"{argument} is {mapping!r}. Pass a dict whose keys are row names.")
-    return mapping or {}
 
 
 def _check_format(intervals: Any, digits: Any, caption: str | None, label: str | None) -> None:
