@@ -49,7 +49,7 @@ def axis_of(pool: Pool, group: str) -> Axis:
     """Sort a group's rows along the curve's variable, as far as the arms meet there."""
     along, arms, moved = pool.along, pool.arms, changes(pool.estimand, pool.along)
     varying = np.array([arm for arm in arms if not arm.all()])
-    clusters = pool.variance.blocks
+    clusters = pool.variance.clusters
     unit = max((rows_per_cluster(c, varying) for c in clusters if len(varying)), default=1.0)
     name = along.label + (f" in {group}" if group else "")
     axis = Axis.of(name, pool.v, np.flatnonzero(pool.rows_of(group)), arms, moved)

@@ -64,5 +64,5 @@ def _with_hidden_noise(pool: Pool, score: Score, estimates: Estimates) -> Estima
     residuals = averaged(fitted.residuals(estimates.values))
     hidden = effects.hidden_variance(alpha, residuals, influence, counted)
     # That takes the place of the factor for the degrees of freedom that are absorbed.
-    influence *= np.sqrt(max(variance.n - 1 - variance.absorbed, 1) / (variance.n - 1))
+    influence *= np.sqrt(variance.residual_share)
     return replace(estimates, parts=[(None, influence[None])], extra_variance=hidden)

@@ -92,7 +92,7 @@ def plan_study(
     amounts = [name for name in treatments if name not in arms]
     # A unit's rows mirror each other once its mean is out, so none may train for another.
     panel = None if specification.clusters else specification.panel
-    kinds = variance.blocks if panel is None else [specification.codes(panel)]
+    kinds = variance.clusters if panel is None else [specification.codes(panel)]
     clusters = [kinds[i] for i in in_fixed_order(kinds)]
     training = np.flatnonzero(sample.column(given.rows)) if given.rows else None
     layout = Layout(

@@ -24,7 +24,7 @@ from rieszreg.inference.means import projection
 from rieszreg.inference.relevance import InstrumentChecks
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
-from rieszreg.limits import DOMINANT, MIN_ROWS, ROUNDING, TINY
+from rieszreg.limits import MIN_ROWS, ROUNDING, TINY
 from rieszreg.overlap.amounts import LEAST_VARIANCE
 
 _OWN_SHARE = 0.6  # of the first stage, that clusters may learn from themselves alone
@@ -110,7 +110,7 @@ class Combining:
             coefficients = self._each_coefficient(net[:count], net[count:]) if whole else ()
             net *= root
             usable, stages = net[:count] if kept.all() else net[:count][kept], net[count:]
-            blocks = [codes[rows] for codes in variance.blocks]
+            blocks = [codes[rows] for codes in variance.clusters]
             residuals, absorbed = held_out[:, rows] * root, variance.absorbed * len(rows) / n
             combination = Combination(usable, stages, residuals, blocks, absorbed)
             if len(stages) > 1:
@@ -205,14 +205,10 @@ def _check_clusters(combination: Combination, variance: Variance, where: str) ->
 
 def _check_is_spread(squares: np.ndarray, rows: np.ndarray, variance: Variance, where: str) -> None:
     """Refuse an instrument whose variation lies in too few units to measure their noise."""
-    ways: list[int | None] = [*range(len(variance.clusters))] or [None]
-    for way in ways:
-        unit = np.arange(len(rows)) if way is None else variance.clusters[way][rows]
-        shares = np.bincount(unit, squares) / squares.sum()
-        if np.partition(np.append(shares, 0.0), -2)[-2:].sum() > DOMINANT:
-            name = variance.label(rows[(unit == shares.argmax()).argmax()], way)
+    for way in variance.ways:
+        if found := variance.dominant(squares, rows, way, 2):
             raise DataError(
                 f"{where} rests on one or two rows or clusters, too few to measure its noise: "
-                f"{name} holds {shares.max():.0%} of the instrument's variation. Check the "
+                f"{found[0]} holds {found[1]:.0%} of the instrument's variation. Check the "
                 "instrument for a code such as 999999, or use data in which it varies more widely."
             )

@@ -113,7 +113,7 @@ class Synthetic(Estimand):
         if not all(isinstance(each, Selector) and each.is_dense for each in learners):
             raise RieszError(f"{self.call} learns its own weights. Remove riesz= and regression=.")
         units = len(pd.unique(sample.column(str(owner))))
-        if (variance.name, variance.cluster_counts) != ("clustered", [units]):
+        if (variance.words.name, variance.cluster_counts) != ("clustered", [units]):
             raise DataError(
                 f"{self.call} takes each {owner} as a placebo, and so needs no cluster=, strata= "
                 "or vcov=. If whole clusters are treated, name them with group= in place of unit=."

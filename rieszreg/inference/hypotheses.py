@@ -14,13 +14,11 @@ import pandas as pd
 from scipy.special import chdtrc, fdtrc, ndtri
 
 from rieszreg.exceptions import RieszError, listing
-from rieszreg.inference.intervals import DRAWS, Inference, correlation_spectrum, largest_statistics
-from rieszreg.inference.restrictions import combines_ratios
-from rieszreg.limits import ROUNDING, TINY
+from rieszreg.inference.intervals import DRAWS, Inference, drawn_statistics
+from rieszreg.inference.variance import correlation_spectrum
+from rieszreg.limits import MOST_NAMED, ROUNDING, TINY
 
-_SHOWN_TERMS = 4
-
-_LOG_STEP = 0.1
+_LOG_STEP = 0.1  # between the points at which a transform is compared with a power
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,11 +41,8 @@ def restrictions_test(
     inference: Inference, matrix: np.ndarray, target: np.ndarray | float, hypothesis: str
 ) -> JointTest:
     """Test that Rθ = q, in a way that allows the denominators of any ratios to be weak."""
-    contrasts = replace(inference.mapped(matrix), null=target * np.ones(len(matrix)))
-    least = None
-    if combines_ratios(inference, matrix):
-        least = inference.restricted(matrix).least(target)
-    return wald_test(contrasts, hypothesis, least)
+    contrasts, test = replace(inference.mapped(matrix), nulls=target), inference.restricted(matrix)
+    return wald_test(contrasts, hypothesis, test.least(target) if test else None)
 
 
 def wald_test(contrasts: Inference, hypothesis: str, given: float | None = None) -> JointTest:
@@ -63,7 +58,7 @@ def wald_test(contrasts: Inference, hypothesis: str, given: float | None = None)
         statistic = given
     elif rank == 1 and contrasts.denominator_variance.any():
         statistic = float(np.max(contrasts.statistics**2))
-    if contrasts.bias is not None:
+    if contrasts.bias.any():
         # The biases add at most this much to the root of the statistic.
         precision, bias = vectors[:, kept] / roots[kept] @ vectors[:, kept].T, contrasts.bias / size
         statistic = max(np.sqrt(statistic) - np.sqrt(bias @ np.abs(precision) @ bias), 0.0) ** 2
@@ -81,7 +76,7 @@ def wald_test(contrasts: Inference, hypothesis: str, given: float | None = None)
 def sup_test(contrasts: Inference, hypothesis: str) -> JointTest:
     """It rejects just when the simultaneous band leaves out the null somewhere."""
     as_normal = -ndtri(contrasts.pvalues.min() / 2)
-    exceeded = (largest_statistics(contrasts.covariance) >= as_normal).sum()
+    exceeded = (drawn_statistics(contrasts.covariance).max(axis=1) >= as_normal).sum()
     pvalue = min((exceeded + 1) / (DRAWS + 1), len(contrasts.values) * contrasts.pvalues.min())
     largest = float(np.abs(contrasts.statistics).max())
     return JointTest(hypothesis, "max |t|", largest, float(pvalue))
@@ -108,10 +103,10 @@ def equation(row: np.ndarray, value: float, labels: list[str]) -> str:
     """Write one restriction as text, with its positive terms first."""
     used = sorted(np.flatnonzero(row), key=lambda i: row[i] < 0)
     terms = []
-    for i in used[:_SHOWN_TERMS]:
+    for i in used[:MOST_NAMED]:
         multiple = "" if abs(row[i]) == 1 else f"{abs(row[i]):g} * "
         terms.append(f"{'-' if row[i] < 0 else '+'} {multiple}{labels[i]}")
-    left = " ".join(terms).removeprefix("+ ") + " ..." * (len(used) > _SHOWN_TERMS)
+    left = " ".join(terms).removeprefix("+ ") + " ..." * (len(used) > MOST_NAMED)
     return f"{left} = {value:zg}"
 
 
@@ -233,4 +228,4 @@ def on_log_scale(inference: Inference, names: list[str]) -> Inference:
             f"{names[i]} is {inference.values[i]:.3g}, which is not positive or is too near zero "
             "for the log scale. Leave out log=True."
         )
-    return replace(inference, floor=np.zeros(len(names)))
+    return replace(inference, floor=0.0)

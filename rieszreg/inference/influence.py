@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -13,10 +14,9 @@ from rieszreg.dictionary.matrices import Matrix, dense, one_hot
 from rieszreg.limits import CHUNK_CELLS, MANY_ROWS, PLENTY_OF_DF
 
 _SPARSE_COST = 1000  # of a term in a sparse product, beside one in a dense product
-_CELL_COST = 100  # of making a cell of influence dense, in the same units
-_FEW_USES = 3  # estimates of a group that an average row has influence on
 _OUTLIER = 4.0  # in root mean squares
 
+Way = int | None  # a way of clustering, or None where each row is a unit
 Centring = Callable[[slice, np.ndarray], np.ndarray]  # of the influence of a span of units
 
 
@@ -24,19 +24,13 @@ Centring = Callable[[slice, np.ndarray], np.ndarray]  # of the influence of a sp
 class Correction:
     """What one estimate's plain covariance lacks in a small effective sample."""
 
-    # For each way of clustering, or way 0 for rows: sorted units, and the jackknife's factor.
-    factors: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    # Under each way: sorted units, and the jackknife's factor for each.
+    factors: dict[Way, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     df: float = np.inf
     shift: float = 0.0  # of the centre of tests and intervals, by pseudo-events
     variance: float = 0.0  # that the pseudo-events add
     bias: float = 0.0  # the largest that tests and intervals must allow for
     df_is_final: bool = False  # the rows hold too little of the noise to lower `df`
-
-    def inflate(self, totals: np.ndarray, way: int) -> None:
-        """Scale in place each unit's influence."""
-        if way in self.factors:
-            units, factor = self.factors[way]
-            totals[units] *= factor
 
 
 @dataclass(frozen=True)
@@ -84,6 +78,11 @@ class Estimates:
         return mix is None and not others and sparse.issparse(part)
 
 
+def bessel(count: Any) -> Any:
+    """Give G / (G − 1), by which the squares of G units about their own mean fall short."""
+    return count / np.maximum(count - 1, 1)
+
+
 def sparse_rows(rows: Sequence[np.ndarray], values: Sequence[np.ndarray], n: int) -> Matrix:
     """Give a matrix with values[j] at the positions rows[j] of its j-th line."""
     ends = np.cumsum([0, *map(len, rows)])
@@ -109,7 +108,7 @@ def _joined(groups: Sequence[Estimates]) -> list[Estimates]:
         run = list(neighbours)
         parts = [group.parts[0][1] for group in run]
         # Curves hold each row many times over, so a copy would cost more than it saves.
-        if is_sparse and len(run) > 1 and np.mean([p.nnz / p.shape[1] for p in parts]) < _FEW_USES:
+        if is_sparse and len(run) > 1 and all(part.nnz <= part.shape[1] for part in parts):
             part = sparse.vstack([sparse.csr_array(each) for each in parts], format="csr")
             run = [Estimates(np.hstack([g.by_repeat for g in run]), [(None, part)])]
         joined += run
@@ -128,16 +127,6 @@ def influence_chunks(groups: Sequence[Estimates], n: int) -> Iterator[tuple[slic
         yield span, np.concatenate([group.influence(span) for group in by_row])
 
 
-def _added_factors(corrections: Sequence[Correction], way: int, units: int) -> Matrix:
-    """Give the jackknife's factors less one, over (estimates, units).
-
-    They take the place of units / (units − 1), which the covariance applies later.
-    """
-    own = [each.factors.get(way, (np.arange(0), np.ones(0))) for each in corrections]
-    added = [factor * np.sqrt(1 - 1 / units) - 1 for _, factor in own]
-    return sparse_rows([where for where, _ in own], added, units)
-
-
 def _chunks(
     groups: Sequence[Estimates], added: Matrix, centred: Centring | None = None
 ) -> Iterator[Matrix]:
@@ -145,8 +134,8 @@ def _chunks(
     k, units = added.shape
     if len(groups) == 1 and groups[0].is_sparse and centred is None:
         part = sparse.csr_array(groups[0].parts[0][1])
-        shared = np.bincount(part.indices).astype(float)
-        if _SPARSE_COST * (shared @ shared) < k * (k + _CELL_COST) * units:
+        uses = np.bincount(part.indices).astype(float)
+        if _SPARSE_COST * (uses @ (uses - 1)) < k * k * units:
             yield part + part * added if added.nnz else part
             return
     factors = added.tocsc() if added.nnz else None
@@ -172,37 +161,6 @@ def _effective_df(powers: np.ndarray) -> np.ndarray:
     return 2 * second**2 / np.where(fourth > 0, fourth, 1.0)
 
 
-def _moments(
-    groups: Sequence[Estimates],
-    added: Matrix,
-    support: np.ndarray | None,
-    centred: Centring | None = None,
-) -> Spread:
-    """`support` counts the units that each estimate rests on: by default, those with influence."""
-    (k, units), (curve, *others) = added.shape, groups
-    windowed = units > MANY_ROWS and curve.is_sparse and not (others or added.nnz or centred)
-    starts = curve.starts if windowed else None
-
-    def chunks() -> Iterable[Matrix]:
-        return _chunks(groups, added, centred) if starts is None else [curve.parts[0][1]]
-
-    covariance, powers, counts = np.zeros((k, k)), np.zeros((2, k)), np.zeros(k)
-    for chunk in chunks():
-        covariance += dense(chunk @ chunk.T) if starts is None else _window_products(chunk, starts)
-        powers += _powers(chunk)
-        if support is None:
-            counts += (chunk != 0).sum(axis=1)
-    df = _effective_df(powers)
-    concentration = 2 / np.where(df > 0, df, np.inf)
-    if df.min() < PLENTY_OF_DF:
-        # An outlier inflates the standard error along with the estimate, so it needs no heavier
-        # tails as well. Capping it leaves the count of rows that the design rests on.
-        ceiling = _OUTLIER**2 * powers[0] / np.maximum(counts if support is None else support, 1)
-        capped = np.sum([_powers(chunk, ceiling) for chunk in chunks()], axis=0)
-        df = np.maximum(_effective_df(capped), 2.0)
-    return Spread(covariance * units / max(units - 1, 1), df, concentration)
-
-
 def _window_products(part: Matrix, starts: np.ndarray) -> np.ndarray:
     """Give `part @ part.T` for a curve, whose windows covary only where they overlap."""
     lines = np.split(part.data, part.indptr[1:-1])
@@ -217,7 +175,7 @@ def _window_products(part: Matrix, starts: np.ndarray) -> np.ndarray:
     return covariance
 
 
-def summed(groups: Sequence[Estimates], codes: np.ndarray) -> list[Estimates]:
+def _summed(groups: Sequence[Estimates], codes: np.ndarray) -> list[Estimates]:
     """Add up the influence of the rows that share a code."""
     membership, joined = one_hot(codes, int(codes.max()) + 1).T, _joined(groups)
     totals: dict[int, Matrix] = {}  # many estimates may share a part
@@ -231,20 +189,42 @@ def summed(groups: Sequence[Estimates], codes: np.ndarray) -> list[Estimates]:
 
 def totals_by(groups: Sequence[Estimates], codes: np.ndarray) -> np.ndarray:
     """Give that sum over (every estimate, codes)."""
-    first, *rest = (group.influence(slice(None)) for group in summed(groups, codes))
+    first, *rest = (group.influence(slice(None)) for group in _summed(groups, codes))
     return np.vstack([first, *rest]) if rest else first
 
 
-def by_cluster(
-    groups: Sequence[Estimates], cluster: np.ndarray, way: int, centred: Centring | None = None
+def _added_factors(groups: Sequence[Estimates], way: Way, units: int) -> Matrix:
+    """Give the jackknife's factors less one, over (estimates, units). They replace `bessel`."""
+    own = [each.factors.get(way, (np.arange(0), np.ones(0))) for each in corrections_of(groups)]
+    root = np.sqrt(bessel(units))
+    return sparse_rows([where for where, _ in own], [factor / root - 1 for _, factor in own], units)
+
+
+def spread_over(
+    groups: Sequence[Estimates], codes: np.ndarray | None, way: Way, centred: Centring | None = None
 ) -> Spread:
-    """Give the spread of the estimates if the clusters are independent."""
-    added = _added_factors(corrections_of(groups), way, int(cluster.max()) + 1)
-    return _moments(summed(groups, cluster), added, None, centred)
-
-
-def by_row(groups: Sequence[Estimates], n: int, centred: Centring | None = None) -> Spread:
-    """Give the spread of the estimates if the n rows are independent."""
-    support = [np.full(len(g.values), n) if g.support is None else g.support for g in groups]
-    added = _added_factors(corrections_of(groups), 0, n)
-    return _moments(_joined(groups), added, np.concatenate(support), centred)
+    """Give the spread of the estimates if units are independent. Without codes, they are rows."""
+    by_unit = _joined(groups) if codes is None else _summed(groups, codes)
+    first, part = by_unit[0], by_unit[0].parts[0][1]
+    added = _added_factors(groups, way, part.shape[1])
+    k, units = added.shape
+    is_plain = len(by_unit) == 1 and first.is_sparse and not (added.nnz or centred)
+    starts = first.starts if is_plain and units > MANY_ROWS else None
+    covariance, powers, support = np.zeros((k, k)), np.zeros((2, k)), np.zeros(k)
+    for chunk in _chunks(by_unit, added, centred) if starts is None else [part]:
+        covariance += dense(chunk @ chunk.T) if starts is None else _window_products(chunk, starts)
+        powers += _powers(chunk)
+        if codes is not None:
+            support += (chunk != 0).sum(axis=1)
+    if codes is None:
+        each = [np.full(len(g.values), units) if g.support is None else g.support for g in groups]
+        support = np.concatenate(each)
+    df = _effective_df(powers)
+    concentration = 2 / np.where(df > 0, df, np.inf)
+    if df.min() < PLENTY_OF_DF:
+        # An outlier inflates the standard error along with the estimate, so it needs no heavier
+        # tails as well. Capping it leaves the count of rows that the design rests on.
+        ceiling = _OUTLIER**2 * powers[0] / np.maximum(support, 1)
+        chunks = _chunks(by_unit, added, centred) if starts is None else [part]
+        df = _effective_df(np.sum([_powers(chunk, ceiling) for chunk in chunks], axis=0)).clip(2)
+    return Spread(covariance * bessel(units), df, concentration)

@@ -12,8 +12,8 @@ import pandas as pd
 from numpy.polynomial.polynomial import polyder, polyval
 
 from rieszreg.exceptions import DataError, OverlapError
+from rieszreg.inference.corrections import Corrector
 from rieszreg.inference.influence import Estimates, sparse_rows
-from rieszreg.inference.leverage import Corrector
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.smoothing import Shape, Window, local_fit, worst_bias
 from rieszreg.inference.variance import Variance

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rieszreg.exceptions import DataError
-from rieszreg.inference.influence import Estimates, sparse_rows
-from rieszreg.inference.leverage import Corrector
+from rieszreg.inference.corrections import Corrector, left_by
+from rieszreg.inference.influence import Correction, Estimates, sparse_rows
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.variance import Variance
 from rieszreg.limits import ROUNDING
 
 
-def _centred(score: Score, fit: np.ndarray | float) -> np.ndarray:
+def _centred(score: Score, fit: np.ndarray | float, rows: np.ndarray | slice) -> np.ndarray:
     """With an estimated denominator, the score is centred by denominator × θ, not by θ."""
-    return score.numerator - (fit if score.denominator is None else score.denominator * fit)
+    centre = fit if score.denominator is None else score.denominator[:, rows] * fit
+    return score.numerator[:, rows] - centre
 
 
-def _check_mass(totals: np.ndarray, sizes: np.ndarray | float, labels: list[str]) -> None:
-    empty = np.abs(totals) <= ROUNDING * sizes
-    if empty.any():
+def _total(masses: np.ndarray, label: str) -> float:
+    total = masses.sum()
+    if abs(total) <= ROUNDING * np.abs(masses).sum():
         raise DataError(
-            f"{labels[empty.argmax()]} is a ratio whose denominator is zero: no rows carry weight, "
+            f"{label} is a ratio whose denominator is zero: no rows carry weight, "
             "or an instrument does not move the treatment. Merge or drop those rows."
         )
+    return total
 
 
 def _members(group: np.ndarray, count: int) -> list[np.ndarray]:
@@ -37,54 +40,45 @@ def why_unmeasurable(
     score: Score, variance: Variance, group: np.ndarray, labels: list[str]
 ) -> dict[int, str]:
     """Give the reason why `group_means` would refuse a group, under its code."""
-    masses, weights = variance.weighted(score.masses), variance.weighted(np.ones(variance.n))
+    masses, weights = variance.weighted(score.masses), variance.row_weights
     corrector, reasons = Corrector(replace(score, outcome=None), variance), {}
     for code, rows in enumerate(_members(group, len(labels))):
         try:
-            _check_mass(masses[rows].sum(keepdims=True), np.abs(masses[rows]).sum(), [labels[code]])
+            _total(masses[rows], labels[code])
             corrector.leverage(labels[code], rows, weights[rows])
         except DataError as error:
             reasons[code] = str(error)
     return reasons
 
 
+def _means(
+    score: Score, variance: Variance, members: Sequence[np.ndarray | slice], labels: list[str]
+) -> Iterator[tuple[np.ndarray, np.ndarray, Correction]]:
+    """Yield the mean of each set of rows by repeat, their influence on it, and its correction."""
+    masses, weights = variance.weighted(score.masses), variance.row_weights
+    numerator, correct = variance.weighted(averaged(score.numerator)), Corrector(score, variance)
+    for label, rows in zip(labels, members, strict=True):
+        total = _total(masses[rows], label)
+        estimate, shares = numerator[rows].sum() / total, weights[rows] / total
+        influence = _centred(score, estimate, rows) * shares
+        yield estimate + influence.sum(axis=1), averaged(influence), correct(label, rows, shares)
+
+
 def overall_mean(score: Score, variance: Variance, label: str) -> Estimates:
-    masses = variance.weighted(score.masses)
-    total = masses.sum()
-    _check_mass(np.array([total]), np.abs(masses).sum(), [label])
-    estimate = variance.weighted(averaged(score.numerator)).sum() / total
-    influence = variance.weighted(_centred(score, estimate)) / total
+    ((by_repeat, line, correction),) = _means(score, variance, [slice(None)], [label])
     outside = {key: values[None] for key, values in score.outside.items()}
-    by_repeat = estimate + influence.sum(axis=1, keepdims=True)
-    weights = variance.weighted(np.full(variance.n, 1 / total))
-    corrections = [Corrector(score, variance)(label, slice(None), weights)]
-    parts = [(None, averaged(influence)[None])]
-    return Estimates(by_repeat, parts, outside, corrections=corrections)
+    return Estimates(by_repeat[:, None], [(None, line[None])], outside, corrections=[correction])
 
 
 def group_means(
     score: Score, variance: Variance, group: np.ndarray, labels: list[str]
 ) -> Estimates:
     """`group` numbers the rows' groups, in the order of `labels`; -1 leaves a row out."""
-
-    def by_group(values: np.ndarray) -> np.ndarray:
-        return np.bincount(group + 1, values, len(labels) + 1)[1:]
-
-    masses = variance.weighted(score.masses)
-    totals = by_group(masses)
-    _check_mass(totals, by_group(np.abs(masses)), labels)
-    estimates = by_group(variance.weighted(averaged(score.numerator))) / totals
-    influence = variance.weighted(_centred(score, estimates[group])) / totals[group]
-    by_repeat = estimates + np.array([by_group(values) for values in influence])
     members = _members(group, len(labels))
-    mean = averaged(influence)
-    part = sparse_rows(members, [mean[rows] for rows in members], len(mean))
-    correct, weights = Corrector(score, variance), variance.weighted(1 / totals[group])
-    corrections = [
-        correct(label, rows, weights[rows]) for label, rows in zip(labels, members, strict=True)
-    ]
+    means, lines, found = zip(*_means(score, variance, members, labels), strict=True)
+    part = sparse_rows(members, lines, variance.n)
     support = np.diff(part.indptr)
-    return Estimates(by_repeat, [(None, part)], support=support, corrections=corrections)
+    return Estimates(np.column_stack(means), [(None, part)], support=support, corrections=found)
 
 
 def projection(score: Score, variance: Variance, design: np.ndarray, names: list[str]) -> Estimates:
@@ -103,14 +97,13 @@ def projection(score: Score, variance: Variance, design: np.ndarray, names: list
     rotated = weights @ averaged(score.numerator)
     # As in HC3, a row's residual is taken from the fit without it.
     leverage = np.einsum("kn,nk->n", np.linalg.solve(gram, basis.T * masses), basis)
-    residuals = _centred(score, basis @ rotated)
+    residuals = _centred(score, basis @ rotated, slice(None))
     mix = np.linalg.inv(triangle) / size
     by_repeat = (rotated + residuals @ weights.T) @ mix.T
     correct, corrections = Corrector(score, variance, by_row=False), []
     for name, combination in zip(names, mix, strict=True):
         line = combination @ weights
         # A coefficient's own leverage is the square of its regressor, net of the others.
-        partial = line**2 if variance.weights is None else line**2 / variance.weights
-        corrections.append(correct(name, slice(None), line, partial))
-    part = weights * averaged(residuals) / (1 - leverage.clip(0, 0.9))
+        corrections.append(correct(name, slice(None), line, line**2 / variance.row_weights))
+    part = weights * averaged(residuals) / left_by(leverage)
     return Estimates(by_repeat, [(mix, part)], corrections=corrections)

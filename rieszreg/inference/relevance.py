@@ -34,7 +34,7 @@ class InstrumentChecks:
         """Give that of the sums of each residual times each instrument."""
         variance, rows, count = self.variance, self.rows, len(self.columns)
         parts: list[Matrix] = [self.columns * each for each in residuals]
-        if len(rows) < variance.n and (variance.blocks or variance.strata):
+        if len(rows) < variance.n and (variance.clusters or variance.strata):
             # Some rows of a design are a domain of it, in which the others count as zeros.
             parts = [sparse_rows([rows] * count, list(part), variance.n) for part in parts]
         elif len(rows) < variance.n:

@@ -10,8 +10,8 @@ import numpy as np
 
 from rieszreg.dictionary.matrices import Matrix
 from rieszreg.exceptions import DataError
+from rieszreg.inference.corrections import Corrector
 from rieszreg.inference.influence import Estimates, sparse_rows
-from rieszreg.inference.leverage import Corrector
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import Axis

@@ -10,9 +10,9 @@ import numpy as np
 
 from rieszreg.estimand.labels import Label, Section, Subtable
 from rieszreg.exceptions import FormulaError
+from rieszreg.inference.corrections import small_sample_notes
 from rieszreg.inference.influence import Estimates, Spread, corrections_of
 from rieszreg.inference.intervals import Inference
-from rieszreg.inference.leverage import small_sample_notes
 from rieszreg.inference.quantiles import with_quantiles
 from rieszreg.inference.scales import RatioScale
 from rieszreg.inference.systems import System
@@ -106,7 +106,7 @@ def assemble(sections: Sequence[Section], variance: Variance) -> Assembly:
     scales = [section.scale for section in sections for _ in section.labels]
     if any(scales):
         null, floor = np.array([(s.null, s.floor) if s else (0.0, np.nan) for s in scales]).T
-        inference = replace(inference, null=null, floor=floor)
+        inference = replace(inference, nulls=null, floor=floor)
     reported = {k: label.text for k, label in enumerate(labels) if not label.subtable}
     notes = small_sample_notes(groups, variance, spread, reported)
     notes += dict.fromkeys(note for section in sections for note in section.notes)

@@ -162,7 +162,7 @@ def plan_of(specification: Specification, pools: list[Pool]) -> Plan:
             choices.append(
                 Choice(topic, first_of(sets, MOST_NAMED, "; "), reason, "dictionary='additive'")
             )
-    return specification.plan.with_choices([*choices, *pools[0].variance.choices])
+    return specification.plan.with_choices([*choices, *pools[0].variance.words.choices])
 
 
 def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Description:
@@ -184,7 +184,7 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
         "Method": options.method,
         "Folds": str(splits[0].count if options.has_given_folds else options.folds),
         "Repeats": str(len(splits)),
-        "Covariance": variance.name,
+        "Covariance": variance.words.name,
     }
     phrases = {call.label: phrase_of(call) for call in specification.formula.calls}
     table_facts = untreated_mean(specification, phrases.values(), members)
@@ -192,7 +192,7 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
     for label in filter(specification.events.get, labels):
         name = _EVENT if len(labels) == 1 else f"{label} is 1 for"
         table_facts[name] = facts[name] = specification.events[label]
-    for topic, pairs in variance.counts.items():
+    for topic, pairs in variance.words.counts.items():
         facts[topic] = ", ".join(f"{count:,}" + f" ({of})" * bool(of) for count, of in pairs)
         table_facts[topic] = " and ".join(f"{count:,}" for count, _ in pairs)
     effects = specification.fixed_effects
@@ -233,7 +233,7 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
             f"({lost / (lost + variance.n):.1%}). Standard errors take the rows kept as given."
         )
     clustering = plan.get(CLUSTERED_BY)
-    if clustering and not variance.blocks:
+    if clustering and not variance.clusters:
         advice = Advice(" If rows were sampled or treated in groups, name those with cluster=.")
         notes.append(Note.of(clustering.reason, advice))
     if len(studies[0].clusters) < len(variance.clusters) and not options.has_given_folds:
@@ -252,7 +252,8 @@ def describe(specification: Specification, pools: list[Pool], plan: Plan) -> Des
         table_facts,
         notes,
         phrases,
-        *variance.legend,
+        variance.words.legend,
+        variance.words.columns,
         dummies,
         several,
     )

@@ -14,7 +14,6 @@ from rieszreg.exceptions import RieszError
 from rieszreg.inference import hypotheses
 from rieszreg.inference.hypotheses import JointTest, delta_method
 from rieszreg.inference.intervals import Inference
-from rieszreg.inference.restrictions import OneByOne
 from rieszreg.inference.scales import SCALES
 from rieszreg.report.canvas import Canvas
 from rieszreg.report.interop import ROBUST, TableColumn, TableInterop, read_estimates, read_facts
@@ -130,7 +129,7 @@ class Parameters(Portable, Summarized, TableInterop):
         Examples:
             >>> result.conf_int(alpha=0.1, joint=True)
         """
-        return pd.DataFrame(np.column_stack(self._inference.limits(alpha, joint)), self._names)
+        return pd.DataFrame(self._inference.conf_int(alpha, joint), self._names)
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """Give the estimates with the columns of R's broom.
@@ -254,16 +253,15 @@ class Parameters(Portable, Summarized, TableInterop):
         from statsmodels.stats.contrast import ContrastResults
 
         matrix, target = hypotheses.restrictions(hypothesis, self._names)
-        each = OneByOne(self._inference, matrix)
-        contrasts, (statistic, pvalues) = each.contrasts, each.test(target)
-        df = contrasts.df.min()
+        contrasts = self._inference.contrasts(matrix, target)
+        statistic, df = contrasts.statistics, contrasts.df.min()
         reference = {"distribution": "norm"} if np.isinf(df) else {"t": statistic, "df_denom": df}
         test = ContrastResults(
             effect=contrasts.values, statistic=statistic, sd=contrasts.se, **reference
         )
         # statsmodels knows neither Fieller's intervals nor degrees of freedom that vary by row.
-        test.pvalue = np.squeeze(pvalues)
-        test.conf_int = each.limits
+        test.pvalue = np.squeeze(contrasts.pvalues)
+        test.conf_int = contrasts.conf_int
         test.c_names = [
             hypotheses.equation(row, value, self._names)
             for row, value in zip(matrix, target, strict=True)
@@ -378,7 +376,7 @@ class Parameters(Portable, Summarized, TableInterop):
         scores, known = self._scores, dict(zip(self._names, self._labels, strict=True))
         return Parameters(
             [known.get(name, Label(name)) for name in names],
-            replace(inference, null=nulls),
+            replace(inference, nulls=nulls),
             lambda: jacobian @ scores(),
             about,
         )

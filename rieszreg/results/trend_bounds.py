@@ -88,7 +88,7 @@ def _effect_and_drifts(own: Inference, name: str, points: list[Any], at: np.ndar
             "earlier periods, so that enough treated units have two before they adopt."
         )
     matrix = np.vstack([np.isin(points, at) / len(at), np.eye(len(points))[np.less(points, 0)]])
-    if own.floor is not None and np.isfinite(own.floor).all():
+    if np.isfinite(own.floor).all():
         own = replace(own.logged(), values=np.log(own.heights / (own.nulls - own.floor)))
     return own.mapped(matrix)
 
@@ -106,7 +106,7 @@ def trend_bounds(fit: AssembledFit, multiples: Any, at: Any, alpha: float) -> Tr
         estimates = _effect_and_drifts(own, name, points, times)
         bounds = RelativeMagnitudes(estimates, times.mean() + 1, alpha)
         limits = np.array([bounds.limits(size) for size in sizes])
-        if own.floor is not None and np.isfinite(own.floor).all():
+        if np.isfinite(own.floor).all():
             with np.errstate(over="ignore"):
                 limits = own.floor[0] + (own.nulls - own.floor)[0] * np.exp(limits)
         frames[name] = pd.DataFrame(limits, pd.Index(sizes, name="multiple"), ["lower", "upper"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Self
 
@@ -16,22 +16,24 @@ from rieszreg.data.columns import Values, show
 from rieszreg.data.sample import Sample
 from rieszreg.data.times import as_times, in_steps
 from rieszreg.exceptions import DataError, RieszError
-from rieszreg.inference.nearby import MOST_REACH, Nearby
+from rieszreg.inference.kernels import (
+    MOST_REACH,
+    Nearby,
+    Serial,
+    Spatial,
+    automatic_lags,
+    on_sphere,
+    regions,
+    stretches,
+)
 from rieszreg.inference.notes import Advice, Note
-from rieszreg.inference.serial import Serial, automatic_lags, stretches
-from rieszreg.inference.spatial import Spatial, on_sphere, regions
-from rieszreg.inference.surveys import Stratified
-from rieszreg.inference.variance import Variance
+from rieszreg.inference.variance import Stratified, Variance
 from rieszreg.learners.folds import combine, is_nested
 from rieszreg.limits import MIN_ARM
 from rieszreg.specification.options import check_count
 
 _SITE, _STRATUM = columns.internal("site"), columns.internal("stratum")
 _MOST_HIDDEN = 0.1  # of the variance, by the strata's own means
-
-
-def _fields(variance: Variance) -> dict[str, Any]:
-    return {field.name: getattr(variance, field.name) for field in fields(variance)}
 
 
 def _of_kept(values: Values, sample: Sample) -> Values:
@@ -163,8 +165,8 @@ class Survey:
             f"{lone:,} of the {len(sizes):,} strata {'has' if lone == 1 else 'have'} a single "
             "sampling unit, which is measured against the overall mean. That errs on the wide side."
         )
-        given = _fields(replace(base, strata=(stratum,), notes=(note,) * bool(lone)))
-        return Stratified(**given, sizes=sizes, column=self.column)
+        base = replace(base, strata=(stratum,), notes=(note,) * bool(lone))
+        return base.recast(Stratified, sizes=sizes, column=self.column)
 
 
 class Kernel(ABC):
@@ -184,7 +186,7 @@ class Kernel(ABC):
         """Group the sites."""
 
     @abstractmethod
-    def variance(self, sites: np.ndarray, **given: Any) -> Nearby: ...
+    def variance(self, base: Variance, sites: np.ndarray, **given: Any) -> Nearby: ...
 
     @property
     def column(self) -> str:
@@ -214,8 +216,8 @@ class Sites:
         sites, site = _present(self.sites, sample.column(_SITE))
         # Numbered by their sites, blocks get the same folds in any order of the rows.
         _, blocks = _present(np.arange(self.blocks.max() + 1), self.blocks[sample.column(_SITE)])
-        given = _fields(replace(base, clusters=(blocks,)))
-        variance = self.kernel.variance(sites, **given, site=site, column=self.kernel.column)
+        base = replace(base, clusters=(blocks,))
+        variance = self.kernel.variance(base, sites, site=site, column=self.kernel.column)
         if variance.reach > MOST_REACH:
             raise DataError(
                 f"vcov={self.kernel} joins {variance.reach:.0%} of all pairs of rows, which leaves "
@@ -273,9 +275,9 @@ class HAC(Kernel):
     def _blocks(self, sites: np.ndarray) -> np.ndarray:
         return stretches(*self._kernel(sites))
 
-    def variance(self, sites: np.ndarray, **given: Any) -> Nearby:
+    def variance(self, base: Variance, sites: np.ndarray, **given: Any) -> Nearby:
         times, lags = self._kernel(sites)
-        return Serial(**given, times=times, lags=lags, corrected=self.lags is None)
+        return base.recast(Serial, **given, times=times, lags=lags, corrected=self.lags is None)
 
 
 @dataclass(frozen=True)
@@ -323,8 +325,8 @@ class Conley(Kernel):
     def _blocks(self, sites: np.ndarray) -> np.ndarray:
         return regions(sites, float(self.km))
 
-    def variance(self, sites: np.ndarray, **given: Any) -> Nearby:
-        return Spatial(**given, points=sites, km=float(self.km))
+    def variance(self, base: Variance, sites: np.ndarray, **given: Any) -> Nearby:
+        return base.recast(Spatial, **given, points=sites, km=float(self.km))
 
 
 def check_options(vcov: Any, strata: Any, clusters: tuple[str, ...]) -> None:

@@ -28,7 +28,6 @@ from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.options import Options
 
 WEIGHT = columns.internal("weight")
-_FEW_IN_A_LEVEL = 8  # clusters
 
 
 @dataclass(frozen=True)
@@ -161,8 +160,8 @@ class Specification:
         if isinstance(self.dependence, Survey):
             factors = self._factors(self.dependence.column)
             if whole := self.dependence.as_clusters(variance, factors, self._sides(), self.sample):
-                return replace(whole, absorbed=self._degrees_absorbed(whole.clusters))
-        variance = replace(variance, absorbed=self._degrees_absorbed(clusters))
+                return whole.absorbing(self.fixed_effects.values())
+        variance = variance.absorbing(self.fixed_effects.values())
         if isinstance(self.dependence, Sites) and any(e.design.other_frames for e in estimands):
             note = "vcov= applies to the data alone. The other sample's rows count as independent."
             variance = replace(variance, notes=(note,))
@@ -179,20 +178,6 @@ class Specification:
             for name in self.formula.variables_of([(text,)]):
                 if name == strata or text.startswith(("C(", "factor(")):
                     yield pd.factorize(self.sample.column(name), use_na_sentinel=False)[0]
-
-    def _degrees_absorbed(self, clusters: Sequence[np.ndarray]) -> int:
-        """Count as fixest does: a constant, and the other levels of factors that span clusters."""
-        total = 1
-        for codes in self.fixed_effects.values():
-            if not any(is_nested(codes, cluster) for cluster in clusters):
-                levels, held = (
-                    int(codes.max()),
-                    [c.max() + 1 for c in clusters if is_nested(c, codes)],
-                )
-                # A level of a few whole clusters, such as a pair of schools, uses up one of them.
-                few = [count for count in held if count <= _FEW_IN_A_LEVEL * (levels + 1)]
-                total += levels * self.sample.n // min(few, default=self.sample.n)
-        return int(total) if self.absorbed else 0
 
     def _cluster_codes(self, name: str) -> np.ndarray:
         codes = self.codes(name)

@@ -12,7 +12,7 @@ from scipy import stats
 from scipy.signal import lfilter
 
 from rieszreg import HAC, Conley, DataError, RieszError, dml, table
-from rieszreg.inference.spatial import neighbours_products, on_sphere
+from rieszreg.inference.kernels import neighbours_products, on_sphere
 
 FORMULA = "y ~ plr(d) | x"
 WHERE = Conley("lat", "lon", km=150)

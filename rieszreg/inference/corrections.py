@@ -1,4 +1,4 @@
-"""Corrections and notes for an estimate that rests on few rows, few clusters or few events."""
+"""The small-sample correction of an estimate that rests on few rows, clusters or events."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from functools import cached_property
 import numpy as np
 
 from rieszreg.exceptions import DataError
-from rieszreg.inference.influence import Correction, Estimates, Spread, corrections_of
+from rieszreg.inference.influence import Correction, Estimates, Spread, Way, bessel, corrections_of
 from rieszreg.inference.notes import Advice
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance, covering_df
-from rieszreg.limits import DOMINANT, MOST_NOTES, ROUNDING, TINY
+from rieszreg.limits import DOMINANT, MOST_NOTES, PROBE_ROWS, ROUNDING, TINY
 
 _SLIGHT = 0.01  # where no leverage is larger, the plain covariance stands
 _ALIKE = 0.75  # and so it does where the effective units are this share of them all
@@ -22,7 +22,11 @@ _PLENTY_OF_EVENTS, _PLENTY_IF_ABSORBED = 50, 10
 # leverage, and so do its degrees of freedom unless fewer units than this count.
 _DOMINATING, _PLENTY_OF_UNITS = 0.25, 30
 _USUAL_SHARE = 0.2
-_PROBE = 4000  # rows
+
+
+def left_by(leverage: np.ndarray) -> np.ndarray:
+    """Give what a fit leaves of a row's error. As in HC3, a residual is divided by it."""
+    return 1 - leverage.clip(0, DOMINANT)
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Events:
 
     @classmethod
     def of(cls, outcome: np.ndarray, variance: Variance) -> Events | None:
-        values, counts = np.unique(outcome[:: len(outcome) // 5000 + 1], return_counts=True)
+        values, counts = np.unique(outcome[:: len(outcome) // PROBE_ROWS + 1], return_counts=True)
         if counts.max() < _USUAL_SHARE * counts.sum():
             return None
         usual = values[counts.argmax()]
@@ -77,24 +81,6 @@ def _degrees_of_freedom(*parts: np.ndarray) -> float:
     return float(1 / np.sum(shares**2 / np.maximum(counts, 1)))
 
 
-def _matching_df(leverage: np.ndarray, noise: np.ndarray, factor: np.ndarray | float) -> float:
-    """Give the degrees of freedom that make a 95% interval cover for like, independent errors.
-
-    Units have these shares of the leverage and of the variance, and `factor` scales their
-    residuals. The variance then has Bell and McCaffrey's (2002) degrees of freedom, which are
-    lowered to allow for any shortfall in its mean.
-    """
-    if np.count_nonzero(noise) < 2:  # as where two rules differ in one unit alone
-        return 1.0
-    h, v = leverage / leverage.sum(), noise / noise.sum()
-    h, u, v = h * factor, (h / 2 - v) * factor, v * factor**2  # the covariance is v + hu′ + uh′
-    mean = v.sum() + 2 * h @ u
-    df = mean**2 / (v @ v + 4 * (v * h) @ u + 2 * (h @ h) * (u @ u) + 2 * (h @ u) ** 2)
-    if not df < _PLENTY_OF_UNITS:
-        return np.inf
-    return float(covering_df(max(df, 2), min(mean, 1)))
-
-
 def _arms(loadings: np.ndarray) -> dict[int, np.ndarray]:
     """Give the sizes of the loadings of each sign. A few stray signs do not make an arm."""
     arms = {sign: np.maximum(sign * loadings, 0) for sign in (1, -1)}
@@ -128,62 +114,81 @@ class Corrector:
         if variance.plain or (self._even and (self._denominator is None or not self._by_row)):
             return Correction()
         leverage = self.leverage(label, rows, weights if masses is None else masses)
-        if len(weights) > 2 * _PROBE and self._is_ample(rows, weights, leverage):
+        if len(weights) > 2 * PROBE_ROWS and self._is_ample(rows, weights, leverage):
             return Correction()
         arms = {}
         if self._representer is not None and not self._even:
             arms = _arms(weights * self._representer[rows])
         factors, df = {}, np.inf
-        for way, cluster in enumerate(variance.clusters or [None]):
-            parts = [leverage, *arms.values()]
-            if cluster is not None:
-                parts = [np.bincount(cluster[rows], part) for part in parts]
-            own, *in_arms = parts
-            effective = min(_degrees_of_freedom(*each) for each in ([own], in_arms or [own]))
-            count = variance.n if cluster is None else variance.cluster_counts[way]
+        for way in variance.ways:
+            own = variance.totals(leverage, rows, way)
+            in_arms = [variance.totals(arm, rows, way) for arm in arms.values()]
+            effective = min(_degrees_of_freedom(own), _degrees_of_freedom(*in_arms or [own]))
+            count = variance.n if way is None else variance.cluster_counts[way]
             if effective >= _ALIKE * (count - 1):
                 continue
+            is_textbook = variance.absorbed and own.max() <= _DOMINATING
             if variance.absorbed:
-                alpha = 1.0 if self._representer is None else self._representer[rows]
-                shares = [np.abs(weights) * alpha**2, (weights * alpha) ** 2]
-                if cluster is not None:
-                    shares = [np.bincount(cluster[rows], share) for share in shares]
-                is_plain = own.max() <= _DOMINATING
-                scale = (
-                    np.sqrt(count / (count - 1)) if is_plain else 1 / np.maximum(1 - own, ROUNDING)
-                )
-                effective = _matching_df(shares[0], shares[1], scale)
-                if is_plain:
-                    df = min(df, effective)
-                    continue
+                scale = np.sqrt(bessel(count)) if is_textbook else 1 / np.maximum(1 - own, ROUNDING)
+                effective = self._matching_df(rows, weights, way, scale)
             df = min(df, effective)
-            if cluster is None and in_arms:
+            if way is None and in_arms:
                 # A heavy row also sways its arm's regression, which the other folds rely on.
                 own = np.maximum(own, np.minimum(sum(arm / arm.sum() for arm in in_arms), 0.5))
-            if own.max() > _SLIGHT and (cluster is not None or self._by_row):
+            if not is_textbook and own.max() > _SLIGHT and (way is not None or self._by_row):
                 units = np.flatnonzero(own)
                 factor = np.sqrt(1 - 1 / max(len(units), 2)) / np.maximum(1 - own[units], ROUNDING)
-                if cluster is None:
-                    units = np.arange(variance.n)[rows][units]
-                factors[way] = (units, factor)
+                factors[way] = (np.arange(count)[rows][units] if way is None else units), factor
         if self._events is None:
             return Correction(factors, df)
         pulls = np.array([sign * self._events.pull(rows, arm) for sign, arm in arms.items()])
         return Correction(factors, df, self._events.direction * pulls.sum(), pulls @ pulls)
+
+    def _matching_df(
+        self, rows: np.ndarray | slice, weights: np.ndarray, way: Way, factor: np.ndarray
+    ) -> float:
+        """Give the degrees of freedom that make a 95% interval cover for like, independent errors.
+
+        `factor` scales the units' residuals. The variance then has Bell and McCaffrey's (2002)
+        degrees of freedom, which are lowered to allow for any shortfall in its mean.
+        """
+        alpha = 1.0 if self._representer is None else self._representer[rows]
+        leverage = self._variance.totals(np.abs(weights) * alpha**2, rows, way)
+        noise = self._variance.totals((weights * alpha) ** 2, rows, way)
+        if np.count_nonzero(noise) < 2:  # as where two rules differ in one unit alone
+            return 1.0
+        h, v = leverage / leverage.sum(), noise / noise.sum()
+        h, u, v = h * factor, (h / 2 - v) * factor, v * factor**2  # the covariance is v + hu′ + uh′
+        mean = v.sum() + 2 * h @ u
+        df = mean**2 / (v @ v + 4 * (v * h) @ u + 2 * (h @ h) * (u @ u) + 2 * (h @ u) ** 2)
+        return float(covering_df(max(df, 2), min(mean, 1))) if df < _PLENTY_OF_UNITS else np.inf
 
     def leverage(self, label: str, rows: np.ndarray | slice, masses: np.ndarray) -> np.ndarray:
         """Give each row's, and refuse an estimate that a row or two, or one cluster, decide."""
         variance = self._variance
         if self._denominator is not None:
             if variance.weights is not None:  # a fit on all rows hides a heavy row's denominator
-                self._check_rows(label, rows, np.abs(masses) * (self._denominator[rows] != 0))
+                self._check_rows(label, rows, masses * (self._denominator[rows] != 0))
             masses = masses * self._denominator[rows]
         leverage = masses / masses.sum()
         if variance.weights is not None:
-            self._check_rows(label, rows, np.abs(leverage))
-        for way, cluster in enumerate(variance.clusters):
-            self._check_clusters(label, way, np.abs(np.bincount(cluster[rows], leverage)))
+            self._check_rows(label, rows, leverage)
+        for way in range(len(variance.clusters)):
+            if found := variance.dominant(leverage, rows, way, 1):
+                raise DataError(
+                    f"{label} rests on one cluster, too few to measure its noise: {found[0]} has "
+                    f"{found[1]:.1%} of the weight. Add clusters like it, leave it out, or cluster "
+                    "at a finer level if its parts are independent."
+                )
         return leverage
+
+    def _check_rows(self, label: str, rows: np.ndarray | slice, weights: np.ndarray) -> None:
+        if found := self._variance.dominant(weights, rows, None, 2):
+            raise DataError(
+                f"{label} rests on a row or two, too few to measure its noise: {found[0]} has "
+                f"{found[1]:.1%} of the weight. Check weights= for a code such as 999999, cap the "
+                "largest weights, or merge small groups."
+            )
 
     @cached_property
     def _peak(self) -> float:
@@ -197,38 +202,16 @@ class Corrector:
         self, rows: np.ndarray | slice, weights: np.ndarray, leverage: np.ndarray
     ) -> bool:
         """Tell quickly whether a large sample needs no correction."""
-        by_unit = [np.bincount(cluster[rows], leverage) for cluster in self._variance.clusters]
-        if max(each.max() for each in by_unit or [leverage]) * self._peak > _SLIGHT:
+        largest = max(self._variance.totals(leverage, rows, w).max() for w in self._variance.ways)
+        if largest * self._peak > _SLIGHT:
             return False
         if self._events is None or self._representer is None:
             return True
         # If some of the rows have plenty of events, so do all. A stride could miss an arm.
-        some = np.random.default_rng(0).choice(len(weights), _PROBE, replace=False)
+        some = np.random.default_rng(0).choice(len(weights), PROBE_ROWS, replace=False)
         probed = some if isinstance(rows, slice) else rows[some]
         arms = _arms(weights[some] * self._representer[probed])
         return not any(self._events.pull(probed, arm) for arm in arms.values())
-
-    def _check_rows(self, label: str, rows: np.ndarray | slice, sizes: np.ndarray) -> None:
-        if 2 * sizes.max() <= DOMINANT * sizes.sum():
-            return
-        share = np.sort(sizes)[-2:].sum() / sizes.sum()
-        if share > DOMINANT:
-            row = self._variance.label(np.arange(self._variance.n)[rows][sizes.argmax()])
-            raise DataError(
-                f"{label} rests on a row or two, too few to measure its noise: {row} has "
-                f"{sizes.max() / sizes.sum():.1%} of the weight. Check weights= for a code such "
-                "as 999999, cap the largest weights, or merge small groups."
-            )
-
-    def _check_clusters(self, label: str, way: int, sizes: np.ndarray) -> None:
-        share = sizes.max() / sizes.sum()
-        if share > DOMINANT:
-            row = (self._variance.clusters[way] == sizes.argmax()).argmax()
-            raise DataError(
-                f"{label} rests on one cluster, too few to measure its noise: "
-                f"{self._variance.label(row, way)} has {share:.1%} of the weight. Add clusters "
-                "like it, leave it out, or cluster at a finer level if its parts are independent."
-            )
 
 
 def small_sample_notes(
@@ -245,9 +228,12 @@ def small_sample_notes(
     for k in [k for k in labels if spread.concentration[k] > 0.25]:
         group, j = lines[k]
         influence = group.line(j)
-        for way, cluster in enumerate(variance.clusters or [np.arange(variance.n)]):
+        for way in variance.ways:
+            cluster = np.arange(variance.n) if way is None else variance.clusters[way]
             totals = np.bincount(cluster, influence)
-            corrections[k].inflate(totals, way)
+            if way in corrections[k].factors:
+                units, factor = corrections[k].factors[way]
+                totals[units] *= factor
             unit = np.abs(totals).argmax()
             share = totals[unit] ** 2 / max(totals @ totals, spread.covariance[k, k])
             # Among a dozen units, one often holds half by chance.
@@ -255,17 +241,14 @@ def small_sample_notes(
                 continue
             within = influence * (cluster == unit)
             row = np.abs(within).argmax()
-            name = variance.label(row, way if variance.clusters else None)
-            in_cluster = max(within.sum() ** 2, within @ within)
-            if variance.clusters and within[row] ** 2 > 0.5 * in_cluster:
+            name = variance.label(row, way)
+            if way is not None and within[row] ** 2 > 0.5 * max(within.sum() ** 2, within @ within):
                 name = f"{variance.label(row)}, in {name},"
-            notes.setdefault(
-                name,
-                Advice(
-                    f"On its own, {name} moves {labels[k]} by about {totals[unit]:.3g} and holds "
-                    f"{share:.0%} of its variance. Check its values."
-                ),
+            note = (
+                f"On its own, {name} moves {labels[k]} by about {totals[unit]:.3g} and holds "
+                f"{share:.0%} of its variance. Check its values."
             )
+            notes.setdefault(name, Advice(note))
     found = list(notes.values())[:MOST_NOTES]
     if any(corrections[k].variance > 1e-3 * spread.covariance[k, k] for k in labels):
         found.append(
