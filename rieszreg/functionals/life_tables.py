@@ -29,20 +29,19 @@ class LifeTable:
     def __init__(self, time: np.ndarray, died: np.ndarray, weights: np.ndarray) -> None:
         self.times, self.codes = np.unique(time, return_inverse=True)
         at_risk = np.bincount(self.codes, weights)[::-1].cumsum()[::-1]
-        self.hazards = np.bincount(self.codes, weights * died) / at_risk
+        hazards = np.bincount(self.codes, weights * died) / at_risk
+        self._hazards, self._starts = np.r_[0, hazards.cumsum()], np.r_[0, self.times]
+        self._heights = np.r_[1, np.cumprod(1 - hazards)]
+        self._areas = np.r_[0, np.cumsum(np.diff(self._starts) * self._heights[:-1])]
 
     def cumulative_hazard(self, time: np.ndarray | float) -> np.ndarray:
-        return np.r_[0, self.hazards.cumsum()][self.times.searchsorted(time, "right")]
-
-    @cached_property
-    def _steps(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        starts, heights = np.r_[0, self.times], np.r_[1, np.cumprod(1 - self.hazards)]
-        return starts, heights, np.r_[0, np.cumsum(np.diff(starts) * heights[:-1])]
+        return self._hazards[self.times.searchsorted(time, "right")]
 
     def survival(self, time: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
         """Give Kaplan–Meier's curve, and the area under it so far."""
-        (starts, heights, areas), step = self._steps, self.times.searchsorted(time, "right")
-        return heights[step], areas[step] + (time - starts[step]) * heights[step]
+        step = self.times.searchsorted(time, "right")
+        heights = self._heights[step]
+        return heights, self._areas[step] + (time - self._starts[step]) * heights
 
 
 @dataclass(frozen=True)
@@ -158,6 +157,5 @@ def _balancing_step(
     to `totals`. The constant's is exact. A ridge spares the others where few rows are left."""
     sizes = np.abs(weights) + ROUNDING
     gram = (design * (sizes * mass)) @ design.T
-
     gram[1:, 1:] += MIN_ARM * gram[0, 0] / len(sizes) * np.eye(len(gram) - 1)
     return sizes * (np.linalg.solve(gram, totals - design @ (weights * mass)) @ design)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 from rieszreg.crossfit.fits import CrossFit
 from rieszreg.crossfit.study import Study
@@ -25,18 +27,109 @@ from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import FormulaError, OverlapError, SizeError
 from rieszreg.functionals.discrete import difference
-from rieszreg.functionals.distributions import ArmDistribution
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.notes import Advice, Note
 from rieszreg.inference.quantiles import Distribution, QuantileGap
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.nuisances import Functional, Regression
+from rieszreg.limits import PILOT_ROWS, ROUNDING
+from rieszreg.overlap.propensity import Index, some_rows
 from rieszreg.overlap.support import MATERIAL_SHARE
 
 LEVELS = np.arange(2, 19) / 20
 _THRESHOLD_SHARES = [0.1, 0.3, 0.5, 0.7, 0.9]
 _PLOTTED_SHARES = np.arange(1, 40) / 40
+_KNOT_SHARES = np.r_[0.03, np.linspace(0.1, 0.9, 9), 0.97]
+
+
+@dataclass(frozen=True)
+class ArmDistribution:
+    """F(t) = E[weight·γₜ + α·(1{Y ≤ t} − γₜ)] / E[weight], for γₜ = P(Y ≤ t | the arm, Z).
+
+    A linear fit of 1{Y ≤ t} misses the S that every chance follows. So at each of some knots, γₜ
+    is a logit in two held-out fits: of the outcome's rank, and of the nearest of a few thresholds.
+    Between knots it is interpolated. Arrays have the rows last.
+    """
+
+    y: np.ndarray
+    rows: np.ndarray  # the positions of the arm's own rows
+    alpha: np.ndarray  # over (repeats, rows), and zero outside the arm
+    weight: np.ndarray
+    sampling_weights: np.ndarray
+    thresholds: Sequence[float]
+    fits: np.ndarray  # under this arm: the rank from the top, and then each threshold
+    # Beside fixed effects: see `ArmEffects.arm_score`.
+    by_level: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
+
+    @cached_property
+    def _sorted(self) -> np.ndarray:
+        return np.sort(self.y[self.rows])
+
+    def _share(self, values: np.ndarray) -> np.ndarray:
+        return self._sorted.searchsorted(values, side="right") / len(self.rows)
+
+    @cached_property
+    def _knots(self) -> np.ndarray:
+        knots = np.unique(np.quantile(self._sorted, _KNOT_SHARES, method="inverted_cdf"))
+        return knots[knots < self._sorted[-1]]
+
+    @cached_property
+    def _logits(self) -> list[Index]:
+        rows = self.rows[some_rows(len(self.rows), PILOT_ROWS)]
+        fits, weights, logits = self.fits[:, rows], self.sampling_weights[rows], []
+        for knot in self._knots:
+            apart = np.abs(self._share(np.array(self.thresholds)) - self._share(knot))
+            used = np.array([0, *(1 + np.argsort(apart, kind="stable")[:1])])
+            used = used[fits[used].std(axis=1) > ROUNDING]
+            while True:
+                logit = Index(used, np.empty(0)).logistic(fits, self.y[rows] <= knot, weights)
+                if (logit.slopes > 0).all():
+                    break
+                # A held-out fit is low where its own fold is high, which a logit must not learn.
+                used = used[logit.slopes > 0]
+            logits.append(logit)
+        return logits
+
+    def _place(self, values: np.ndarray) -> np.ndarray:
+        """Number values along the knots, which lie between an end at 0 and an end past them."""
+        shares = np.r_[0, self._share(self._knots), 1]
+        return np.interp(self._share(values), shares, np.arange(len(shares)))
+
+    def _chance(self, place: int) -> np.ndarray | float:
+        """Give γₜ on every row, at a knot or an end."""
+        if 0 < place <= len(self._knots):
+            return expit(self._logits[place - 1](self.fits))
+        return float(place > 0)
+
+    def distributions(self, pool: Pool) -> list[Distribution]:
+        """Estimate F in each group, at each of the values that the arm has there."""
+        tilt, found = pool.estimand.localization.tilt, []
+        for group in pool.group_labels:
+            shares = self.sampling_weights * (1.0 if tilt is None else tilt) * pool.rows_of(group)
+            alpha, rows = averaged(self.alpha) * shares, self.rows[shares[self.rows] > 0]
+            values, codes = np.unique(self.y[rows], return_inverse=True)
+            rest, places = self.weight * shares - alpha, range(len(self._knots) + 2)
+            at_knots = [np.sum(rest * self._chance(place)) for place in places]
+            totals = np.cumsum(np.bincount(codes, alpha[rows]))
+            totals += np.interp(self._place(values), places, at_knots)
+            # Sorting makes it rise, and never takes it further from a function that does.
+            chances = np.sort(totals / (self.weight @ shares)).clip(0, 1)
+            found.append(Distribution(values, chances, len(rows)))
+        return found
+
+    def score(self, points: np.ndarray, group: np.ndarray) -> Score:
+        """Give the score of F at a point for each group. `group` numbers each row's."""
+        places, chance = self._place(points), np.zeros(len(group))
+        for place in np.union1d(np.floor(places), np.ceil(places)):
+            chance += np.maximum(1 - np.abs(places - place), 0)[group] * self._chance(int(place))
+        below = (self.y <= points[group]).astype(float)
+        if self.by_level is None:
+            numerator, mass = self.weight * chance + self.alpha * (below - chance), self.weight
+        else:
+            line, mass = self.by_level(chance, below)
+            numerator = np.broadcast_to(line, self.alpha.shape)
+        return Score(numerator, mass[None], outcome=below, representer=averaged(self.alpha))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,7 +186,7 @@ class QuantileEffect(LinearFunctional):
                     f"quantile. Use att({name}), or drop one of the factors."
                 )
 
-    def _arms(self, pool: Pool) -> list[ArmDistribution]:
+    def _arms(self, pool: Pool) -> Iterator[ArmDistribution]:
         (fitted,) = pool.members
         study, representer, (name,) = fitted.study, fitted["representer"], self.nuisances.moves
         y, functional = fitted["regression"].outcome, representer.functional
@@ -101,7 +194,6 @@ class QuantileEffect(LinearFunctional):
         at_arms = np.stack([_at_arms(fitted[each], functional) for each in names], 1)
         effects, weight = self.design.arm_effects, study.weight_of(functional)
         weight = np.ones(len(y)) if weight is None else weight
-        arms = []
         for sign, level, own_fits in zip((1, -1), self.levels, at_arms, strict=True):
             rows = indicator(name, level)(study.sample.gather([name])) != 0
             alpha = sign * (representer.values + representer.direct)
@@ -111,21 +203,13 @@ class QuantileEffect(LinearFunctional):
             if effects is not None:
                 by_level = effects.arm_score(rows, averaged(alpha), weight, pool.variance)
             own = np.flatnonzero(rows)
-            arms.append(
-                ArmDistribution(
-                    y, own, rows * alpha, weight, study.weights, self.thresholds, own_fits, by_level
-                )
+            yield ArmDistribution(
+                y, own, rows * alpha, weight, study.weights, self.thresholds, own_fits, by_level
             )
-        return arms
-
-    def _by_group(self, pool: Pool, arm: ArmDistribution) -> list[Distribution]:
-        local = self.localization
-        shares = arm.sampling_weights * (1.0 if local.tilt is None else local.tilt)
-        return [arm.distribution(shares * pool.rows_of(group)) for group in pool.group_labels]
 
     def sections(self, pool: Pool) -> Iterator[Section]:
-        arms = self._arms(pool)
-        distributions = [self._by_group(pool, arm) for arm in arms]
+        arms = list(self._arms(pool))
+        distributions = [arm.distributions(pool) for arm in arms]
         found = [self._at(pool, arms, distributions, level) for level in self.quantiles]
         labels = [
             pool.point_label(group, float(level), show(level), self.design.own_axis)
@@ -174,22 +258,19 @@ class QuantileEffect(LinearFunctional):
         alpha = pool.members[0]["representer"].outcome_weights
         linear = _means(pool, Score(numerator, first.denominator, representer=alpha))
         by_repeat = linear.by_repeat - linear.values + [gap.estimate for gap in gaps]
-        shape = (
-            len(pool.members[0]["regression"].values),
-            count,
-        )  # as the formula's other calls have
-        return replace(linear, by_repeat=np.broadcast_to(by_repeat, shape)), gaps
+        repeats = len(pool.members[0]["regression"].values)  # as the formula's other calls have
+        return replace(linear, by_repeat=np.broadcast_to(by_repeat, (repeats, count))), gaps
 
     def table(self, pool: Pool, subtable: Subtable) -> FurtherTable:
         return list(self._distributions(pool)) if subtable == DISTRIBUTIONS else [], {}
 
     def _distributions(self, pool: Pool) -> Iterator[Section]:
         group, groups = pool.places, pool.group_labels
-        for level, arm in zip(self.levels[::-1], self._arms(pool)[::-1], strict=True):
+        for level, arm in reversed(list(zip(self.levels, self._arms(pool), strict=True))):
             # The greatest value has a chance of one, with no error to report.
             positions = [
                 (own, own.position(_PLOTTED_SHARES).clip(0, max(len(own.values) - 2, 0)))
-                for own in self._by_group(pool, arm)
+                for own in arm.distributions(pool)
             ]
             points = np.array([own.values[at] for own, at in positions])
             is_new = np.diff(points, prepend=-np.inf) > 0

@@ -75,10 +75,11 @@ def _martingale_residuals(
     return residuals
 
 
-def _held_out(fit: CrossFit, functional: Functional, group: np.ndarray) -> np.ndarray:
+def _held_out(fitted: Fitted, name: str) -> np.ndarray:
     """Give a fit under each arm. A fold's level is taken out: it is low where its rows are high."""
-    each = fit.at_pieces(functional).copy()
-    for arms, split in zip(each, fit.splits, strict=True):
+    each = fitted[name].at_pieces(fitted["representer"].functional).copy()
+    group = fitted.estimand.localization.group_codes(fitted.study.sample.n).astype(np.intp)
+    for arms, split in zip(each, fitted[name].splits, strict=True):
         cell = group * split.count + split.fold
         for values in arms:
             values -= (np.bincount(cell, values) / np.bincount(cell).clip(1))[cell]
@@ -94,12 +95,23 @@ class Survival(Average):
     horizon: float | None = None  # that of a restricted mean
     points: tuple[float, ...] = ()
     too_early: tuple[float, ...] = ()  # those of at= that come before any event
-    _scores: dict[CrossFit, list[dict[float, Score]]] = field(default_factory=dict, init=False)
+    _scores: dict[CrossFit, list[list[Score]]] = field(default_factory=dict, init=False)
     _thin: dict[Study, dict[str, str]] = field(default_factory=dict, init=False)
+
+    def _durations(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+        """Give each row's time, and whether it ends in the event."""
+        return sample.column(self.outcome.column), sample.column(event_column(self.outcome.column))
+
+    def _arms(self, study: Study) -> dict[str, np.ndarray]:
+        """Mark the rows of each of the `levels`, under its description."""
+        (name,), rows = self.nuisances.moves, study.sample.gather(self.nuisances.moves)
+        return {
+            f"{name} = {show(level)}": indicator(name, level)(rows) > 0 for level in self.levels
+        }
 
     def for_outcome(self, sample: Sample) -> Self:
         column, local, (name,) = self.outcome.column, self.localization, self.nuisances.moves
-        time, died = sample.column(column), sample.column(event_column(column))
+        time, died = self._durations(sample)
         codes = np.unique(np.asarray(sample.column(name)), return_inverse=True)[1]
         arms = [codes == code for code in range(codes.max() + 1)]
         points, headings = local.at, self.headings
@@ -153,21 +165,13 @@ class Survival(Average):
                 "rows and groups. Choose fewer with at=."
             )
 
-    def _own_rows(self, study: Study) -> list[np.ndarray]:
-        (name,) = self.nuisances.moves
-        return [indicator(name, level)(study.sample.gather([name])) > 0 for level in self.levels]
-
     def too_few(self, study: Study) -> dict[str, str]:
-        if study not in self._thin:  # each point of a curve asks
-            self._thin[study] = self._unfollowed(study)
-        return self._thin[study]
-
-    def _unfollowed(self, study: Study) -> dict[str, str]:
-        names = (f"{self.nuisances.moves[0]} = {show(level)}" for level in self.levels)
-        arms, local = dict(zip(names, self._own_rows(study), strict=True)), self.localization
-        time, reasons = study.sample.column(self.outcome.column), lacking(self, study, arms)
-        for group in local.group_labels:
-            counted = local.rows_of(group, len(time))
+        if study in self._thin:  # each point of a curve asks
+            return self._thin[study]
+        arms, time = self._arms(study), study.sample.column(self.outcome.column)
+        reasons = self._thin[study] = lacking(self, study, arms)
+        for group in self.localization.group_labels:
+            counted = self.localization.rows_of(group, len(time))
             end, arm = min((time[own & counted].max(initial=0), k) for k, own in arms.items())
             if end < max(self.points) and group not in reasons:
                 reasons[group] = (
@@ -177,26 +181,23 @@ class Survival(Average):
                 )
         return reasons
 
-    def _arms(self, fitted: Fitted) -> list[dict[float, Score]]:
+    def _curves(self, fitted: Fitted) -> list[list[Score]]:
         """Give each arm's score at each time."""
-        key, functional = fitted["regression"], fitted["representer"].functional
+        key = fitted["regression"]
         if key not in self._scores:
             if self.horizon is not None or self.localization.at is not None:
                 for cause in self._unmatched(fitted, MATERIAL_SHARE):
                     raise OverlapError(f"{self.call} is not identified. {cause} Use earlier times.")
-            regressions = [fit for name, fit in fitted.fits.items() if name != "representer"]
-            group = self.localization.group_codes(fitted.study.sample.n).astype(np.intp)
-            fits = np.stack([_held_out(fit, functional, group) for fit in regressions], axis=1)
-            each = zip(self._own_rows(fitted.study), (1, -1), fits, strict=False)
-            self._scores[key] = [self._arm(fitted, *arm) for arm in each]
+            fits = np.stack([_held_out(fitted, k) for k in fitted.fits if k != "representer"], 1)
+            each = zip(self._arms(fitted.study).values(), (1, -1), fits, strict=False)
+            self._scores[key] = [list(self._curve(fitted, *arm)) for arm in each]
         return self._scores[key]
 
-    def _arm(
+    def _curve(
         self, fitted: Fitted, own: np.ndarray, sign: int, fits: np.ndarray
-    ) -> dict[float, Score]:
+    ) -> Iterator[Score]:
         study, local, representer = fitted.study, self.localization, fitted["representer"]
-        column, n, points = self.outcome.column, len(own), np.array(self.points)
-        time, died = study.sample.column(column), study.sample.column(event_column(column))
+        (time, died), n, points = self._durations(study.sample), len(own), np.array(self.points)
         weight = study.weight_of(representer.functional)
         population = np.ones(n) if weight is None else weight
         # An arm that is the whole population stands for itself.
@@ -214,69 +215,52 @@ class Survival(Average):
                 values[k][at] = alive if self.horizon is None else lived
                 loadings[k][at[-len(weights) :]] = weights.astype(np.float32)
         below = None if weight is None else weight[None]
-        return {
-            t: Score(
-                values[k, None],
-                below,
-                outcome=1.0 - (died & (time <= t)) if self.horizon is None else None,
-                representer=loadings[k],
-            )
-            for k, t in enumerate(self.points)
-        }
+        for t, numerator, loading in zip(points, values, loadings, strict=True):
+            outcome = 1.0 - (died & (time <= t)) if self.horizon is None else None
+            yield Score(numerator[None], below, outcome=outcome, representer=loading)
 
     def moments(self, fitted: Fitted) -> Sequence[Score]:
-        own, *others = self._arms(fitted)
-        for base in others:
-            own = {t: _less(own[t], base[t]) for t in self.points}
-        return list(own.values())
+        curves = self._curves(fitted)
+        return curves[0] if len(curves) == 1 else list(map(_less, *curves))
 
-    def _of_arm(self, pool: Pool, arm: int) -> Score:
-        point = self.points[0] if pool.heading.point is None else pool.heading.point
-        return pool.pooled(lambda fitted: self._arms(fitted)[arm][point])
-
-    def reference(self, pool: Pool) -> Score:
-        return self._of_arm(pool, -1)
+    def reference(self, pool: Pool, arm: int = -1) -> Score:
+        """Give the score of one arm, which by default is the reference."""
+        place = 0 if pool.heading.point is None else self.points.index(pool.heading.point)
+        return pool.pooled(lambda fitted: self._curves(fitted)[arm][place])
 
     def table(self, pool: Pool, subtable: Subtable) -> FurtherTable:
         if subtable != SURVIVAL or self.horizon is not None:
             return [], {}
-        sections, (name,), point = [], self.nuisances.moves, pool.heading.point
-        weight = pool.members[0].study.weight_of(self.nuisances.functionals[0])
-        pairs = zip(self.levels, self._own_rows(pool.members[0].study), strict=True)
-        alone = [k for k, own in pairs if weight is not None and not weight[~own].any()]
-        among = "".join(f" among {name} = {show(level)}" for level in alone)
-        for arm, level in reversed(list(enumerate(self.levels))):
-            section = pool.means(self._of_arm(pool, arm))
-            curve = f"{self.outcome.prefix}{name} = {show(level)}{among}"
+        sections, study, point = [], pool.members[0].study, pool.heading.point
+        arms, weight = self._arms(study), study.weight_of(self.nuisances.functionals[0])
+        alone = [
+            name for name, own in arms.items() if weight is not None and not weight[~own].any()
+        ]
+        for arm, name in reversed(list(enumerate(arms))):
+            section = pool.means(self.reference(pool, arm))
+            curve = " among ".join([self.outcome.prefix + name, *alone])
             labels = [Label(f"{k.text}, {curve}", curve, k.group, point) for k in section.labels]
             sections.append(replace(section, labels=labels))
         return sections, {}
 
     def _unmatched(self, fitted: Fitted, least: float) -> Iterator[str]:
         """Name the first time at which this share is censored, with none like them at risk."""
-        sample, column = fitted.study.sample, self.outcome.column
-        time, died = sample.column(column), sample.column(event_column(column))
-        group = self.localization.group_codes(sample.n).astype(np.intp)
-        fits = _held_out(fitted["censoring"], fitted["representer"].functional, group)
-        arms = [
-            (level, time[own], fit[own], fit[own & ~died])
-            for level, own, fit in zip(
-                self.levels, self._own_rows(fitted.study), fits, strict=False
-            )
-        ]
-        for t, (level, times, proneness, censored) in product(sorted(self.points), arms):
+        time, died = self._durations(fitted.study.sample)
+        pairs = zip(self._arms(fitted.study).items(), _held_out(fitted, "censoring"), strict=False)
+        arms = [(name, time[own], fit[own], fit[own & ~died]) for (name, own), fit in pairs]
+        for t, (name, times, proneness, censored) in product(sorted(self.points), arms):
             left = proneness[times >= t]
             share = np.sum(censored > left.max(initial=-np.inf) + ROUNDING) / len(times)
             if share > least and share * len(left) > MIN_ARM:  # more than by chance
                 yield (
                     f"{self.outcome.prefix}From time {show(t)} on, the estimate extrapolates: "
-                    f"{share:.0%} of the rows with {self.nuisances.moves[0]} = {show(level)} are "
-                    "censored, with none like them still followed."
+                    f"{share:.0%} of the rows with {name} are censored, with none like them still "
+                    "followed."
                 )
                 return
 
     def notes(self, fitted: Fitted) -> Iterator[str]:
-        died = fitted.study.sample.column(event_column(self.outcome.column))
+        _, died = self._durations(fitted.study.sample)
         what = "chance of no event by each time" if self.horizon is None else "mean time"
         yield (
             f"{self.outcome.prefix}The outcome is the {what}"

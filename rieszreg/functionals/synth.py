@@ -7,7 +7,7 @@ the fit and measures its noise.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import comb
@@ -24,7 +24,7 @@ from rieszreg.data.columns import show
 from rieszreg.data.sample import Sample
 from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.design import OUTCOME, Batch, Design, Wording
-from rieszreg.estimand.inputs import Inputs, indicator
+from rieszreg.estimand.inputs import Inputs
 from rieszreg.estimand.labels import (
     BY_COHORT,
     BY_EVENT_TIME,
@@ -39,15 +39,9 @@ from rieszreg.estimand.protocols import FurtherTable, Tabulate
 from rieszreg.estimand.registry import filling
 from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, RieszError, SizeError
-from rieszreg.formula.expression import Expression
-from rieszreg.functionals.did import unit_codes
-from rieszreg.functionals.staggered import fills
-from rieszreg.functionals.staggered.periods import first_treated, read_periods
-from rieszreg.functionals.staggered.timing import NEVER, cohorts_from_dates, cohorts_from_treatment
-from rieszreg.functionals.synthetic import figures
+from rieszreg.functionals.staggered.panel import Panel, event_heading, fill, read_panel
 from rieszreg.functionals.synthetic.effects import MOST_PLACEBOS, Gaps
-from rieszreg.functionals.synthetic.panel import PanelGrid, read_grid
-from rieszreg.functionals.synthetic.paths import net_paths
+from rieszreg.functionals.synthetic.grid import PanelGrid, net_paths, read_grid
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import Split
@@ -55,7 +49,6 @@ from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import Regression
 from rieszreg.learners.selectors import Selector
 from rieszreg.limits import MAX_DENSE_COLUMNS, MAX_VALUES
-from rieszreg.overlap.requirements import Requirement
 from rieszreg.plan import Choice
 
 _NO_ROWS = "{call} compares whole paths, so it has no effect for each row. See diagnostics().fit."
@@ -77,7 +70,6 @@ class Synthetic(Estimand):
     """The mean effect on the treated cells, and then that in each period."""
 
     grid: PanelGrid
-    time: str
     fit: Gaps | None = None
     repeats: int = 1  # those of the formula's other calls
 
@@ -98,12 +90,6 @@ class Synthetic(Estimand):
                 f"The controls of {self.call} make {width:,} columns, too many for "
                 f"{self.grid.observed.size:,} cells. Use fewer, or pass dictionary='as_written'."
             )
-
-    def requirements(self, study: Study) -> Iterator[Requirement]:
-        yield from ()
-
-    def too_few(self, study: Study) -> dict[str, str]:
-        return {}
 
     def prepared(
         self, study: Study, sample: Sample, variance: Variance, learning: Learning
@@ -145,24 +131,23 @@ class Synthetic(Estimand):
     def moments(self, fitted: Fitted) -> Sequence[Score]:
         raise RieszError(_NO_ROWS.replace("{call}", self.call))
 
-    def _section(self, pool: Pool, keys: np.ndarray, headings: dict[int, Heading]) -> Section:
+    def _section(self, pool: Pool, keys: np.ndarray, heading: Callable[[int], Heading]) -> Section:
         """Give the mean effect, and then one for the treated cells that have each key."""
         keys = np.broadcast_to(keys, self.grid.since.shape)
-        found = np.unique(keys[self.grid.treated])
-        labels = [replace(pool, heading=headings[key]).label() for key in found]
-        return Section(
-            [pool.label(), *labels], self.gaps.means(found.searchsorted(keys), self.repeats)
-        )
+        found, subtable = np.unique(keys[self.grid.treated]), pool.heading.subtable
+        headings = [pool.heading, *(heading(key)._replace(subtable=subtable) for key in found)]
+        labels = [replace(pool, heading=each).label() for each in headings]
+        return Section(labels, self.gaps.means(found.searchsorted(keys), self.repeats))
 
     def _by_period(self, pool: Pool) -> Section:
-        periods, subtable = self.grid.periods, pool.heading.subtable
-        is_number = periods.dtype.kind in "iufM"
-        points = columns.numbers(periods) if is_number else np.arange(len(periods))
-        headings = {
-            t: Heading(f"{self.time} {show(period)}", "", float(points[t]), self.time, subtable)
-            for t, period in enumerate(periods)
-        }
-        section = self._section(pool, np.arange(len(periods)), headings)
+        periods, time = self.grid.periods, self.design.own_axis
+        positions = np.arange(len(periods))
+        points = columns.numbers(periods) if periods.dtype.kind in "iufM" else positions
+
+        def heading(t: int) -> Heading:
+            return Heading(f"{time} {show(periods[t])}", point=float(points[t]), axis=time)
+
+        section = self._section(pool, positions, heading)
         dated = [label._replace(dated=periods.dtype.kind == "M") for label in section.labels]
         return replace(section, labels=dated)
 
@@ -185,25 +170,18 @@ class Synthetic(Estimand):
         grid, pool = self.grid, replace(pool, heading=Heading(subtable=subtable))
         if subtable == BY_PERIOD:
             return [self._by_period(pool)], {}
+        if subtable == BY_EVENT_TIME:
+            return [self._section(pool, grid.since, event_heading)], {}
         if subtable == BY_COHORT:
-            keys, axis = (grid.since >= 0).argmax(axis=1)[:, None], ""
-            names = {t: f"cohort {show(period)}" for t, period in enumerate(grid.periods)}
-        elif subtable == BY_EVENT_TIME:
-            keys, axis = grid.since, "periods since adoption"
-            names = {since: f"event time {since}" for since in range(keys.max() + 1)}
-        else:
-            return [], {}
-        headings = {
-            key: Heading(name, "", float(key) if axis else None, axis, subtable)
-            for key, name in names.items()
-        }
-        return [self._section(pool, keys, headings)], {}
+            cohorts, shown = (grid.since >= 0).argmax(axis=1)[:, None], grid.periods.map(show)
+            return [self._section(pool, cohorts, lambda t: Heading(f"cohort {shown[t]}"))], {}
+        return [], {}
 
     def figure(self, pool: Pool) -> Paths:
-        return figures.paths(self.gaps, self.time)
+        return self.gaps.figure()
 
     def diagnoses(self, pool: Pool, tabulate: Tabulate) -> list[Diagnosis]:
-        return figures.diagnoses(self.gaps, self.time)
+        return self.gaps.diagnoses()
 
 
 class GapPool(Pool):
@@ -226,17 +204,10 @@ def _controls(study: Study, grid: PanelGrid) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([added[:0], *written]), added
 
 
-def _is_on(data: Inputs, d: Any, ref: Any) -> np.ndarray:
-    arms = data.arms(d)
-    level, _, _ = arms.pair(ref, data.call)
-    return indicator(arms.name, level)(data.sample.gather([arms.name])) > 0
-
-
-def _within(
-    cell: tuple[np.ndarray, np.ndarray], untreated: np.ndarray, y: np.ndarray
-) -> np.ndarray:
+def _within(panel: Panel, y: np.ndarray) -> np.ndarray:
     """Take out the untreated means of units and then of periods."""
-    for codes in cell:
+    untreated = panel.period < panel.cohort
+    for codes in (panel.ids, panel.period):
         y = y - (np.bincount(codes, y * untreated) / np.bincount(codes, untreated).clip(1))[codes]
     return y
 
@@ -248,7 +219,7 @@ def _within(
     meaning="This is the effect of {d} on {outcome}, in the treated units. It is causal if the "
     "donors show what those would have done without it.",
 )
-@filling(fills.fill)
+@filling(fill)
 def synth(
     data: Inputs,
     d: Any = None,
@@ -259,47 +230,25 @@ def synth(
     adoption: Any = None,
 ) -> list[Estimand]:
     """The effect on the treated, where their past shows which untreated units they move with."""
-    if (d is None) == (adoption is None) or time is None or (unit is None) == (group is None):
+    if unit is None and group is None:
         raise FormulaError(
-            f"{data.call} needs a treatment or adoption=, time=, and unit= or group=, as in "
-            "synth(d, time=year, unit=state). With group=, a state's rows in a year are averaged."
+            f"{data.call} needs unit= or group=, as in synth(d, time=year, unit=state). With "
+            "group=, a state's rows in a year are averaged."
         )
-    sample, time, owner = data.sample, data.name(time), data.name(unit or group)
-    periods, period = read_periods(sample.column(time), time)
-    if unit is not None:
-        unit_codes(data, owner, time, periods, period)
-    owners = sample.column(owner)
-    units = columns.levels(owners)
-    ids, first = columns.codes(owners, units), np.full(len(units), NEVER)
-    if adoption is None:
-        on, excluded = _is_on(data, d, ref), [data.name(d)]
-        cohorts_from_treatment(on, period, owners, excluded[0], owner, time)
-        np.minimum.at(first, ids[on], period[on])
-    elif isinstance(adoption, Expression) and ref is None:
-        excluded = list(adoption.variables)
-        dates = first_treated(
-            adoption.values(sample.gather(excluded), sample.n), periods, adoption.label
-        )
-        first[ids] = cohorts_from_dates(dates, len(periods), owners, adoption.label, owner).clip(0)
-    else:
-        raise FormulaError(f"In {data.call}, adoption= must be a column, and takes no ref=.")
-    weights = np.ones(sample.n) if data.weights is None else data.weights
-    if fills.NO_BASE in sample.held:
-        weights = weights * ~sample.held[fills.NO_BASE]
-    grid = read_grid(data.call, units, periods, (ids, period), first, weights)
-    untreated = period < first[ids]
+    panel = read_panel(data, d, adoption, ref, time, unit, group)
+    grid, untreated = read_grid(data, panel), panel.period < panel.cohort
     note = (
         "synth takes each donor in turn as a placebo. By rank among placebos, no p-value can be "
         "below the least p-value; those in the table come from a t distribution fitted to them."
     )
     design = Design(
-        batch=Batch(np.flatnonzero(untreated), partial(_within, (ids, period), untreated)),
-        excluded=(*excluded, time, owner),
+        batch=Batch(np.flatnonzero(untreated), partial(_within, panel)),
+        excluded=panel.reads,
         stands_alone=True,
-        cluster=owner,
+        cluster=panel.owner,
         untreated=untreated,
-        own_axis=time,
+        own_axis=panel.time,
     )
     wording = _WORDING._replace(note=" ".join([note, *grid.notes]))
     nuisances = Nuisances(regression=Regression(OUTCOME))
-    return [Synthetic(nuisances=nuisances, design=design, wording=wording, grid=grid, time=time)]
+    return [Synthetic(nuisances=nuisances, design=design, wording=wording, grid=grid)]

@@ -53,17 +53,13 @@ class RelativeMagnitudes:
 
     def limits(self, multiple: float) -> tuple[float, float]:
         """They always hold the ordinary interval, which is that of no change."""
-        centres, covariance, df = (
-            self.estimates.centres,
-            self.estimates.covariance,
-            self.estimates.df,
-        )
+        centres, covariance = self.estimates.centres, self.estimates.covariance
         reach = multiple * self.periods * (np.arange(len(centres)) > 0)
         effect, change = covariance[0, 0], reach**2 * covariance.diagonal()
         signs = np.array([[-1.0], [1.0]])
         se = np.sqrt(np.maximum(effect + change + 2 * signs * reach * covariance[0], 0))
         tail = tail_between((effect - change) / np.maximum(se.prod(axis=0), TINY), self.alpha)
-        share = change / np.maximum(effect + change, TINY)
+        df, share = self.estimates.df, change / np.maximum(effect + change, TINY)
         blended = 1 / np.maximum((1 - share) / df[0] + share / df, TINY)
         ends, margins = centres[0] + signs * reach * centres, critical_values(tail, blended) * se
         return float((ends - margins).min()), float((ends + margins).max())

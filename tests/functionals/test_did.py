@@ -495,3 +495,10 @@ def test_the_summary_names_the_controls_that_change():
     data = SIM.data.assign(income=noise, height=np.sin(SIM.data.unit))
     assert "(income) are read only at" in text(dml(f"y ~ {DID} | income + height", data))
     assert "read only at" not in text(dml(f"y ~ {DID} | height", data))
+
+
+def test_the_simpler_estimators_leave_out_the_same_thin_rows():
+    data = SMALL.assign(kind=np.where(SMALL.unit < 9, 2, SMALL.unit % 2))
+    result = dml("y ~ did(d, time=time, unit=unit, by=kind) | 1", data)
+    assert not any("kind=2" in label for label in result.params.index)
+    assert_allclose(result.estimators()["plug_in"], result.params, atol=1e-6)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,25 +15,26 @@ from scipy import sparse
 from rieszreg.estimand.localization import Localization
 from rieszreg.estimand.thin import MERGE
 from rieszreg.functionals.staggered.comparisons import CellFit, Comparisons
+from rieszreg.functionals.staggered.periods import NEVER
 from rieszreg.functionals.staggered.timing import Cell
+from rieszreg.inference.hypotheses import JointTest, sup_test, wald_test
 from rieszreg.inference.influence import Estimates
+from rieszreg.inference.intervals import Inference
 from rieszreg.inference.means import group_means, overall_mean, why_unmeasurable
 from rieszreg.inference.scales import Mean, RatioScale, compared, weighted_sum
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import combine
-from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
+from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, ROUNDING
 
 _MOST_NUMBERS = 1 << 23  # in the scores that are held at once
+# The shift of a Wald statistic, in standard deviations, that turns a level of 5% into about 7%.
+_TOLERATED_SHIFT = 0.15
 
 # The cells of one average. Each counts by its treated rows, times this number.
 Shares = Mapping[Cell, float]
-
-
-class CellAverage(NamedTuple):
-    groups: np.ndarray  # the codes of the by= groups with enough treated rows, or 0 for all rows
-    estimates: Estimates | None
-    thin: dict[int, str]  # why each other group has none
+# An average in the groups of by= that have enough treated rows, and why each other has none.
+CellAverage = tuple[Estimates | None, dict[str, str]]
 
 
 class _Total(NamedTuple):
@@ -54,9 +55,6 @@ class Averages:
     uncompared: Mapping[str, str]  # why a group lacks a comparison
     remedy: str  # for too few clusters
     scale: RatioScale | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     @cached_property
     def _record(self) -> np.ndarray:
@@ -150,23 +148,22 @@ class Averages:
             score = score.times(local.tilt[heads])
             levels = None if levels is None else levels * local.tilt[heads]
         codes = np.zeros(records.n, int) if local.by is None else local.by.codes[heads]
-        masses, labels = records.weighted(score.masses), local.group_labels
-        treated = np.flatnonzero(masses)
-        members = (treated[codes[treated] == i] for i in range(len(labels)))
+        treated, labels = np.flatnonzero(records.weighted(score.masses)), local.group_labels
         names = [f"{name}, {group}" if group else name for group in labels]
-        reasons = why_unmeasurable(score, records, codes, names)
-        for code, (group, own) in enumerate(zip(labels, members, strict=True)):
+        thin = {labels[i]: why for i, why in why_unmeasurable(score, records, codes, names).items()}
+        for code, group in enumerate(labels):
+            own = treated[codes[treated] == code]
             if group in self.uncompared:
-                reasons[code] = self.uncompared[group]
+                thin[group] = self.uncompared[group]
             elif len(own) < MIN_ARM or any(c < MIN_ARM_CLUSTERS for c in records.counts_among(own)):
-                reasons[code] = (
+                thin[group] = (
                     f"Too few clusters or rows: {names[code]} averages over too few treated rows, "
                     f"and needs {MIN_ARM} in {MIN_ARM_CLUSTERS} clusters. "
                     + (MERGE if group else self.remedy)
                 )
-        groups = np.setdiff1d(np.arange(len(labels)), list(reasons))
+        groups = np.flatnonzero([group not in thin for group in labels])
         if not len(groups):
-            return CellAverage(groups, None, reasons)
+            return None, thin
         codes = np.where(np.isin(codes, groups), np.searchsorted(groups, codes), -1)
         names = [names[code] for code in groups]
 
@@ -181,19 +178,59 @@ class Averages:
             below = weighted_sum([(1.0, above), (-1.0, estimates)])
             both = Mean(above, is_bounded=False), Mean(below, is_bounded=False)
             ratios, lacking = compared(self.scale, estimates, *both, records, names)
-            reasons |= {groups[i]: why for i, why in lacking.items()}
-            groups = np.delete(groups, list(lacking))
+            thin |= {labels[groups[i]]: why for i, why in lacking.items()}
             if ratios is None:
-                return CellAverage(groups, None, reasons)
+                return None, thin
             estimates = ratios
         part = sparse.csr_array(estimates.parts[0][1])
         entries = part.data, heads[part.indices], part.indptr
-        on_rows = sparse.csr_array(entries, shape=(len(groups), self.variance.n))
+        on_rows = sparse.csr_array(entries, shape=(part.shape[0], self.variance.n))
         corrections = estimates.corrections
         if not records.clusters:  # their units are then records, and must become rows
             corrections = [
                 replace(c, factors={way: (heads[u], f) for way, (u, f) in c.factors.items()})
                 for c in corrections
             ]
-        estimates = replace(estimates, parts=[(None, on_rows)], corrections=corrections)
-        return CellAverage(groups, estimates, reasons)
+        return replace(estimates, parts=[(None, on_rows)], corrections=corrections), thin
+
+    def _suits_wald(self, cells: list[Cell]) -> bool:
+        """Estimating the covariance of q means from n clusters adds q(q + 2)/n to the statistic."""
+        timing, variance, local = self.comparisons.timing, self.variance, self.localization
+        sizes = Counter(cell.cohort for cell in cells)
+        sizes[NEVER] = len({(cell.base, cell.period) for cell in cells})
+        weights = variance.weighted(np.ones(variance.n) if local.tilt is None else local.tilt)
+        groups = [group for group in local.group_labels if group not in self.uncompared]
+        allowed = _TOLERATED_SHIFT * np.sqrt(2 * len(cells) * len(groups))
+        for group in groups:
+            in_group = local.rows_of(group, variance.n)
+            for cohort, size in sizes.items():
+                rows = in_group & (timing.cohort == cohort)
+                count = variance.effective_count(rows, weights[rows])
+                allowed -= size * (size + 2) / max(count, ROUNDING)
+                if allowed < 0:
+                    return False
+        return True
+
+    def pretrend_test(
+        self, cells: list[Cell], event_study: Inference, hypothesis: str
+    ) -> JointTest:
+        """Test the `cells` before adoption by Wald's test, where each cohort has clusters enough.
+
+        Otherwise take the largest |t| among the `event_study` before adoption and its mean.
+        """
+        timing, variance, groups = self.comparisons.timing, self.variance, []
+        if self._suits_wald(cells):
+            plain = replace(self, variance=replace(variance, plain=True), scale=None)
+            found = plain.of({timing.label(cell): {cell: 1.0} for cell in cells})
+            groups = [estimates for estimates, _ in found.values() if estimates]
+        if not groups:
+            count = len(event_study.values)
+            # A steady drift shows in the mean long before it shows in any one period.
+            rows = np.vstack([np.eye(count), np.full(count, 1 / count)])
+            return sup_test(event_study.mapped(rows[: count + (count > 1)]), hypothesis)
+        units = min(variance.cluster_counts, default=variance.n)
+        covariance = variance.spread(groups).covariance * (1 - 1 / units)
+        values = np.concatenate([group.values for group in groups])
+        zeros = np.zeros(len(values))
+        inference = Inference(values, covariance, zeros + np.inf, zeros, zeros, zeros)
+        return wald_test(inference, hypothesis)

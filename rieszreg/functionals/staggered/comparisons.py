@@ -7,25 +7,34 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from rieszreg.crossfit.fits import CrossFit
 from rieszreg.crossfit.graph import cross_fit
 from rieszreg.crossfit.passes import Learners
+from rieszreg.crossfit.splits import Learning
 from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import Rows, internal
+from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import dense
+from rieszreg.estimand.contract import Estimand, Fitted
 from rieszreg.estimand.design import OUTCOME
-from rieszreg.functionals.staggered import sharing
+from rieszreg.functionals.staggered.panel import Uncached
 from rieszreg.functionals.staggered.timing import Cell, Part, Timing
+from rieszreg.learners.blocks import cut_into_blocks
 from rieszreg.learners.folds import Split
 from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.nuisances import Functional, Given, Nuisance, Piece, Regression, Representer
 from rieszreg.learners.ridge import Ridge
-from rieszreg.learners.selectors import Selector
+from rieszreg.learners.selectors import Lasso, Selector
+from rieszreg.limits import MIN_ARM_CLUSTERS, MIN_ROWS_PER_COLUMN, ROUNDING
 
+_FEW_COLUMNS = 60
 _IN_ARM = internal("in the arm")
 
 
@@ -54,7 +63,7 @@ class CellFit(NamedTuple):
 
 
 @dataclass(eq=False)
-class Comparisons:
+class Comparisons(Uncached):
     """It fits cells when asked, the same way each time, so a result need not store the fits."""
 
     timing: Timing
@@ -66,8 +75,7 @@ class Comparisons:
     _learned: dict[Any, Any] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        stored = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        return stored | {"_learned": {}}
+        return super().__getstate__() | {"_learned": {}}
 
     @property
     def in_sample(self) -> bool:
@@ -76,7 +84,7 @@ class Comparisons:
     @cached_property
     def penalized(self) -> np.ndarray:
         """Each arm is fitted alone, and may hold few of the rows that a found term needs."""
-        penalized = ~sharing.unpenalized(self.study.dictionary)
+        penalized = ~_unpenalized(self.study.dictionary)
         penalized[self.study.dictionary.static.learned_positions()] = True
         return penalized[self.chosen]
 
@@ -88,7 +96,23 @@ class Comparisons:
 
     @cached_property
     def _evaluated(self) -> tuple[np.ndarray, np.ndarray]:
-        matrix, place = sharing.evaluated(self.study, self.chosen, self.timing)
+        """The chosen columns over (columns, distinct rows), and each row's place among those."""
+        sample, timing, names = self.study.sample, self.timing, _controls(self.study)
+        place = np.arange(sample.n)
+        if len(self.chosen) == 1:
+            return np.ones((1, 1)), 0 * place
+        if timing.unit is not None:
+            earliest = np.empty(timing.units, int)
+            for rows in timing.by_period[::-1]:
+                earliest[timing.unit[rows]] = rows
+            # Workers need not be sent columns that are gathered here only to be compared.
+            each = (replace(sample, held=dict(sample.held)).column(name) for name in names)
+            own, kept = earliest[timing.unit], np.sort(earliest)
+            # One row serves a unit if no other can be a base, or if its controls never change.
+            if len(timing.periods) == 2 or all(np.all(values == values[own]) for values in each):
+                sample, place = sample.subset(kept), kept.searchsorted(earliest)[timing.unit]
+        parts = sample.map(partial(_static, self.study.dictionary, self.chosen), names)
+        matrix = np.hstack(list(parts))
         matrix /= self.scales[:, None]
         return matrix, place
 
@@ -191,9 +215,130 @@ class Comparisons:
         linear = [each.coefficients for each in fit.functions if isinstance(each, LinearFunction)]
         return fit.values, np.vstack(linear) * self.scales if linear else fit.functions
 
+    def _dictionary(self, arms: int) -> Dictionary:
+        """Give this many arms their own coefficients on the chosen columns."""
+        pairs = np.array(list(product(range(arms), self.chosen)))
+        return replace(self.study.dictionary, pairs=pairs, free=np.tile(~self.penalized, arms))
+
     def _study(self, rows: np.ndarray, own: Rows) -> Study:
         """Give some rows the chosen columns. A fit is of one arm, so all rows show the same."""
-        whole, pairs = self.study, np.column_stack([0 * self.chosen, self.chosen])
-        dictionary = replace(whole.dictionary, pairs=pairs, free=~self.penalized)
-        arms = {arm.label: whole.sample.column(arm.label)[0 * rows] for arm in dictionary.arms}
-        return replace(whole, dictionary=dictionary).on(rows, arms | own)
+        whole = replace(self.study, dictionary=self._dictionary(1))
+        arms = {f.label: whole.sample.column(f.label)[0 * rows] for f in whole.dictionary.arms}
+        return whole.on(rows, arms | own)
+
+    def _coefficients(self, by_arm: list[np.ndarray]) -> np.ndarray:
+        """Turn each arm's coefficients, over (folds, columns), into those on the dictionary."""
+        patterns = self.study.dictionary.patterns
+        assert patterns is not None
+        grid = np.einsum("am,akc->kmc", np.linalg.pinv(patterns), by_arm) / self.scales
+        grid[np.abs(grid) <= ROUNDING * np.abs(grid).max()] = 0
+        return grid.reshape(len(grid), -1)
+
+    def member(self, fit: CellFit, estimand: Estimand) -> Fitted:
+        """Give a cell as a fitted estimand like any other, which diagnostics and bounds ask for."""
+        arms, (functional,) = fit.arms, estimand.nuisances.functionals
+        members = [*(arm.part.rows for arm in arms), fit.treated.rows]
+        order = np.argsort(np.concatenate(members))
+
+        def joined(*by_arm: np.ndarray) -> np.ndarray:
+            return np.concatenate(by_arm, axis=-1)[..., order]
+
+        rows, codes = joined(*members), np.repeat(range(len(members)), list(map(len, members)))
+        own = {
+            functional.moves[0]: pd.Categorical.from_codes(codes[order], list(self.timing.arms)),
+            estimand.outcome.column: joined(*(arm.outcome for arm in arms), fit.outcome),
+        }
+        dictionary = self._dictionary(self.study.dictionary.moving.width)
+        study = replace(self.study, dictionary=dictionary).on(rows, own)
+
+        # Nothing is learned from the treated, whose fit is the untreated one plus the mean effect.
+        effect = np.average(fit.effects, axis=1, weights=self._weights[fit.treated.rows])
+        untreated = fit.outcome - fit.effects
+        values = joined(*(arm.held_out for arm in arms), untreated + effect[:, None])
+        applied = {functional: joined(*(np.zeros_like(arm.held_out) for arm in arms), -untreated)}
+        functions = arms[0].fitted
+        if isinstance(functions, np.ndarray):
+            treated = -np.sum([arm.part.sign * arm.fitted for arm in arms], axis=0)
+            treated[:, 0] += effect.mean()
+            every = self._coefficients([*(arm.fitted for arm in arms), treated])
+            functions = [LinearFunction(each) for each in np.split(every, self.starts[1:-1])]
+        splits = [Split(split.fold[rows], split.train) for split in self.splits]
+        nuisance = estimand.nuisances["regression"]
+        regression = CrossFit(study, nuisance, splits, functions, values, applied)
+
+        alpha = joined(*(arm.part.sign * arm.alpha for arm in arms), np.zeros(len(fit.outcome)))
+        rhos = [arm.part.sign * arm.rho[None] for arm in arms]
+        function = LinearFunction(self._coefficients([*rhos, np.zeros_like(rhos[0])]))
+        nuisance = estimand.nuisances["representer"]
+        representer = CrossFit(study, nuisance, [Split.none(len(rows))], [function], alpha[None])
+        return Fitted(estimand, study, {"regression": regression, "representer": representer})
+
+
+def columns_and_splits(
+    estimand: Estimand, timing: Timing, study: Study, learning: Learning, compared: float
+) -> tuple[np.ndarray, list[Split]]:
+    """Settle what all comparisons share, on a typical one that has `compared` units.
+
+    Few columns all stay. Of many, those stay that the regression or the representer selects.
+    """
+    dictionary, static, n = study.dictionary, study.dictionary.static, study.sample.n
+    by, batch = estimand.localization.by, estimand.design.batch
+    if static.width == 1 or (by is not None and _controls(study) == [by.name]):
+        # Means need no folds, and so ignore the seed.
+        return np.arange(static.width), [Split.none(n)] * learning.repeats
+    assert batch is not None
+    typical = _narrowed(study, batch.rows, timing)
+    drawn, owner = learning.splits(typical), np.arange(n) if timing.unit is None else timing.unit
+    place = np.zeros(owner.max() + 1, int)
+    place[owner[batch.rows]] = np.arange(len(batch.rows))
+    splits = [Split(split.fold[place[owner]], split.train) for split in drawn]
+
+    room = min(compared / MIN_ROWS_PER_COLUMN, _FEW_COLUMNS)
+    if static.width <= room:
+        return np.arange(static.width), splits
+    chosen, learners = _unpenalized(dictionary), learning.learners
+    written = [i for term in dictionary.written for i in static.positions(term)]
+    if len(written) <= room:
+        chosen[written] = True
+    own = learners.regression if isinstance(learners.regression, Selector) else learners.riesz
+    riesz, selector = (Lasso() if each.is_dense else each for each in (learners.riesz, own))
+    wanted: dict[Nuisance, list[Functional]] = {each: [] for each in estimand.nuisances.values()}
+    for fit in cross_fit([typical], wanted, Learners(riesz, selector), drawn[:1]).values():
+        (function,) = fit.functions
+        assert isinstance(function, LinearFunction)
+        chosen[dictionary.pairs[(function.coefficients != 0).mean(axis=0) > 0.5, 1]] = True
+    return np.flatnonzero(chosen), splits
+
+
+def _narrowed(study: Study, rows: np.ndarray, timing: Timing) -> Study:
+    """Keep the rows of the typical comparison, and deal each cohort evenly among the folds."""
+    cohort = pd.factorize(timing.cohort[rows])[0]
+    clusters = [pd.factorize(cluster[rows])[0] for cluster in study.clusters]
+    strata = [cohort, *(codes[rows] for codes in study.strata)]
+    if timing.unit is None:
+        strata.append(timing.period[rows])
+        # A cohort's own base period is learned from, so its only cluster cannot be held out.
+        for i, cluster in enumerate(clusters):
+            count = pd.Series(cluster).groupby(cohort).transform("nunique").to_numpy()
+            split = np.where(count < MIN_ARM_CLUSTERS, -1 - np.arange(len(rows)), cluster)
+            clusters[i] = pd.factorize(split)[0]
+    positions = np.searchsorted(rows, study.pilot_positions)
+    own = {"positions": rows, "pilot_positions": positions, "clusters": clusters, "strata": strata}
+    return replace(study, sample=study.sample.subset(rows), **own)  # type: ignore[arg-type]
+
+
+def _unpenalized(dictionary: Dictionary) -> np.ndarray:
+    """Mark the static columns that are unpenalized, the constant among them."""
+    free = np.arange(dictionary.static.width) == 0
+    free[dictionary.pairs[dictionary.free, 1]] = True
+    return free
+
+
+def _controls(study: Study) -> list[str]:
+    factors = (factor for term in study.dictionary.static.terms for factor in term.factors)
+    return list(dict.fromkeys(name for factor in factors for name in factor.reads))
+
+
+def _static(dictionary: Dictionary, chosen: np.ndarray, rows: Rows) -> np.ndarray:
+    blocks = cut_into_blocks(dictionary, rows, None)
+    return np.hstack([dense(block.static[chosen]) for block, _ in blocks])

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from rieszreg.crossfit.fits import CrossFit
 from rieszreg.crossfit.splits import Learning
 from rieszreg.crossfit.study import Study
 from rieszreg.data.sample import Sample
 from rieszreg.estimand import checks
 from rieszreg.estimand.average import LinearFunctional
-from rieszreg.estimand.contract import Fitted, Pool
+from rieszreg.estimand.contract import Fitted, Pool, unprefixed
 from rieszreg.estimand.design import Wording
 from rieszreg.estimand.labels import (
+    BY_COHORT,
+    BY_EVENT_TIME,
+    BY_PERIOD,
     DRIFTS,
+    GROUP_TIME,
     PRETRENDS,
     Diagnosis,
     Heading,
@@ -29,25 +35,26 @@ from rieszreg.estimand.labels import (
 from rieszreg.estimand.protocols import FurtherTable, Tabulate
 from rieszreg.estimand.queries import with_wording
 from rieszreg.estimand.scales import check_outcome
-from rieszreg.estimand.thin import MERGE
-from rieszreg.exceptions import DataError, listing
-from rieszreg.functionals.staggered import sharing
-from rieszreg.functionals.staggered.averages import Averages
-from rieszreg.functionals.staggered.comparisons import Comparisons
-from rieszreg.functionals.staggered.pools import CellPool, Effects, event_heading, grouped
-from rieszreg.functionals.staggered.pretrends import pretrend_test
+from rieszreg.estimand.thin import MERGE, left_out_note
+from rieszreg.exceptions import DataError, SizeError, listing
+from rieszreg.functionals.staggered.averages import Averages, Shares
+from rieszreg.functionals.staggered.comparisons import Comparisons, columns_and_splits
+from rieszreg.functionals.staggered.panel import Uncached, event_heading
 from rieszreg.functionals.staggered.timing import Cell, Timing
 from rieszreg.inference.hypotheses import JointTest
+from rieszreg.inference.influence import Estimates
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.notes import Advice, Note, VariableName, separated
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
-from rieszreg.learners.folds import Split, is_nested
+from rieszreg.learners.folds import is_nested
 from rieszreg.learners.selectors import Selector
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, MOST_NAMED, ROWS_FOR_A_RULE
 from rieszreg.overlap.requirements import ArmsMeet, Requirement
 from rieszreg.overlap.support import Need
 
+MAX_LISTED_CELLS = 2_000
+_PLAIN_MEANS = {BY_PERIOD: "mean over periods", BY_EVENT_TIME: "mean over event times"}
 ONE_DOSE_AT_A_TIME = (
     "If it is a dose, no untreated unit shares it: for the effect of a range of doses, fit the "
     "units in that range together with the untreated ones."
@@ -67,9 +74,8 @@ WORDING = Wording(
     with_few_clusters=(
         "Fewer cannot tell an effect from their own shocks, and finer clusters would hide that. "
         "Add clusters, or for one or two treated ones use a synthetic control: write synth() in "
-        "place of did(). If "
-        "groups have no shocks of their own, cluster=False treats cross-sections' rows as "
-        "independent."
+        "place of did(). If groups have no shocks of their own, cluster=False treats "
+        "cross-sections' rows as independent."
     ),
     no_row_effects=(
         "{call} compares rows across periods, so it has no effect for each row. "
@@ -78,13 +84,22 @@ WORDING = Wording(
 )
 
 
-def headings_of(cell: Cell, timing: Timing) -> list[Heading]:
-    overall = [Heading()] if cell.event_time >= 0 else []
-    return [*overall, event_heading(cell)] if len(timing.periods) > 2 else overall
+def _grouped(cells: Iterable[Cell], heading: Callable[[Cell], Heading]) -> dict[Heading, Shares]:
+    found: dict[Heading, dict[Cell, float]] = defaultdict(dict)
+    for cell in cells:
+        found[heading(cell)][cell] = 1.0
+    return dict(found)
+
+
+def event_study(cells: list[Cell]) -> dict[Heading, Shares]:
+    """Give the cells of the overall effect, and then those of each event time."""
+    overall = _grouped((cell for cell in cells if cell.event_time >= 0), lambda _: Heading())
+    in_order = sorted(cells, key=lambda cell: cell.event_time)
+    return overall | _grouped(in_order, lambda cell: event_heading(cell.event_time))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Staggered(LinearFunctional):
+class Staggered(LinearFunctional, Uncached):
     """The effects on the treated in each cohort and period.
 
     Its nuisances are those of one typical comparison, which settles the dictionary.
@@ -93,9 +108,11 @@ class Staggered(LinearFunctional):
     treatment: str
     timing: Timing
     cells: list[Cell]
+    universal: bool  # whether periods before adoption have the same base as those after it
     changing: list[str]  # the controls that vary within a unit
     caveats: list[str]  # the notes that a table keeps
-    comparisons: Comparisons | None = None
+    comparisons: Comparisons | None = None  # `prepared` gives it this and the variance
+    variance: Variance | None = None
 
     def check(self, study: Study) -> None:
         checks.check_functional(study, self.nuisances.functionals[0], self.call, "")
@@ -123,15 +140,15 @@ class Staggered(LinearFunctional):
         self, study: Study, sample: Sample, variance: Variance, learning: Learning
     ) -> Self:
         """Keep the cells that have clusters to compare, and settle how all are to be fitted."""
-        timing, headings = self.timing, set(self.headings)
-        cells = [cell for cell in self.cells if headings.intersection(headings_of(cell, timing))]
+        timing, points = self.timing, {heading.point for heading in self.headings}
+        cells = [cell for cell in self.cells if cell.event_time >= 0 or cell.event_time in points]
         if len(variance.clusters) == 1 and is_nested(timing.period, variance.clusters[0]):
             raise DataError(
                 f"{self.call} takes out each period's mean, so errors that add up whole periods, "
                 "as those of HAC do, see no noise. Leave vcov= out and cluster by the "
                 "treated groups, which allows any serial correlation."
             )
-        counts = {cell: self._compared(cell, variance) for cell in cells}
+        counts = {cell: timing.count_compared(cell, variance) for cell in cells}
         kept = [cell for cell in cells if counts[cell] >= MIN_ARM_CLUSTERS]
         if not any(cell.event_time >= 0 for cell in kept):
             found = max(count for cell, count in counts.items() if cell not in kept)
@@ -140,44 +157,63 @@ class Staggered(LinearFunctional):
                 f"needs {MIN_ARM_CLUSTERS}. {self.wording.with_few_clusters}"
             )
         typical = float(np.median([counts[cell] for cell in kept]))
-        comparisons = self._comparisons(study, sample, learning, typical)
+        chosen, splits = columns_and_splits(self, timing, study, learning, typical)
+        y = sample.column(self.outcome.column)
+        check_outcome(self.design.scale, y, self.call)
+        comparisons = Comparisons(timing, study, y, chosen, splits, learning.learners)
         caveats = list(self.caveats)
         if len(kept) < len(cells):
             skipped = [timing.label(cell) for cell in cells if counts[cell] < MIN_ARM_CLUSTERS]
             caveats.append(f"did has too few clusters to compare for {listing(skipped, 3)}.")
         if not variance.clusters:
             caveats.append("Rows count as independent, so errors omit any shock to a whole group.")
-        noted = with_wording(
-            self, note=Advice(f"{self.wording.note} {_columns_used(comparisons)}".strip())
-        )
-        return replace(noted, cells=kept, caveats=caveats, comparisons=comparisons)
+        note, used, width = self.wording.note, len(chosen) - 1, study.dictionary.static.width - 1
+        if comparisons.in_sample:
+            note += " With no controls, each comparison is a difference of means."
+        elif used < width:
+            note += f" Selection keeps {used} of the controls' {width} columns."
+        ready = replace(self, cells=kept, comparisons=comparisons, variance=variance)
+        return with_wording(replace(ready, caveats=caveats), note=Advice(note))
+
+    @cached_property
+    def averages(self) -> Averages:
+        assert self.comparisons is not None and self.variance is not None
+        local, remedy = self.localization, self.wording.with_few_clusters
+        # A curve's own points go on the scale, and its pool holds differences.
+        scale = None if local.along else self.design.scale
+        return Averages(self.comparisons, local, self.variance, self.uncompared, remedy, scale)
+
+    def _pools(self, wanted: Mapping[Heading, Shares], sample: Sample) -> list[CellPool]:
+        variance = self.averages.variance
+        pools = [
+            CellPool(h, Members(self, list(own)), sample, variance) for h, own in wanted.items()
+        ]
+        found = self.averages.of({pool.label().text: wanted[pool.heading] for pool in pools})
+        each = ((pool, *found[pool.label().text]) for pool in pools)
+        return [replace(pool, estimates=estimates, thin=thin) for pool, estimates, thin in each]
 
     def pools(self, fitted: Fitted, sample: Sample, variance: Variance) -> Sequence[Pool]:
-        assert self.comparisons is not None
-        timing, local, headings = self.timing, self.localization, set(self.headings)
-        remedy, scale = self.wording.with_few_clusters, self.design.scale
-        check_outcome(scale, self.comparisons.y, self.call)
-        # A curve's own points go on the scale, and its pool holds differences.
-        scale = None if local.along else scale
-        averages = Averages(self.comparisons, local, variance, self.uncompared, remedy, scale)
-        effects = Effects(self, self.treatment, self.cells, averages, sample)
-        wanted: dict[Heading, dict[Cell, float]] = {heading: {} for heading in self.headings}
-        for cell in self.cells:
-            for heading in headings.intersection(headings_of(cell, timing)):
-                wanted[heading][cell] = 1.0
-        pools = effects.pools({heading: cells for heading, cells in wanted.items() if cells})
-        if local.at is not None and not local.along and len(pools) == 1:
+        """Give the overall effect, which must have an estimate, and the event study."""
+        every, local = event_study(self.cells), self.localization
+        overall, *others = self._pools({h: every[h] for h in self.headings if h in every}, sample)
+        if overall.estimates is None:
+            raise DataError(next(iter(overall.thin.values())))
+        if local.at is not None and not local.along and not any(p.estimates for p in others):
             raise DataError(
                 f"{self.call} has too few treated rows or clusters at those points. Change at=."
             )
-        return pools
+        return [overall, *others]
 
-    def _compared(self, cell: Cell, variance: Variance) -> int:
-        """Count the clusters in a cell's comparison, or without clusters its rows."""
-        parts = self.timing.parts(cell)
-        compared = [part.rows for part in parts[: len(parts) // 2]]
-        counts = [count for rows in compared for count in variance.counts_among(rows)]
-        return int(min(counts or map(len, compared)))
+    @cached_property
+    def _members(self) -> dict[Cell, Fitted]:
+        return {}
+
+    def members(self, cells: Sequence[Cell]) -> list[Fitted]:
+        comparisons = self.averages.comparisons
+        for fit in comparisons.fit(set(cells) - set(self._members)):
+            title = f"{self.treatment} ({self.timing.label(fit.cell)})"
+            self._members[fit.cell] = comparisons.member(fit, with_wording(self, title=title))
+        return [self._members[cell] for cell in cells]
 
     def too_few(self, study: Study) -> dict[str, str]:
         return self.uncompared
@@ -201,27 +237,6 @@ class Staggered(LinearFunctional):
                     )
         return reasons
 
-    def _comparisons(
-        self, study: Study, sample: Sample, learning: Learning, compared: float
-    ) -> Comparisons:
-        """Settle the columns and the folds. Means need no folds, and so ignore the seed."""
-        assert self.design.batch is not None
-        timing, rows, width = self.timing, self.design.batch.rows, study.dictionary.static.width
-        chosen, splits = np.arange(width), [Split.none(sample.n)] * learning.repeats
-        by = self.localization.by
-        if width > 1 and (by is None or _variables(study) != {by.name}):
-            typical = sharing.narrowed(study, rows, timing)
-            drawn, nuisances = learning.splits(typical), self.nuisances.values()
-            chosen = sharing.chosen_columns(
-                typical, nuisances, drawn[0], learning.learners, compared
-            )
-            owner = np.arange(sample.n) if timing.unit is None else timing.unit
-            place = np.zeros(owner.max() + 1, int)
-            place[owner[rows]] = np.arange(len(rows))
-            splits = [Split(split.fold[place[owner]], split.train) for split in drawn]
-        y = sample.column(self.outcome.column)
-        return Comparisons(timing, study, y, chosen, splits, learning.learners)
-
     def notes(self, fitted: Fitted) -> Iterator[str]:
         yield from self.caveats
         if self.changing:
@@ -235,33 +250,58 @@ class Staggered(LinearFunctional):
             )
 
     def table(self, pool: Pool, subtable: Subtable) -> FurtherTable:
-        assert isinstance(pool, CellPool)
-        if subtable == DRIFTS and len(self.timing.periods) > 2 and not self.localization.along:
-            return [each.estimates for each in self._drifts(pool)], {}
-        return pool.effects.table(subtable)
+        timing, source = self.timing, self
+        if len(timing.periods) == 2 or self.localization.given.get("along"):
+            return [], {}
+        if subtable == DRIFTS:
+            # Differences between the rows of a universal base would mix in the cohorts' coming
+            # and going, so each period is set against the one before it.
+            cells = [cell for cell in timing.cells(universal=False) if timing.has_rows(cell)]
+            counts = {cell: timing.count_compared(cell, pool.variance) for cell in cells}
+            source = replace(self, cells=[c for c in cells if counts[c] >= MIN_ARM_CLUSTERS])
+        wanted = {h._replace(subtable=subtable): own for h, own in source._rows(subtable).items()}
+        pools = source._pools(wanted, pool.sample)
+        thin = {own.label(g).text: why for own in pools for g, why in own.thin.items()}
+        notes = [left_out_note(thin)] if thin and subtable != DRIFTS else []
+        sections = [replace(own.section, notes=notes) for own in pools if own.estimates]
+        means: dict[Label, list[Label]] = defaultdict(list)
+        if subtable in _PLAIN_MEANS:
+            mean = replace(pool, heading=Heading(_PLAIN_MEANS[subtable], subtable=subtable))
+            for label in (label for section in sections for label in section.labels):
+                means[mean.label(label.group)].append(label)
+        return sections, means
 
-    def _drifts(self, pool: CellPool) -> list[CellPool]:
-        """Give every event time as base="varying" does. Differences between the rows of
-        base="universal" would mix in the cohorts' coming and going."""
-        timing, averages = replace(self.timing, universal=False), pool.effects.averages
-        own = replace(self, timing=timing)
-        cells = [cell for cell in timing.cells() if timing.has_rows(timing.parts(cell))]
-        cells = [cell for cell in cells if own._compared(cell, pool.variance) >= MIN_ARM_CLUSTERS]
-        comparisons = replace(averages.comparisons, timing=timing)
-        uncompared = replace(own, cells=cells).uncompared
-        averages = replace(averages, comparisons=comparisons, uncompared=uncompared)
-        effects = Effects(self, self.treatment, cells, averages, pool.sample)
-        return effects.pools(grouped(cells, lambda c: event_heading(c)._replace(subtable=DRIFTS)))
+    def _rows(self, subtable: Subtable) -> dict[Heading, Shares]:
+        """Give the cells that each row of a further table averages."""
+        timing, after = self.timing, [cell for cell in self.cells if cell.event_time >= 0]
+        if subtable == GROUP_TIME:
+            if len(self.cells) > MAX_LISTED_CELLS:
+                raise SizeError(
+                    f"{len(self.cells):,} group-time effects are more than the "
+                    f"{MAX_LISTED_CELLS:,} that can be listed. Use by_cohort or by_period."
+                )
+            return _grouped(self.cells, lambda cell: Heading(timing.label(cell)))
+        if subtable == BY_COHORT:
+            counts = Counter(cell.cohort for cell in after)
+            mean = {Heading("mean over cohorts"): {cell: 1 / counts[cell.cohort] for cell in after}}
+            return {
+                **mean,
+                **_grouped(after, lambda c: Heading(f"cohort {timing.shown[c.cohort]}")),
+            }
+        if subtable == BY_PERIOD:
+            after.sort(key=lambda cell: cell.period)
+            return _grouped(after, lambda c: Heading(f"{timing.name} {timing.shown[c.period]}"))
+        after.sort(key=lambda cell: cell.event_time)
+        cells = {BY_EVENT_TIME: after, DRIFTS: self.cells}.get(subtable, [])
+        return _grouped(cells, lambda cell: event_heading(cell.event_time))
 
     def tests(self, pool: Pool, labels: list[Label], inference: Inference) -> dict[str, JointTest]:
-        assert isinstance(pool, CellPool)
         rows = np.flatnonzero([label.point is not None and label.point < 0 for label in labels])
         if not len(rows) or self.localization.along:
             return {}
         cells = [cell for cell in self.cells if cell.event_time < 0]
         hypothesis = f"the pre-trends of {self.call} are parallel"
-        test = pretrend_test(pool.effects.averages, cells, inference.subset(rows), hypothesis)
-        return {PRETRENDS: test}
+        return {PRETRENDS: self.averages.pretrend_test(cells, inference.subset(rows), hypothesis)}
 
     def reference(self, pool: Pool) -> Score:
         """Give the treated's mean outcome, less the effect."""
@@ -274,43 +314,82 @@ class Staggered(LinearFunctional):
         return Score(levels - effect.numerator, effect.denominator)
 
     def figure(self, pool: Pool) -> Marks:
-        return Marks("Adoption", -1.0 if self.timing.universal else None)
+        return Marks("Adoption", -1.0 if self.universal else None)
 
     def diagnoses(self, pool: Pool, tabulate: Tabulate) -> list[Diagnosis]:
         return []
 
     def sections(self, pool: Pool) -> Iterator[Section]:
         if self.localization.along is None and isinstance(pool, CellPool):
-            comparisons = pool.effects.averages.comparisons
-            facts = {
-                "Comparison": "not yet treated" if self.timing.not_yet else "never treated",
-                "Method": _method(comparisons),
-            }
-            if comparisons.in_sample:
-                facts |= {"Folds": "", "Repeats": ""}
-            yield replace(pool.estimates, facts=facts if pool.heading == Heading() else {})
+            yield replace(pool.section, facts=self._facts() if pool.heading == Heading() else {})
         else:
             yield from super().sections(pool)
 
-
-def _method(comparisons: Comparisons) -> str:
-    if comparisons.in_sample:
-        return "means"
-    riesz, regression, _ = comparisons.learners
-    if not isinstance(regression, Selector):
-        own = type(regression).__name__
-    else:
-        own = "ridge" if regression.is_dense else str(regression)
-    return f"DML ({'; '.join(dict.fromkeys(['ridge' if riesz.is_dense else str(riesz), own]))})"
+    def _facts(self) -> dict[str, str]:
+        facts = {"Comparison": "not yet treated" if self.timing.not_yet else "never treated"}
+        if self.averages.comparisons.in_sample:
+            return facts | {"Method": "means", "Folds": "", "Repeats": ""}
+        riesz, regression, _ = self.averages.comparisons.learners
+        names = dict.fromkeys(map(_name_of, (riesz, regression)))
+        return facts | {"Method": f"DML ({'; '.join(names)})"}
 
 
-def _columns_used(comparisons: Comparisons) -> str:
-    if comparisons.in_sample:
-        return "With no controls, each comparison is a difference of means."
-    used, width = len(comparisons.chosen) - 1, comparisons.study.dictionary.static.width - 1
-    return f"Selection keeps {used} of the controls' {width} columns." if used < width else ""
+def _name_of(learner: object) -> str:
+    if isinstance(learner, Selector):
+        return "ridge" if learner.is_dense else str(learner)
+    return type(learner).__name__
 
 
-def _variables(study: Study) -> set[str]:
-    terms = study.dictionary.static.terms
-    return {name for term in terms for factor in term.factors for name in factor.reads}
+@dataclass(frozen=True)
+class Members(Sequence[Fitted]):
+    """A pool's cells, which are fitted again when something needs their rows."""
+
+    estimand: Staggered
+    cells: list[Cell]
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return Members(self.estimand, self.cells[position])
+        return self.estimand.members([self.cells[position]])[0]
+
+    def __iter__(self) -> Iterator[Fitted]:
+        return iter(self.estimand.members(self.cells))
+
+
+@dataclass(frozen=True)
+class CellPool(Pool):
+    """A pool whose means are known without its members."""
+
+    members: Members
+    estimates: Estimates | None = None  # those of the groups that are not thin, if any
+
+    @property
+    def estimand(self) -> Staggered:
+        return self.members.estimand
+
+    @property
+    def section(self) -> Section:
+        assert self.estimates is not None
+        labels = [self.label(group) for group in self.group_labels]
+        return Section(labels, self.estimates, scale=self.estimand.averages.scale)
+
+    @property
+    def described(self) -> Sequence[Fitted]:
+        """One stand-in holds what all cells share, so that a summary fits none of them."""
+        shared, nuisance = self.estimand.averages.comparisons, self.estimand.nuisances["regression"]
+        fit = CrossFit(shared.study, nuisance, shared.splits, [], np.empty(0))
+        return [Fitted(self.estimand, shared.study, {"regression": fit})]
+
+    @cached_property
+    def arms(self) -> list[np.ndarray]:
+        treated = np.zeros(self.variance.n, bool)
+        for each in self.members:
+            treated |= each.study.spread(np.asarray(each["representer"].direct) > 0, len(treated))
+        return [*super().arms, treated]
+
+    def without_prefix(self, done: dict[object, Any]) -> Pool:
+        plain = done.setdefault(self.estimand, unprefixed(self.estimand))
+        return replace(self, members=Members(plain, self.members.cells))

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from rieszreg.data import columns
-from rieszreg.data.columns import Values, folded, show
+from rieszreg.data.columns import LARGEST, Values, folded, show
 from rieszreg.estimand.inputs import in_order_of_words
 from rieszreg.exceptions import DataError, listing
 
@@ -20,7 +20,8 @@ _PLAIN_DATE = re.compile(r"\d{4}(\W\d\d?\W\d\d?.*)?|\d\d?\W\d{4}|(?=.*[a-z]).*\d
 _QUARTER_FIRST = re.compile(r"(q[1-4])\W*(\d{4})")
 _NEVER_WORDS = re.compile(r"0|0\.0|inf|nan|nat|none|never.*")
 _ROUNDING = 2 * float(np.finfo(np.float32).eps)
-NEVER_NUMBER = 1e300  # later than any period, and still so in an expression such as first - 1
+_LATE = LARGEST**2  # past any number in the data, and still so in an expression such as first - 1
+NEVER = np.iinfo(np.int32).max  # the position of that date among the periods
 
 
 def _first_day(label: object) -> pd.Timestamp | None:
@@ -84,26 +85,26 @@ def with_never_last(values: Values, periods: pd.Index, name: str) -> Values:
     never = np.isnan(values) | (values == np.inf)
     has_zero = periods.dtype.kind in "iuf" and periods[0] <= 0 <= periods[-1]
     if has_zero and never.any():
-        return np.where(never, NEVER_NUMBER, values)  # so 0 is a date like any other
+        return np.where(never, _LATE, values)  # so 0 is a date like any other
     if has_zero and periods[0] < 0 and (values == 0).any():
         raise DataError(
             f"{name} = 0 may mean never treated, or treated from the period 0. If it means never, "
             "replace it with np.inf. If it is a period, add a constant to the periods and to "
             f"{name}, so that all are positive."
         )
-    return np.where(never | (values == 0), NEVER_NUMBER, values)
+    return np.where(never | (values == 0), _LATE, values)
 
 
 def first_treated(values: Values, periods: pd.Index, name: str) -> np.ndarray:
-    """Give the position of the first period at or after each date, or the number of periods."""
+    """Give the position of the first period at or after each date, or else NEVER."""
     dates = columns.levels(values)
-    never = np.array([bool(_NEVER_WORDS.fullmatch(folded(show(date)))) for date in dates])
-    never &= _is_text(dates)
-    if dates.dtype.kind in "iuf":
-        never = dates >= NEVER_NUMBER / 2
+    if _is_text(dates):
+        never = np.array([bool(_NEVER_WORDS.fullmatch(folded(show(date)))) for date in dates])
+    else:
+        never = dates > LARGEST if dates.dtype.kind == "f" else np.zeros(len(dates), bool)
     position = np.full(len(dates), len(periods))
     position[~never] = _positions(dates[~never], periods, name)
-    return position[columns.codes(values, dates)]
+    return np.where(position < len(periods), position, NEVER)[columns.codes(values, dates)]
 
 
 def _positions(dates: pd.Index, periods: pd.Index, name: str) -> np.ndarray:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from rieszreg.data.columns import Values, show
-from rieszreg.exceptions import DataError, SizeError
+from rieszreg.data.columns import show
+from rieszreg.estimand.design import Batch
+from rieszreg.exceptions import SizeError
+from rieszreg.functionals.staggered.panel import Uncached
+from rieszreg.functionals.staggered.periods import NEVER
+from rieszreg.inference.variance import Variance
+from rieszreg.learners.folds import combine
 from rieszreg.limits import MIN_ARM, MIN_ROWS
 
 MAX_CELLS = 20_000
-NEVER = np.iinfo(np.int32).max
-UNKNOWN = -1  # no period just before adoption is on record
 PANEL_ARMS = {"comparison": -1.0, "treated": 1.0}
 CROSS_SECTION_ARMS = {
     "comparison before": 1.0,
@@ -54,20 +57,16 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Timing:
+class Timing(Uncached):
     """Arrays are over the rows. Periods and cohorts are positions among the `periods`."""
 
     name: str
     periods: pd.Index
     period: np.ndarray
-    cohort: np.ndarray
+    cohort: np.ndarray  # it is 0 where no period just before adoption is on record
     unit: np.ndarray | None
     not_yet: bool  # whether those who adopt later serve as comparisons too
-    universal: bool  # whether periods before adoption have the same base as those after it
-    no_base: np.ndarray | None = None  # the rows that lack their controls
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+    no_base: np.ndarray | None  # the rows that lack their controls
 
     @property
     def arms(self) -> dict[str, float]:
@@ -76,7 +75,7 @@ class Timing:
 
     @cached_property
     def cohorts(self) -> list[int]:
-        return np.setdiff1d(pd.unique(self.cohort), [UNKNOWN, NEVER]).tolist()
+        return np.setdiff1d(pd.unique(self.cohort), [0, NEVER]).tolist()
 
     @cached_property
     def by_period(self) -> list[np.ndarray]:
@@ -94,15 +93,15 @@ class Timing:
     def label(self, cell: Cell) -> str:
         return f"cohort {self.shown[cell.cohort]}, {self.name} {self.shown[cell.period]}"
 
-    def cells(self) -> list[Cell]:
-        """List every cohort's comparisons, whether or not they have rows."""
+    def cells(self, universal: bool) -> list[Cell]:
+        """List all comparisons, with or without rows. A `universal` base serves every period."""
         count = len(self.periods)
         if len(self.cohorts) * (count - 1) > MAX_CELLS:
             raise SizeError(
                 f"{len(self.cohorts):,} cohorts in {count:,} periods are more than "
                 f"{MAX_CELLS:,} group-time effects. Use longer periods or a shorter window."
             )
-        if self.universal:
+        if universal:
             return [Cell(g - 1, t, g) for g in self.cohorts for t in range(count) if t != g - 1]
         return [Cell(min(g, t) - 1, t, g) for g in self.cohorts for t in range(1, count)]
 
@@ -125,52 +124,56 @@ class Timing:
         row_after = np.full(self.units, -1)
         row_after[self.unit[after]] = after
         after = row_after[self.unit[before]]
-        cohort = np.where(after >= 0, self.cohort[before], UNKNOWN)
+        cohort = np.where(after >= 0, self.cohort[before], 0)
         masks = [self.compared(cohort, cell), cohort == cell.cohort]
         arms = zip(self.arms.items(), masks, strict=True)
         return [Part(*arm, before[mask], after[mask]) for arm, mask in arms]
 
-    def has_rows(self, parts: list[Part]) -> bool:
+    def has_rows(self, cell: Cell) -> bool:
         """Tell whether each arm has a row, and the comparison enough to measure its noise."""
-        sizes = [len(part.rows) for part in parts]
+        sizes = [len(part.rows) for part in self.parts(cell)]
         compared = sizes[: len(sizes) // 2]
         return min(sizes) > 0 and min(compared) >= MIN_ARM and sum(sizes) >= MIN_ROWS
 
+    def count_compared(self, cell: Cell, variance: Variance) -> int:
+        """Count the clusters in a cell's comparison, or without clusters its rows."""
+        compared = [part.rows for part in self.parts(cell) if part.arm.startswith("comparison")]
+        counts = [count for rows in compared for count in variance.counts_among(rows)]
+        return int(min(counts or map(len, compared)))
 
-def cohorts_from_treatment(
-    on: np.ndarray, period: np.ndarray, owners: Values, name: str, owner: str, time: str
-) -> np.ndarray:
-    """Give the period in which each row's unit or group is first treated."""
-    ids, names = pd.factorize(owners)
-    first, last_untreated = np.full(len(names), NEVER), np.full(len(names), -1)
-    np.minimum.at(first, ids[on], period[on])
-    np.maximum.at(last_untreated, ids[~on], period[~on])
-    reversed_ = last_untreated >= first
-    if reversed_.any():
-        raise DataError(
-            f"{name!r} is both on and off, or switches off again, for {owner} "
-            f"{show(names[reversed_.argmax()])}. It must be 0 until adoption and 1 from then on, "
-            f"as data.groupby({owner!r})[{name!r}].cummax() is on rows sorted by time. For a "
-            f"treatment that ends, use 'y ~ att({name}) | x | {owner} + {time}', which learns the "
-            "untreated outcome from the untreated rows."
-        )
-    first[(first != NEVER) & ((first == 0) | (last_untreated != first - 1))] = UNKNOWN
-    return first[ids]
+    def typical_comparison(self, cells: list[Cell]) -> tuple[Batch, pd.Categorical]:
+        """Give the rows, outcome and arms of one comparison that stands for all.
 
+        In a panel it has one row for each unit. The never treated take the cohorts' bases in turn.
+        """
+        adopting = sorted(cell.cohort for cell in cells if cell.event_time >= 0)
+        middle, cohort = adopting[len(adopting) // 2], self.cohort
+        treated = cohort <= middle if self.not_yet else cohort != NEVER
+        rows = np.flatnonzero(cohort)
+        if self.unit is None:
+            code = 2 * treated + (self.period >= np.where(treated, cohort, middle))
+        else:
+            code = treated.astype(int)
+            turns = np.random.default_rng(0).choice(adopting, self.units)[self.unit]
+            base = np.where(treated, cohort, turns) - 1
+            distance = np.abs(self.period - base)
+            if self.no_base is not None:
+                distance[self.no_base] += len(self.periods)
+            rows = rows[np.argsort(distance[rows], kind="stable")]
+            rows = np.sort(rows[np.unique(self.unit[rows], return_index=True)[1]])
+        return Batch(rows, self._trend), pd.Categorical.from_codes(code, list(self.arms))
 
-def cohorts_from_dates(
-    position: np.ndarray, count: int, owners: Values | None, name: str, owner: str | None
-) -> np.ndarray:
-    """Do the same from each row's `position` of adoption. One row may speak for its unit."""
-    if owners is not None:
-        ids, names = pd.factorize(owners)
-        first = np.full(len(names), count)
-        np.minimum.at(first, ids, position)
-        differs = (position < count) & (position != first[ids])
-        if differs.any():
-            raise DataError(
-                f"adoption={name} has more than one date for {owner} "
-                f"{show(names[ids[differs.argmax()]])}. Give each the date of its first treatment."
-            )
-        position = first[ids]
-    return np.select([position == 0, position == count], [UNKNOWN, NEVER], position)
+    def _trend(self, y: np.ndarray) -> np.ndarray:
+        """Take out the means of periods and treated cells. In a panel, give the change to come."""
+        on = self.period >= self.cohort
+        cell = combine([self.period, np.where(on, self.cohort + 1, 0)], len(y))
+        centred = y - (np.bincount(cell, y) / np.bincount(cell))[cell]
+        if self.unit is None:
+            return centred
+        trend, total, count = np.zeros(len(y)), np.zeros(self.units), np.zeros(self.units)
+        for rows in self.by_period[::-1]:
+            units = self.unit[rows]
+            trend[rows] = (total[units] - count[units] * centred[rows]) / count[units].clip(1)
+            total[units] += centred[rows]
+            count[units] += 1
+        return trend

@@ -1,4 +1,4 @@
-"""The gap between each treated unit and its synthetic control, and the noise in their means."""
+"""The gap between each treated unit and its synthetic control, its noise, and its figures."""
 
 from __future__ import annotations
 
@@ -7,14 +7,19 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
-from rieszreg.functionals.synthetic.panel import MIN_BEFORE, PanelGrid
+from rieszreg.data.columns import show
+from rieszreg.estimand.labels import Bars, Diagnosis, Paths
+from rieszreg.functionals.staggered.panel import Uncached
+from rieszreg.functionals.synthetic.grid import MIN_BEFORE, PanelGrid
 from rieszreg.functionals.synthetic.weights import donor_weights, period_weights, variances
 from rieszreg.inference.influence import Correction, Estimates
 from rieszreg.limits import ROUNDING, TINY
 
 MOST_PLACEBOS = 500
+_MOST_DRAWN = 100  # placebos
 _BACKDATES = 4
 
 
@@ -45,7 +50,7 @@ def _noisier(gaps: np.ndarray, placebos: slice) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Gaps:
+class Gaps(Uncached):
     """It holds the synthetic controls for one outcome."""
 
     grid: PanelGrid
@@ -54,9 +59,6 @@ class Gaps:
     covariance: np.ndarray
     controls: np.ndarray  # as written, over (columns, units, periods)
     placebos: np.ndarray  # positions among the donors
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def _traits(self, values: np.ndarray, rows: np.ndarray, start: int) -> np.ndarray:
         """Give the means of `values` before `start`, over (units, columns). Those that vary among
@@ -207,3 +209,77 @@ class Gaps:
             larger = np.sum(np.abs(cohort.noise @ cells.T) >= own, axis=0)
             pvalues[cohort.units] = (1 + larger) / (1 + len(self.placebos))
         return pvalues
+
+    def figure(self) -> Paths:
+        """Average the treated units' paths. With several dates, they are lined up at adoption."""
+        grid, count = self.grid, len(self.placebos)
+        since = grid.since - grid.since.min()
+        masses = grid.observed[grid.donors :] * grid.mass[:, None]
+        totals = np.bincount(since.ravel(), masses.ravel())
+        used = np.unique(since)
+
+        def mean(values: np.ndarray) -> np.ndarray:
+            sums = np.bincount(since.ravel(), (masses * values).ravel())
+            return (sums / np.where(totals > 0, totals, np.nan))[used]
+
+        def placebo(first: int) -> np.ndarray:
+            """Put a donor in the place of each treated unit."""
+            gaps = np.zeros(since.shape)
+            for cohort in self.cohorts:
+                gaps[cohort.units] = cohort.placebo_gaps[(first + cohort.units) % count]
+            return mean(gaps)
+
+        index = pd.Index(used + grid.since.min(), name="periods since adoption")
+        onset = int(np.sum(index < 0))
+        if (since == since[0]).all():
+            index = grid.periods
+        treated, gap = mean(self.outcome[grid.donors :]), mean(self.gaps)
+        placebos = pd.DataFrame({i: placebo(i) for i in range(min(count, _MOST_DRAWN))}, index)
+        gaps = Paths(pd.DataFrame({"gap": gap}, index), onset, "Gap in {outcome}", placebos)
+        lines = pd.DataFrame({"treated": treated, "synthetic": treated - gap}, index)
+        return Paths(lines, onset, "{outcome}", below=(gaps,))
+
+    def diagnoses(self) -> list[Diagnosis]:
+        grid, weights, drawn = self.grid, self.cell_weights, self.figure()
+        names, shares = pd.Index(map(show, grid.units)), grid.treated_shares
+        of_donors, earlier, measures = np.zeros(grid.donors), np.zeros(len(grid.periods)), []
+        pvalues = self.placebo_pvalues
+        for cohort in self.cohorts:
+            units, start = cohort.units, cohort.start
+            of_donors += shares[units].sum(axis=1) @ cohort.donors
+            earlier[:start] -= weights[grid.donors + units, :start].sum(axis=0)
+            seen = grid.observed[grid.donors + units, :start]
+            own = {
+                "effect": np.mean(self.gaps[units], axis=1, where=grid.treated[units]),
+                "placebo_pvalue": pvalues[units],
+                "periods_before": seen.sum(axis=1),
+                "rmse_before": np.std(cohort.gaps[:, :start], axis=1, where=seen),
+                "placebo_rmse": np.median(cohort.placebo_gaps[:, :start].std(axis=1)),
+            }
+            measures.append(pd.DataFrame(own, names[grid.donors + units]))
+        donors = pd.Series(of_donors, names[: grid.donors], name="weight").sort_values(
+            ascending=False
+        )
+        periods = pd.Series(earlier, [*map(show, grid.periods)], name="weight")[: grid.start.max()][
+            ::-1
+        ]
+        (gaps,) = drawn.below
+        table = drawn.lines.join(gaps.lines)
+        return [
+            Diagnosis(
+                "units",
+                "Weights of donors",
+                donors.to_frame(),
+                Bars(donors, "Weight of the donor"),
+                "Each set of weights sums to one. Negative weights extrapolate.",
+            ),
+            Diagnosis("periods", "Weights of periods", periods.to_frame(), Bars(periods, "Weight")),
+            Diagnosis(
+                "fit",
+                "Fit of each treated unit",
+                pd.concat(measures),
+                gaps,
+                "placebo_rmse is the median of rmse_before among the placebos.",
+            ),
+            Diagnosis("paths", "Paths", table, drawn._replace(below=())),
+        ]
