@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Never
 
 from rieszreg.data.threads import blas_threads
@@ -114,7 +115,8 @@ class DML(Portable):
     def fit(self) -> Results:
         """Cross-fit the regression and the representer."""
         try:
-            specification = after_trimming(absorbing(self._specification))
+            # The fit works on a copy, so that the model keeps none of what it caches.
+            specification = after_trimming(absorbing(replace(self._specification)))
             return Results(*estimate_clustered(specification))
         except MemoryError as error:
             raise SizeError(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -32,7 +32,6 @@ _MISSING_MARK = re.compile(
 _BAND = re.compile(r"\W*(\d[\d,]*(?:\.\d+)?)\s*[kK%]?\s*(?:-|–|to)\W*(\d[\d,]*(?:\.\d+)?)\D*")
 # As R's and pandas' cut write it. With two round brackets, it would be an accountant's -1,234.
 _INTERVAL = re.compile(r"\[[^,]+,[^,]+[)\]]|\([^,]+,[^,]+\]")
-_EXACT_IN_FLOATS = 2**53
 # Marks a gap among long integers, as NaT does among dates. A round number could be a real one.
 _NO_INTEGER = -0x7A3C_91E5_D2B8_4F67
 LARGEST = 1e60
@@ -79,7 +78,7 @@ def clean(values: Any, name: str) -> Values:
 
 def _is_long(values: np.ndarray) -> bool:
     """Whether some numbers are so large that a float cannot tell them from the next integer."""
-    return bool((np.abs(values.astype(np.float64, copy=False)) >= _EXACT_IN_FLOATS).any())
+    return math.ulp(np.fmax.reduce(np.abs(values.astype(np.float64, copy=False)), initial=0)) > 1
 
 
 def _from_objects(series: pd.Series, name: str) -> Values:
@@ -294,22 +293,6 @@ def check_magnitude(largest: float, name: str) -> None:
             f"{name} has values of size {largest:.3g}, too extreme to compute with. Change its "
             f"units, so that they lie between {1 / LARGEST:g} and {LARGEST:g}."
         )
-
-
-def index_names(levels: Sequence[Any], names: Sequence[str]) -> list[str]:
-    """List the levels of an index that stand in for columns: those whose name no column has."""
-    named = [level for level in levels if isinstance(level, str) and level not in names]
-    return [level for level in named if named.count(level) == 1]
-
-
-def check_unique(names: Sequence[str], used: Sequence[str]) -> None:
-    counts = Counter(names)
-    for name in used:
-        if counts[name] > 1:
-            raise DataError(
-                f"The data have {counts[name]} columns named {name!r}. Rename or drop the "
-                "duplicates, as in data.loc[:, ~data.columns.duplicated()]."
-            )
 
 
 def check_distinct_labels(labels: pd.Index, name: str) -> None:

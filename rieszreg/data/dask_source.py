@@ -12,42 +12,35 @@ import dask
 import pandas as pd
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
+from dask.utils import parse_bytes
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values
+from rieszreg.data.sources import Source
 from rieszreg.exceptions import DataError, RieszError
+from rieszreg.limits import PROBE_ROWS
 
-_FINGERPRINT_ROWS = 512
 # Partitions go out in waves, so that neither the graph nor the pending sums grow with the data.
 _WAVE_PER_THREAD = 4
-_PARCEL_BYTES = 1 << 22
 
 Fingerprints = dict[str, tuple[int, int]]
 
 
-class DaskSource:
+class DaskSource(Source):
     """Nothing is cached, so each `map` reads the columns that it needs again."""
 
-    index: pd.Index | None = None
-    text: frozenset[str] = frozenset()
-
     def __init__(self, frame: Any, labelled: Collection[str] = (), levels: bool = True) -> None:
-        self._frame = frame
+        super().__init__(frame.columns, [frame.index.name] if levels else [])
+        self._frame, self.partitions = frame, len(_delayed(frame))
         self._columns = {str(label): label for label in frame.columns}
         self._labelled = frozenset(labelled)  # text that stays text, even where it is all digits
         self._seen: dict[int, Fingerprints] = {}
-        self.names = [str(label) for label in frame.columns]
-        self.index_names = columns.index_names([frame.index.name], self.names) if levels else []
-        self.names += self.index_names
-        self.partitions = len(_delayed(frame))
 
     def restricted(self, names: Sequence[str], spare: Sequence[str] = ()) -> DaskSource:
         """Whether text means numbers or labels is decided here, once for all partitions."""
-        columns.check_unique(self.names, names)
         if set(names) & set(self.index_names):
             return DaskSource(self._frame.reset_index(), levels=False).restricted(names, spare)
-        spare = [n for n in spare if self.names.count(n) == 1 and n not in self.index_names]
-        chosen = list(dict.fromkeys([*names, *spare]))
+        chosen = [name for name in self._unambiguous(names, spare) if name in self._columns]
         dtypes = dict(zip(map(str, self._frame.columns), self._frame.dtypes, strict=True))
         text = [name for name in chosen if columns.may_be_text(dtypes[name])]
         everywhere = dict.fromkeys(range(self.partitions), frozenset(names))
@@ -109,11 +102,10 @@ def _as_labels(values: pd.Series, name: str) -> Values:
     return columns.clean(pd.Series(labels), name)
 
 
-def _fingerprint(values: pd.Series) -> tuple[int, int]:
+def _fingerprint(values: Values) -> tuple[int, int]:
     """The number of rows, and a checksum of evenly spaced ones that depends on their order."""
-    spaced = values.iloc[:: len(values) // _FINGERPRINT_ROWS + 1].to_numpy()
-    hashes = pd.util.hash_array(spaced, categorize=False) if spaced.dtype == object else spaced
-    return len(values), zlib.crc32(hashes.tobytes())
+    stored = values.codes if columns.is_labels(values) else values
+    return len(values), zlib.crc32(stored[:: len(values) // PROBE_ROWS + 1].tobytes())
 
 
 def _on_clean_rows(
@@ -128,14 +120,14 @@ def _on_clean_rows(
     found: Fingerprints = {}
     for label, values in frame.items():
         name = str(label)
-        found[name] = _fingerprint(values)
+        rows[name] = _as_labels(values, name) if name in labelled else columns.clean(values, name)
+        found[name] = _fingerprint(rows[name])
         if expected.get(name, found[name]) != found[name]:
             raise DataError(
                 f"The Dask frame changes each time it is computed: {name!r} came back with other "
                 "rows. A merge, a shuffle or a random column can do that. Save the frame with "
                 ".to_parquet() and read it back, or .persist() it."
             )
-        rows[name] = _as_labels(values, name) if name in labelled else columns.clean(values, name)
     return found, function(rows, own)
 
 
@@ -176,8 +168,9 @@ def _on_cluster(client: Any, value: Any) -> list[Any]:
             "The formula or a functional uses an object that cannot be sent to Dask's workers "
             f"({error}). Compute that term as a column of the frame first."
         ) from error
-    starts = range(0, len(packed), _PARCEL_BYTES)
-    return [client.submit(bytes, packed[i : i + _PARCEL_BYTES], pure=False) for i in starts]
+    size = parse_bytes(dask.config.get("distributed.admin.large-graph-warning-threshold")) // 2
+    parcels = (packed[start : start + size] for start in range(0, len(packed), size))
+    return [client.submit(bytes, parcel, pure=False) for parcel in parcels]
 
 
 def _unpacked(packed: _Opaque | list[bytes]) -> Any:

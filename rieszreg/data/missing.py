@@ -23,7 +23,7 @@ def marker(name: str) -> str:
     return f"missing({name})"
 
 
-class FilledSource:
+class FilledSource(Source):
     """It fills the gaps of another source as each partition is read, and adds their markers."""
 
     def __init__(self, source: Source, fills: Mapping[str, Any]) -> None:

@@ -15,6 +15,7 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values
 from rieszreg.data.sources import Source
 from rieszreg.exceptions import DataError
+from rieszreg.limits import MOST_NAMED
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,9 @@ class Sample:
             return self
         kept = positions if self.kept is None else self.kept[positions]
         return replace(self, kept=kept, held=columns.take(self.held, positions))
+
+    def head(self, count: int) -> Sample:
+        return self.subset(np.arange(min(self.n, count)))
 
     def map(self, function: Callable[[Rows], Any], names: Iterable[str]) -> Iterator[Any]:
         """Yield function(rows) for each partition that has any."""
@@ -128,14 +132,14 @@ def _on_kept(
     return function({name: rows[name] for name in plain} | copied | extra)
 
 
-def _survey(rows: Rows, optional: Collection[str]) -> tuple[int, np.ndarray, Counter[str]]:
+def _survey(rows: Rows, optional: Collection[str] | None) -> tuple[int, np.ndarray, Counter[str]]:
     """Count the rows, find the positions of incomplete ones, and count each column's gaps."""
     incomplete = np.zeros(columns.length(rows), bool)
     gaps: Counter[str] = Counter()
     for name, values in rows.items():
         if values.dtype.kind == "f" and np.isfinite(values).all():
             continue
-        if values.dtype.kind == "f" and np.isinf(values).any():
+        if optional is not None and values.dtype.kind == "f" and np.isinf(values).any():
             raise DataError(
                 f"Column {name!r} holds infinite values. Drop those rows, or mark "
                 "them as missing with .replace([np.inf, -np.inf], np.nan)."
@@ -143,31 +147,35 @@ def _survey(rows: Rows, optional: Collection[str]) -> tuple[int, np.ndarray, Cou
         missing = columns.is_missing(values)
         if missing.any():
             gaps[name] = int(missing.sum())
-            incomplete |= missing & (name not in optional)
+            incomplete |= missing & (optional is not None and name not in optional)
     return len(incomplete), np.flatnonzero(incomplete), gaps
 
 
-def _check_lengths(outside: Rows, total: int) -> None:
+def _surveyed(
+    source: Source, names: Sequence[str], outside: Rows, optional: Collection[str] | None
+) -> tuple[Sample, np.ndarray]:
+    """Give all rows, and mark the complete ones. If `optional` is None, any value will do."""
+    surveys = list(source.map(_survey, names, dict.fromkeys(range(source.partitions), optional)))
+    bounds = np.cumsum([0] + [length for length, _, _ in surveys])
+    starts, total = list(bounds[:-1]), int(bounds[-1])
     for name, values in outside.items():
         if len(values) != total:
             raise DataError(
                 f"{name} has {len(values):,} values, but the data have {total:,} rows. "
                 "Give one value a row, or the name of a column."
             )
+        surveys.append(_survey({name: values}, optional))
+        starts.append(0)
+    complete, counts = np.ones(total, bool), Counter[str]()
+    for start, (_, incomplete, gaps) in zip(starts, surveys, strict=True):
+        complete[start + incomplete] = False
+        counts.update(gaps)
+    return Sample(source, bounds, gaps=counts).assign(outside), complete
 
 
-def _gappy(rows: Rows, _: object = None) -> tuple[int, set[str]]:
-    gappy = {name for name, values in rows.items() if columns.is_missing(values).any()}
-    return columns.length(rows), gappy
-
-
-def every_row(source: Source, names: Sequence[str], outside: Rows) -> tuple[Sample, set[str]]:
-    """Give the sample with no row dropped, and the columns that have gaps."""
-    surveys = list(source.map(_gappy, names, dict.fromkeys(range(source.partitions))))
-    bounds = np.cumsum([0] + [length for length, _ in surveys])
-    _check_lengths(outside, int(bounds[-1]))
-    surveys += [_gappy(outside)] if outside else []
-    return Sample(source, bounds).assign(outside), {n for _, gappy in surveys for n in gappy}
+def every_row(source: Source, names: Sequence[str], outside: Rows) -> Sample:
+    """Drop no row, whatever its values."""
+    return _surveyed(source, names, outside, None)[0]
 
 
 def complete_rows(
@@ -178,25 +186,14 @@ def complete_rows(
     optional: Collection[str] = (),
 ) -> Sample:
     """Drop, once and for all, the rows that lack a value in a column that is not optional."""
-    surveys = list(source.map(_survey, names, dict.fromkeys(range(source.partitions), optional)))
-    bounds = np.cumsum([0] + [length for length, _, _ in surveys])
-    starts, total = list(bounds[:-1]), int(bounds[-1])
-    _check_lengths(outside, total)
-    for name, values in outside.items():
-        surveys.append(_survey({name: values}, optional))
-        starts.append(0)
-    complete = np.ones(total, bool)
-    counts: Counter[str] = Counter()
-    for start, (_, incomplete, gaps) in zip(starts, surveys, strict=True):
-        complete[start + incomplete] = False
-        counts.update(gaps)
-    tally = ", ".join(f"{name!r} lacks {count:,}" for name, count in counts.most_common(5))
-    if counts and missing == "raise":
+    sample, complete = _surveyed(source, names, outside, optional)
+    worst = Counter(sample.gaps).most_common(MOST_NAMED)
+    tally = ", ".join(f"{name!r} lacks {count:,}" for name, count in worst)
+    if worst and missing == "raise":
         raise DataError(f"Values are missing: {tally}. Fill them in, or pass missing='drop'.")
     if not complete.any():
-        cause = f"of {total:,} values, {tally}" if total else "the data are empty"
+        cause = f"of {sample.n:,} values, {tally}" if sample.n else "the data are empty"
         raise DataError(
             f"No rows are left: {cause}. Leave such columns out, or check how the data were read."
         )
-    sample = Sample(source, bounds, gaps=counts).assign(outside)
-    return sample.subset(np.flatnonzero(complete)) if counts else sample
+    return sample.subset(np.flatnonzero(complete)) if worst else sample

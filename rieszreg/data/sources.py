@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from functools import partial
 from statistics import multimode
-from typing import Any, Protocol
+from typing import Any
 
 import narwhals as nw
 import numpy as np
@@ -13,76 +16,89 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.types import infer_dtype, is_list_like
 
-from rieszreg.data.columns import Rows, Values, check_unique, clean, index_names, may_be_text
+from rieszreg.data.columns import Rows, Values, clean, may_be_text
 from rieszreg.data.threads import in_order
 from rieszreg.exceptions import DataError
 
 PARTITION_ROWS = 1 << 17
-_MANY_COLUMNS = 30
-_FEW_CELLS = 1 << 20
 _COPIED_CELLS = 1 << 22
-_FLOAT = np.dtype(np.float64)
 _COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
 
 
-class Source(Protocol):
-    names: list[str]
-    index_names: list[str]  # those of the names that are levels of the frame's index
-    index: pd.Index | None  # None where the rows are not in memory
-    partitions: int
-    text: frozenset[str]  # once restricted, the names that were stored as text, even if digits
+class Source(ABC):
+    """Its names are those of a frame's columns, and of any index levels that stand in for one."""
 
+    partitions: int
+    index: pd.Index | None = None  # None where the rows are not in memory
+    text: frozenset[str] = frozenset()  # once restricted, the names stored as text, even if digits
+
+    def __init__(self, labels: Iterable[Any], levels: Sequence[Any] = ()) -> None:
+        stored = list(map(str, labels))
+        named = [level for level in levels if isinstance(level, str) and level not in stored]
+        self.index_names = [level for level in named if named.count(level) == 1]
+        self.names = stored + self.index_names
+
+    @abstractmethod
     def map(
         self, function: Callable[..., Any], names: Sequence[str], arguments: Mapping[int, Any]
     ) -> Iterator[Any]:
         """Yield function(clean columns, argument) for each listed partition, in order."""
 
+    @abstractmethod
     def restricted(self, names: Sequence[str], spare: Sequence[str] = ()) -> Source:
         """Keep only these columns, and those spare ones that can be read."""
 
+    def _unambiguous(self, names: Sequence[str], spare: Sequence[str]) -> list[str]:
+        counts = Counter(self.names)
+        for name in names:
+            if counts[name] > 1:
+                raise DataError(
+                    f"The data have {counts[name]} columns named {name!r}. Rename or drop the "
+                    "duplicates, as in data.loc[:, ~data.columns.duplicated()]."
+                )
+        return [name for name in dict.fromkeys([*names, *spare]) if counts[name] == 1]
 
-class MemorySource:
-    """Columns in memory are cut into partitions so that no step copies all of them."""
 
-    text: frozenset[str] = frozenset()
+class MemorySource(Source):
+    """Columns in memory are cut into partitions so that no step copies all of them.
+
+    `read` gives the columns that a fit picks, so no other is computed or converted. They are
+    `foreign` unless they come from a pandas frame.
+    """
+
+    index: pd.Index
 
     def __init__(
-        self, columns: Sequence[tuple[str, Any]], index: pd.Index, levels: bool = True
+        self, labels: Iterable[Any], index: pd.Index, read: Callable[..., Rows], foreign: bool
     ) -> None:
-        self._columns = {str(name): values for name, values in columns}
-        self.index_names = index_names(index.names, list(self._columns)) if levels else []
-        self.names = [str(name) for name, _ in columns] + self.index_names
-        self.index: Any = index
+        super().__init__(labels, index.names)
+        self.index, self._read, self._foreign = index, read, foreign
         self.partitions = max(1, math.ceil(len(index) / PARTITION_ROWS))
         self._shared: list[Values] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_shared": []}
 
-    def _raw(self, name: str) -> Values:
-        if name in self.index_names:
-            return pd.Series(self.index.get_level_values(name))
-        return self._columns[name]
-
     def restricted(self, names: Sequence[str], spare: Sequence[str] = ()) -> MemorySource:
-        check_unique(self.names, names)
-        raw, columns = {}, {}
-        for name in dict.fromkeys([*names, *spare]):
+        chosen, columns = self._unambiguous(names, spare), {}
+        raw = self._read([name for name in chosen if name not in self.index_names])
+        # Results read the columns again, and must not follow later edits of the caller's frame.
+        copies = not _COPY_ON_WRITE or len(chosen) * len(self.index) <= _COPIED_CELLS
+        for name in chosen:
             try:
-                raw[name] = self._raw(name)
-                columns[name] = _prepared(raw[name], name)
+                if name in self.index_names:
+                    raw[name] = pd.Series(self.index.get_level_values(name))
+                elif self._foreign:
+                    raw[name] = as_series(raw[name], name, self.index)
+                columns[name] = _prepared(raw[name], name, copies)
             except DataError:
                 if name in names:
                     raise
-        text = frozenset(name for name in columns if may_be_text(raw[name].dtype))
-        # Results read the columns again, and must not follow later edits of the caller's frame.
-        if not _COPY_ON_WRITE or len(columns) * len(self.index) <= _COPIED_CELLS:
-            columns = {name: values.copy() for name, values in columns.items()}
-            raw = {}
-        source = MemorySource(list(columns.items()), self.index, levels=False)
-        source.text = text
+        source = MemorySource(columns, self.index, partial(_picked, columns), foreign=False)
+        source.names, source.index_names = list(columns), []
+        source.text = frozenset(name for name in columns if may_be_text(raw[name].dtype))
         # While a Series shares a column, pandas' copy-on-write makes an edit copy it first.
-        source._shared = list(raw.values())
+        source._shared = [] if copies else list(raw.values())
         return source
 
     def map(
@@ -90,40 +106,19 @@ class MemorySource:
     ) -> Iterator[Any]:
         def on_partition(partition: int) -> Any:
             span = slice(partition * PARTITION_ROWS, (partition + 1) * PARTITION_ROWS)
-            rows: Rows = {name: clean(self._columns[name][span], name) for name in names}
+            rows = {name: clean(values[span], name) for name, values in self._read(names).items()}
             return function(rows, arguments[partition])
 
         return in_order(on_partition, list(arguments))
 
 
-class _ForeignSource(MemorySource):
-    """Columns from outside pandas. Only those that a fit picks are converted."""
-
-    def _raw(self, name: str) -> Values:
-        if name in self.index_names:
-            return super()._raw(name)
-        return as_series(self._columns[name], name, self.index)
-
-
-class _LazySource(MemorySource):
-    """A query, of which only the columns that a fit picks are computed."""
-
-    def __init__(self, frame: nw.LazyFrame) -> None:
-        rows = pd.RangeIndex(frame.select(nw.len()).collect().item())
-        super().__init__([(name, None) for name in frame.collect_schema()], rows)
-        self._frame = frame
-
-    def restricted(self, names: Sequence[str], spare: Sequence[str] = ()) -> MemorySource:
-        frame = self._frame.select(*dict.fromkeys([*names, *spare])).collect()
-        return _from_eager(frame).restricted(names, spare)
-
-
-def _prepared(values: Values, name: str) -> Values:
+def _prepared(values: Values, name: str, copies: bool) -> Values:
     """Nullable numbers wait for their partition, as converting them all would copy the data."""
-    if isinstance(values, pd.Series):
-        nullable = not isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
-        return values.array if nullable else clean(values, name)
-    return values
+    if not isinstance(values, pd.Series):
+        return values
+    nullable = not isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
+    values = values.array if nullable else clean(values, name)
+    return values.copy() if copies else values
 
 
 def as_series(values: Any, name: str, index: pd.Index | None = None) -> pd.Series:
@@ -148,15 +143,30 @@ def as_series(values: Any, name: str, index: pd.Index | None = None) -> pd.Serie
         ) from error
 
 
-def _from_pandas(frame: pd.DataFrame) -> MemorySource:
-    dtypes = frame.dtypes.tolist() if frame.shape[1] > _MANY_COLUMNS else []
-    numeric = all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
-    if not numeric or 2 * dtypes.count(_FLOAT) <= frame.shape[1] or frame.size > _FEW_CELLS:
-        return MemorySource(list(frame.items()), frame.index)
-    # On small, wide data, one copy of the floats is far quicker than a Series for each.
-    floats = frame.to_numpy(_FLOAT).T
-    values = [floats[j] if each == _FLOAT else frame.iloc[:, j] for j, each in enumerate(dtypes)]
-    return MemorySource(list(zip(frame.columns.tolist(), values, strict=True)), frame.index)
+def _picked(columns: Mapping[Any, Any], names: Sequence[str]) -> Rows:
+    return {name: columns[name] for name in names}
+
+
+def _from_pandas(frame: pd.DataFrame, names: Sequence[str]) -> Rows:
+    """On small data, one copy of the floats is far quicker than a Series for each."""
+    position = {str(label): j for j, label in enumerate(frame.columns.tolist())}
+    floats: Rows = {}
+    if len(names) * len(frame) <= _COPIED_CELLS:
+        dtypes = frame.dtypes.tolist()
+        plain = [name for name in names if dtypes[position[name]] == np.float64]
+        block = frame.take([position[name] for name in plain], axis=1).to_numpy(float)
+        floats = dict(zip(plain, block.T.copy(), strict=True))
+    return floats | {name: frame.iloc[:, position[name]] for name in names if name not in floats}
+
+
+def _from_narwhals(frame: nw.DataFrame | nw.LazyFrame, names: Sequence[str]) -> Rows:
+    eager = frame.select(names).collect() if isinstance(frame, nw.LazyFrame) else frame
+    return {name: eager[name].to_native() for name in names}
+
+
+def _from_columns(columns: Sequence[tuple[Any, Any]], index: pd.Index) -> MemorySource:
+    read = partial(_picked, {str(label): values for label, values in columns})
+    return MemorySource([label for label, _ in columns], index, read, foreign=True)
 
 
 def _from_dict(data: Mapping[Any, Any]) -> MemorySource:
@@ -173,7 +183,7 @@ def _from_dict(data: Mapping[Any, Any]) -> MemorySource:
             raise DataError(
                 f"The dict's Series cannot be joined ({error}). Give them all the same index."
             ) from None
-    return _ForeignSource(list(data.items()), index)
+    return _from_columns(list(data.items()), index)
 
 
 def _from_arrow(table: pa.Table) -> MemorySource:
@@ -182,18 +192,13 @@ def _from_arrow(table: pa.Table) -> MemorySource:
     stored = [name for name in table.column_names if name in levels]
     index = table.select(stored).to_pandas().index if stored else pd.RangeIndex(len(table))
     columns = zip(table.column_names, table.columns, strict=True)
-    return _ForeignSource([pair for pair in columns if pair[0] not in stored], index)
-
-
-def _from_eager(frame: nw.DataFrame) -> MemorySource:
-    columns = [(name, frame[name].to_native()) for name in frame.columns]
-    return _ForeignSource(columns, pd.RangeIndex(len(frame)))
+    return _from_columns([pair for pair in columns if pair[0] not in stored], index)
 
 
 def open_source(data: Any) -> Source:
     """Wrap whatever the user passed as `data`."""
     if isinstance(data, pd.DataFrame):
-        return _from_pandas(data)
+        return MemorySource(data.columns, data.index, partial(_from_pandas, data), foreign=False)
     if isinstance(data, Mapping):
         return _from_dict(data)
     if isinstance(data, pa.Table):
@@ -203,10 +208,10 @@ def open_source(data: Any) -> Source:
 
         return DaskSource(data)
     frame = nw.from_native(data, pass_through=True)
-    if isinstance(frame, nw.LazyFrame):
-        return _LazySource(frame)
-    if isinstance(frame, nw.DataFrame):
-        return _from_eager(frame)
+    if isinstance(frame, nw.DataFrame | nw.LazyFrame):
+        n = frame.select(nw.len()).collect().item() if hasattr(frame, "collect") else len(frame)
+        read = partial(_from_narwhals, frame)
+        return MemorySource(frame.collect_schema(), pd.RangeIndex(n), read, foreign=True)
     raise DataError(
         f"The data must be a pandas, polars, pyarrow or Dask frame, or a dict of columns, "
         f"not {type(data).__name__}. Read a file with pandas first."

@@ -57,7 +57,7 @@ def _with_largest_errors(specification: Specification) -> Fit:
     except MarkedClustersError:
         if not specification.candidates:
             raise
-        return _with_largest_errors(replace(specification, candidates=specification.candidates[1:]))
+        return _with_largest_errors(specification.choosing(candidates=specification.candidates[1:]))
     candidates = specification.candidates
     if len(candidates) < 2:
         return specification, pools
@@ -66,7 +66,7 @@ def _with_largest_errors(specification: Specification) -> Fit:
     refits = any(isinstance(pool.estimand, Prepares | OwnPools) for pool in pools)
     best, largest = (specification, pools), _log_variance(sections, pools[0].variance)
     for name in candidates[1:]:
-        other = replace(specification, candidates=tuple(dict.fromkeys([name, *candidates])))
+        other = specification.choosing(candidates=tuple(dict.fromkeys([name, *candidates])))
         variance = other.variance([])
         if _only_spreads_the_effect(pools, variance):
             continue

@@ -25,14 +25,14 @@ from rieszreg.inference.variance import Variance
 from rieszreg.learners.graph import Wanted, wanted_by
 from rieszreg.learners.nuisances import Regression
 from rieszreg.overlap.support import MATERIAL_SHARE, NEARLY_ALL
-from rieszreg.specification.absorbing import without_singletons
+from rieszreg.specification.dropping import without_singletons
 from rieszreg.specification.specification import Specification
 
 
 def estimate(specification: Specification) -> list[Pool]:
     """Cross-fit every estimand of the formula, and pool them under their headings."""
     options, sample = specification.options, specification.sample
-    calls = stratified(specification.estimands(), specification)
+    calls = stratified(specification)
     estimands = [estimand for call in calls for estimand in call]
     variance = specification.variance(estimands)
     fitted: dict[Estimand, Fitted] = {}
@@ -61,7 +61,7 @@ def after_trimming(specification: Specification) -> Specification:
     """Keep the rows that trim= asks for. They are chosen on the studies of the whole sample."""
     if not specification.options.trim:
         return specification
-    estimands = [estimand for call in specification.estimands() for estimand in call]
+    estimands = specification.estimands
     variance = specification.variance(estimands)
     checked = checked_studies(specification, estimands, variance, NEARLY_ALL)
     return without_singletons(trimmed(specification, ((own[0], e) for own, e in checked)))

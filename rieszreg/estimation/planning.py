@@ -80,7 +80,7 @@ def plan_study(
     grouped = [local.by for local in dict.fromkeys(e.localization for e in members)]
     by_codes = [by.codes for by in grouped if by is not None]
     among = None if batch is None else batch.rows
-    effects = specification.effects()
+    effects = specification.effects
     finest = None if effects is None else effects.factors[0]
     positions, pilot = draw_pilot(
         sample, list(dict.fromkeys(names)), treatments, by_codes, finest, among

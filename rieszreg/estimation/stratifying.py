@@ -19,9 +19,9 @@ from rieszreg.solvers.effects import FixedEffects
 from rieszreg.specification.specification import Specification
 
 
-def stratified(calls: list[list[Estimand]], specification: Specification) -> list[list[Estimand]]:
+def stratified(specification: Specification) -> list[list[Estimand]]:
     """Give each arm its own fixed effects, in the calls that ask for it."""
-    effects = specification.effects()
+    calls, effects = specification.calls, specification.effects
     if effects is None:
         return calls
     stratifier = _Stratifier(specification, effects)

@@ -39,7 +39,7 @@ from rieszreg.report.summary import Summary
 from rieszreg.results.assembly import assemble
 from rieszreg.results.fit import AssembledFit
 from rieszreg.results.parameters import Parameters
-from rieszreg.specification.absorbing import with_factors
+from rieszreg.specification.levels import with_crossed
 from rieszreg.specification.specification import Specification
 
 _SIDES, _SEEN = ("lower", "upper"), outcome_column(1)
@@ -121,9 +121,9 @@ def lee_bounds(fit: AssembledFit) -> AttritionBounds:
     if given.candidates and not plain.clusters:  # the fit chose its own
         name = given.candidates[0]
         parts = [] if name in everyone.absorbed or name in plain.sample.source.names else [name]
-        crossed = [[*map(Expression.column, each.split("^"))] for each in parts]
-        plain = replace(plain, sample=with_factors(plain.sample, crossed)[0], clusters=(name,))
-    for first, *_ in plain.estimands():
+        crossed = [each.split("^") for each in parts]
+        plain = replace(plain, sample=with_crossed(plain.sample, crossed), clusters=(name,))
+    for first, *_ in plain.calls:
         _check(first, plain.sample)
     sections, effects, rows = list[Section](), list[str](), list[int]()
     for label in labels:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,10 @@ from rieszreg.formula.expression import Expression, Scope, shape_of
 from rieszreg.formula.parse import parse_formula
 from rieszreg.formula.text import names_in, normalize, on_one_line
 from rieszreg.learners.selectors import Selector
-from rieszreg.specification.absorbing import with_factors
 from rieszreg.specification.dependence import Survey, check_options
 from rieszreg.specification.derived import with_derived_columns
 from rieszreg.specification.formula import BoundFormula
+from rieszreg.specification.levels import parts_of, with_crossed
 from rieszreg.specification.options import Options
 from rieszreg.specification.specification import WEIGHT, Specification
 
@@ -36,10 +37,10 @@ _ARRAYS = (np.ndarray, pd.Series, pd.Categorical, pd.Index, list)
 _Locate = Callable[[Sample], tuple[Any, Sample, tuple[str, ...]]]
 
 
-def with_values(sample: Sample, expressions: Iterable[Expression]) -> Sample:
+def with_values(sample: Sample, given: Iterable[Expression], as_labels: bool = True) -> Sample:
     """Add each expression's values to the sample, under its label."""
-    made = [e for e in expressions if not e.plain]
-    values = {e.label: e.values(sample.gather(e.variables), sample.n, as_labels=True) for e in made}
+    made = [e for e in given if not e.plain]
+    values = {e.label: e.values(sample.gather(e.variables), sample.n, as_labels) for e in made}
     return sample.assign(values)
 
 
@@ -70,7 +71,6 @@ class _Columns:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.outside: Rows = {}
-        self.crossed: dict[str, list[str]] = {}  # the columns of each cluster written as a^b
 
     def option(self, option: str, value: Any) -> str:
         """Name the column behind weights=, cluster= or folds=."""
@@ -102,16 +102,14 @@ class _Columns:
     def _cluster(self, option: str, value: Any) -> str:
         if not isinstance(value, str) or value in self.source.names or "^" not in value:
             return self.option(option, value)
-        parts = [self.option(option, part.strip()) for part in value.split("^")]
-        self.crossed["^".join(parts)] = parts
-        return "^".join(parts)
+        return "^".join(self.option(option, part.strip()) for part in value.split("^"))
 
     def apart(self, names: Collection[str]) -> Sample:
         """Give these columns on every row. Any from outside the frame then drop no more rows."""
         outside = {name: self.outside.pop(name) for name in names if name in self.outside}
         inside = [name for name in dict.fromkeys(names) if name not in outside]
         inside = inside or list(self.source.names)[:1]
-        return every_row(self.source.restricted(inside, ()), inside, outside)[0]
+        return every_row(self.source.restricted(inside), inside, outside)
 
     def scope(self, text: str, context: Mapping[str, Any], caller: Mapping[str, Any]) -> Scope:
         """Only the formula's names are kept. An array with a value a row counts as a column."""
@@ -145,18 +143,17 @@ class _Columns:
             raise FormulaError("The formula uses no column of the data. Check the column names.")
         source = self.source.restricted(inside, self.source.names if read_all else ())
         if any(call.entry.fill for call in formula.calls):
-            self.outside |= _filled(formula, *every_row(source, inside, self.outside), missing)
+            self.outside |= _filled(formula, every_row(source, inside, self.outside), missing)
             inside = [name for name in inside if name not in self.outside] or inside[:1]
         return complete_rows(source, inside, self.outside, missing, frozenset(optional))
 
 
-def _filled(formula: BoundFormula, sample: Sample, gappy: set[str], missing: str) -> Rows:
+def _filled(formula: BoundFormula, sample: Sample, missing: str) -> Rows:
     """Let each call fill the gaps that have a meaning for it. All must agree to fill a control."""
-    controls = formula.variables_of(formula.controls.terms)
+    controls = formula.in_controls
     controls += [n for call in formula.calls for e in call.variable_options for n in e.variables]
     agreed = missing != "raise" and all(call.entry.fill for call in formula.calls)
-    outcomes = {name for outcome in formula.outcomes for name in outcome.variables}
-    fillable = sorted(gappy.intersection(controls) - outcomes)
+    fillable = sorted(set(sample.gaps).intersection(controls).difference(formula.in_outcomes))
     filled: Rows = {}
     for call in formula.calls:
         if call.entry.fill and sample.n:
@@ -213,16 +210,15 @@ def bind(
     located = binder.apart(sites.values()) if sites else None
     if options.has_given_folds:
         options = replace(options, folds=binder.option("folds", options.folds), repeats=1)
-    parts = [part for name in clusters for part in binder.crossed.get(name, [name])]
-    in_options = [
-        name for name in (*parts, weights, strata, options.folds) if isinstance(name, str)
-    ]
+    parts = [part for name in clusters for part in parts_of(name, source.names)]
+    in_options = [n for n in (*parts, weights, strata, options.folds) if isinstance(n, str)]
     taken = {*in_options, *sites.values(), *source.index_names}
     spare = [name for name in source.names if name not in taken]
     formula = BoundFormula.of(on_one_line(text), parsed, scope, spare, options.max_columns)
 
-    outcomes = {name for outcome in formula.outcomes for name in outcome.variables}
-    lacking = list(outcomes - {*replace(formula, outcomes=()).variables, *in_options})
+    lacking = list(
+        set(formula.in_outcomes) - {*replace(formula, outcomes=()).variables, *in_options}
+    )
     optional = []
     if options.missing == "indicator":
         required = {*formula.without(formula.variables).variables, *in_options}
@@ -237,16 +233,13 @@ def bind(
         locate = partial(replace(vcov, **sites).read, located)
     elif strata is not None:
         locate = partial(Survey.read, strata, clusters, parts, binder.apart([strata, *parts]))
-    start = Specification(formula, options, sample, weights, clusters, {}, {})
-    start = replace(start, unclustered=cluster is False)
-    complete = partial(_completed, optional, list(binder.crossed.values()), locate)
+    start = Specification(formula, options, sample, weights, clusters, cluster is False)
+    complete = partial(_completed, optional, locate)
     everyone = None if wider is None else partial(complete, replace(start, sample=wider))
     return replace(complete(start), everyone=everyone)
 
 
-def _completed(
-    optional: list[str], crossed: list[list[str]], locate: _Locate | None, start: Specification
-) -> Specification:
+def _completed(optional: list[str], locate: _Locate | None, start: Specification) -> Specification:
     """Add the weights, the outcomes and the derived columns to the rows that were read."""
     formula, sample, weights = start.formula, start.sample, start.weights
     for name, constant in formula.comparisons:
@@ -258,7 +251,7 @@ def _completed(
         sample = sample.subset(np.flatnonzero(values))
         sample = sample.assign({WEIGHT: values[values > 0] / values[values > 0].mean()})
     sample = with_gaps_filled(sample, optional)
-    formula = formula.marking_gaps(sample.fills)
+    formula = reduce(BoundFormula.marking_gaps, sample.fills, formula)
     events, values_of, seen, patterns = {}, {}, {}, dict[bytes, str]()
     for position, outcome in enumerate(formula.outcomes):
         column, rows = outcome_column(position), rows_with(sample, outcome.variables)
@@ -276,8 +269,10 @@ def _completed(
     formula, derived = with_derived_columns(formula)
     sample = with_values(sample.assign(values_of), derived)
     sample = with_values(sample, [e for call in formula.calls for e in call.variable_options])
-    sample, _ = with_factors(sample, [[*map(Expression.column, parts)] for parts in crossed])
-    sample, absorbed = with_factors(sample, formula.absorbed)
+    sample = with_values(sample, chain(*formula.absorbed), as_labels=False)
+    crossed = [parts_of(name, sample.source.names) for name in start.clusters]
+    sample = with_crossed(sample, [*crossed, *formula.absorbed_parts])
+    absorbed = tuple(dict.fromkeys(map("^".join, formula.absorbed_parts)))
     dependence, sample, clusters = locate(sample) if locate else (None, sample, start.clusters)
     bound = replace(start, formula=formula, sample=sample, dropped=dropped, events=events)
     return replace(bound, absorbed=absorbed, seen=seen, clusters=clusters, dependence=dependence)

@@ -28,6 +28,10 @@ def _key(node: ast.AST) -> str:
     return ast.dump(node)
 
 
+def _knowing(scope: Scope, derived: Mapping[str, Expression]) -> Scope:
+    return replace(scope, columns=dict.fromkeys([*scope.columns, *derived]))
+
+
 class _Substitution(ast.NodeTransformer):
     """Write controls and options in the derived columns, so that they move or drop with them."""
 
@@ -96,16 +100,11 @@ def _as_columns(call: BoundCall, derived: dict[str, Expression], scope: Scope) -
         if not isinstance(value, Expression) or value.plain:
             return value
         node = parse_python(value.text)
-        if (
-            parameter == "d"
-            and "instruments" in parameters
-            and isinstance(node, ast.List | ast.Tuple)
-        ):
-            known = replace(scope, columns=dict.fromkeys([*scope.columns, *derived]))
-            parts = [Expression(ast.unparse(part), known) for part in node.elts]
+        may_list = parameter == "d" and "instruments" in parameters
+        if may_list and isinstance(node, ast.List | ast.Tuple):
+            parts = [Expression(ast.unparse(part), _knowing(scope, derived)) for part in node.elts]
             texts = [(column("d", part) if part.variables else part).text for part in parts]
-            known = replace(scope, columns=dict.fromkeys([*scope.columns, *derived]))
-            return Expression(f"[{', '.join(texts)}]", known)
+            return Expression(f"[{', '.join(texts)}]", _knowing(scope, derived))
         key = _key(node)
         first = next((e for e in derived.values() if _key(parse_python(e.text)) == key), value)
         if parameter not in COLUMN_PARAMETERS and first.label not in derived:
@@ -129,29 +128,26 @@ def with_derived_columns(formula: BoundFormula) -> tuple[BoundFormula, list[Expr
         return replace(formula, calls=tuple(calls)), []
     # A deriv in the same expression must move the new column too, wherever it stands.
     calls = [_as_columns(call, derived, formula.scope) for call in calls]
-    scope = replace(formula.scope, columns=dict.fromkeys([*formula.scope.columns, *derived]))
-    listed = {
-        n for call in calls for e in call.expressions if e.text[0] == "[" for n in e.variables
-    }
+    scope = _knowing(formula.scope, derived)
+    lists = [e for call in calls for e in call.expressions if e.text[0] == "["]
+    listed = {name for each in lists for name in each.variables}
     rewrite = _Substitution(derived, scope, any("time" in call.keywords for call in calls), listed)
     for i, call in enumerate(calls):
         options = {key: rewrite(value, f"{key}=") for key, value in call.options.items()}
         calls[i] = replace(call, options=options)
-    expressions, named = dict(formula.expressions), set(formula.controls.named)
+    added: list[Expression] = []
 
     def factor(text: str) -> str:
-        old = expressions[unbent(text)]
+        old = formula.expressions[unbent(text)]
         new = rewrite(old, "The control ")
         if new is old:
             return text
-        expressions[new.text] = new
-        named.add(new.text)
+        added.append(new)
         return text.removesuffix(unbent(text)) + new.text
 
     terms: Terms = {}
     for written, kept in formula.controls.terms.items():
         term = tuple(sorted(set(map(factor, written))))
         terms[term] = kept or terms.get(term, False)
-    controls = replace(formula.controls, terms=terms, named=frozenset(named))
-    formula = replace(formula, scope=scope, controls=controls, expressions=expressions)
-    return replace(formula, calls=tuple(calls)), list(derived.values())
+    rewritten = replace(formula.with_terms(terms, added), scope=scope, calls=tuple(calls))
+    return rewritten, list(derived.values())

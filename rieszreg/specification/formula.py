@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from rieszreg.formula.expression import Expression, Scope, shape_of
 from rieszreg.formula.parse import Call, Formula
 from rieszreg.formula.terms import Controls, Terms, factors_of, parse_controls
 from rieszreg.formula.text import identifier, parse_python, readable
+from rieszreg.limits import FEW_VALUES
 
 _TAKE_TEXT = ("ref", "control", "scale")
 _UNLABELLED = ("ref", "time", "unit", "group", "smoothness")
@@ -77,7 +79,9 @@ class BoundCall:
                 options["by"] = _combined(options["by"], scope)
         # A row's brackets name its contrast and place, so its label repeats only the rest.
         unlabelled = {*OPTIONS, *_UNLABELLED} - {"tilt"}
-        shown = replace(call, arguments=tuple(map(_unquoted, arguments, call.arguments)))
+        texts = zip(arguments, call.arguments, strict=True)
+        unquoted = (value.text if isinstance(value, Expression) else text for value, text in texts)
+        shown = replace(call, arguments=tuple(unquoted))
         label = shown.label(without=tuple(unlabelled & {*declared, "ref"}))
         free = [readable(key) for key in keywords if key not in {*declared, *_TAKE_TEXT}]
         free += ["scale"] * (not isinstance(keywords.get("scale", ""), str))  # transport may set it
@@ -97,7 +101,11 @@ class BoundCall:
 
     @property
     def variables(self) -> list[str]:
-        return [*self.keyed, *(name for item in self.expressions for name in item.variables)]
+        return [*self.keyed, *_variables(self.expressions)]
+
+
+def _variables(parts: Iterable[Expression | BoundCall]) -> list[str]:
+    return [name for part in parts for name in part.variables]
 
 
 def _combined(parts: Sequence[Any], scope: Scope) -> Expression:
@@ -108,10 +116,6 @@ def _combined(parts: Sequence[Any], scope: Scope) -> Expression:
     texts = [part.text if isinstance(part, Expression) else identifier(part) for part in parts]
     factors = [_factor(text, scope) for text in texts]
     return factors[0] if len(texts) == 1 else Combinations(f"[{', '.join(texts)}]", scope)
-
-
-def _unquoted(value: Any, text: str) -> str:
-    return value.text if isinstance(value, Expression) else text
 
 
 @dataclass(frozen=True)
@@ -134,14 +138,8 @@ class BoundFormula:
         outcomes = _outcomes(parsed.outcomes, scope)
         censored = isinstance(outcomes[0], Censored)
         calls = tuple(BoundCall.of(call, scope, censored) for call in parsed.calls)
-        in_calls = [name for call in calls for name in call.variables]
         absorbed = tuple(tuple(_factor(t, scope) for t in parts) for parts in parsed.absorbed)
-        in_effects = [name for parts in absorbed for part in parts for name in part.variables]
-        taken = {
-            *(name for outcome in outcomes for name in outcome.variables),
-            *in_calls,
-            *in_effects,
-        }
+        taken = set(_variables([*outcomes, *calls, *chain(*absorbed)]))
         dot = [identifier(name) for name in spare if name not in taken]
         controls = parse_controls(parsed.controls, dot, limit)
         texts = dict.fromkeys([*factors_of(controls.terms), *sorted(controls.named)])
@@ -149,20 +147,44 @@ class BoundFormula:
         formula = cls(text, scope, outcomes, calls, controls, expressions, absorbed)
         for outcome in outcomes:
             for part in outcome.parts.values() if isinstance(outcome, Censored) else [outcome]:
-                formula._check_outcome_is_apart(part, in_calls)
+                formula._check_outcome_is_apart(part)
         return formula
 
     def variables_of(self, terms: Iterable[tuple[str, ...]]) -> list[str]:
         """List the columns that some terms of the controls read."""
-        return [name for text in factors_of(terms) for name in self.expressions[text].variables]
+        return _variables(self.expressions[text] for text in factors_of(terms))
+
+    @property
+    def in_controls(self) -> list[str]:
+        return self.variables_of(self.controls.terms)
+
+    @property
+    def in_calls(self) -> list[str]:
+        return _variables(self.calls)
+
+    @property
+    def in_outcomes(self) -> list[str]:
+        return _variables(self.outcomes)
 
     @property
     def variables(self) -> list[str]:
-        in_calls = [name for call in self.calls for name in call.variables]
-        in_outcomes = [name for outcome in self.outcomes for name in outcome.variables]
-        in_effects = [name for parts in self.absorbed for p in parts for name in p.variables]
-        in_controls = self.variables_of(self.controls.terms)
-        return [*in_outcomes, *in_calls, *in_controls, *in_effects]
+        in_effects = _variables(chain(*self.absorbed))
+        return [*self.in_outcomes, *self.in_calls, *self.in_controls, *in_effects]
+
+    @property
+    def absorbed_parts(self) -> list[list[str]]:
+        return [[part.label for part in parts] for parts in self.absorbed]
+
+    def column_of(self, text: str) -> str:
+        """Name the column that a factor of the controls is, if it is nothing more."""
+        control = self.expressions.get(text)
+        return control.label if control is not None and control.plain else ""
+
+    @property
+    def plain_controls(self) -> dict[tuple[str, ...], str]:
+        """It gives each term that is one column, with that column's name."""
+        lone = (term for term in self.controls.terms if len(term) == 1)
+        return {term: name for term in lone if (name := self.column_of(term[0]))}
 
     @property
     def comparisons(self) -> list[tuple[str, object]]:
@@ -171,48 +193,41 @@ class BoundFormula:
         used += [expression for call in self.calls for expression in call.expressions]
         return [pair for expression in used for pair in expression.compared]
 
+    def with_terms(self, terms: Terms, new: Iterable[Expression] = ()) -> BoundFormula:
+        """Replace the controls by terms that may hold these further expressions."""
+        added = {expression.text: expression for expression in new}
+        controls = replace(self.controls, terms=terms, named=self.controls.named.union(added))
+        return replace(self, controls=controls, expressions=self.expressions | added)
+
     def without(self, names: Sequence[str]) -> BoundFormula:
         """Remove every term of the controls that reads one of these columns, or their gaps."""
-        names = [*names, *map(marker, names)]
-        terms = self.controls.terms.items()
-        left = {t: kept for t, kept in terms if set(names).isdisjoint(self.variables_of([t]))}
-        return replace(self, controls=replace(self.controls, terms=left))
+        gone, terms = {*names, *map(marker, names)}, self.controls.terms.items()
+        return self.with_terms({t: k for t, k in terms if gone.isdisjoint(self.variables_of([t]))})
 
     def with_controls(self, more: Sequence[Expression]) -> BoundFormula:
         """Add a term for each expression."""
-        terms = self.controls.terms | {(e.text,): False for e in more}
-        named = self.controls.named | {e.text for e in more}
-        expressions = self.expressions | {e.text: e for e in more}
-        controls = replace(self.controls, terms=terms, named=named)
-        return replace(self, controls=controls, expressions=expressions)
+        return self.with_terms(self.controls.terms | {(e.text,): False for e in more}, more)
 
-    def marking_gaps(self, names: Iterable[str]) -> BoundFormula:
-        """Add each column's marker as a control. It also takes that column's place in products,
+    def marking_gaps(self, name: str) -> BoundFormula:
+        """Add a column's marker as a control. It also takes that column's place in products,
         so that rows with a gap have their own slopes in the other factors."""
-        formula = self
-        for name in names:
-            column = Expression.column(marker(name))
-            terms = {(column.text,): False} | formula.controls.terms
-            for term, kept in formula.controls.terms.items():
-                others = [text for text in term if name not in formula.variables_of([(text,)])]
-                if len(others) < len(term):
-                    marked = tuple(sorted([*others, column.text]))
-                    terms[marked] = kept or terms.get(marked, False)
-            controls = replace(
-                self.controls, terms=terms, named=formula.controls.named | {column.text}
-            )
-            expressions = formula.expressions | {column.text: column}
-            formula = replace(self, controls=controls, expressions=expressions)
-        return formula
+        column = Expression.column(marker(name))
+        terms = {(column.text,): False} | self.controls.terms
+        for term, kept in self.controls.terms.items():
+            others = [text for text in term if name not in self.variables_of([(text,)])]
+            if len(others) < len(term):
+                marked = tuple(sorted([*others, column.text]))
+                terms[marked] = kept or terms.get(marked, False)
+        return self.with_terms(terms, [column])
 
-    def _check_outcome_is_apart(self, outcome: Expression, in_calls: list[str]) -> None:
+    def _check_outcome_is_apart(self, outcome: Expression) -> None:
         """A change score may adjust for its baseline, but the rest must not determine it."""
-        own, in_controls = outcome.variables, self.variables_of(self.controls.terms)
+        own, in_controls = outcome.variables, self.in_controls
         if not own:
             raise FormulaError(
                 f"The outcome {outcome.label} is not a column of the data. Put arithmetic in I()."
             )
-        if set(own) <= {*in_controls, *in_calls}:
+        if set(own) <= {*in_controls, *self.in_calls}:
             place = "among the controls" if set(own) <= set(in_controls) else "in the functional"
             raise FormulaError(
                 f"The outcome {listing(own)} is also {place}. Remove it there: "
@@ -224,12 +239,12 @@ class BoundFormula:
         for name in (readable(t) for t in factors_of(terms) if t not in self.controls.named):
             values = pilot[name]
             labelled = columns.is_labels(values)
-            if len(values) <= 20 or not (labelled or _is_whole(values[:20])):
+            if len(values) <= FEW_VALUES or not (labelled or _is_whole(values[:FEW_VALUES])):
                 continue
             levels = columns.levels(values)
             if labelled:
                 columns.check_not_numbers_as_text(levels, repr(name))
-                numbers_rows = len(levels) > max(20, len(values) / 2)
+                numbers_rows = len(levels) > max(FEW_VALUES, len(values) / 2)
             else:
                 values = columns.numbers(values)
                 packed = not sampled and np.ptp(values) < 2 * len(levels)
@@ -242,7 +257,7 @@ class BoundFormula:
             )
             if numbers_rows:
                 raise DataError(advice)
-            if len(levels) > 20 and NAMED_LIKE_ID.fullmatch(name):
+            if len(levels) > FEW_VALUES and NAMED_LIKE_ID.fullmatch(name):
                 warnings.warn(advice, RieszWarning, stacklevel=2)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,7 @@ from rieszreg.plan import Choice, Plan
 from rieszreg.solvers.effects import FixedEffects
 from rieszreg.specification.dependence import Sites, Survey
 from rieszreg.specification.formula import BoundFormula
+from rieszreg.specification.levels import level_of
 from rieszreg.specification.options import Options
 
 WEIGHT = columns.internal("weight")
@@ -39,38 +41,46 @@ class Specification:
     sample: Sample  # it holds the outcomes, any WEIGHT, and expressions that became columns
     weights: str | None
     clusters: tuple[str, ...]
-    dropped: dict[str, int]  # why rows were left out, and how many
-    events: dict[str, str]  # for each outcome, the label that counts as 1 if it has two labels
+    unclustered: bool  # whether the user turned default clustering off
+    dropped: Mapping[str, int] = field(default_factory=dict)  # why rows were left out, and how many
+    events: Mapping[str, str] = field(default_factory=dict)  # an outcome's label that counts as 1
     absorbed: tuple[str, ...] = ()  # the column of each fixed effect
     panel: str | None = None  # the absorbed column whose levels the folds keep whole
     candidates: tuple[str, ...] = ()  # to cluster by unasked; the first is in use
-    unclustered: bool = False  # whether the user turned default clustering off
     dependence: Survey | Sites | None = None  # from strata= or vcov=
     plan: Plan = field(default_factory=Plan)
     seen: Mapping[str, str] = field(default_factory=dict)  # `Outcome.seen`, under its label
     everyone: Callable[[], Specification] | None = None  # adds the rows that lack an outcome
 
-    def choosing(self, *choices: Choice) -> Specification:
-        return replace(self, plan=self.plan.with_choices(choices))
+    def choosing(self, *choices: Choice, **units: Any) -> Specification:
+        """Record choices, and any `panel` or `candidates`. Nothing that is cached rests on them."""
+        chosen = replace(self, plan=self.plan.with_choices(choices), **units)
+        vars(chosen).update(vars(self) | vars(chosen))
+        return chosen
 
     @cached_property
     def fixed_effects(self) -> dict[str, np.ndarray]:
         """It gives each fixed effect's codes."""
         self.sample.gather(self.absorbed)  # in one pass over the partitions
-        return {name: self.codes(name) for name in self.absorbed}
+        return {name: level_of(self.sample, [name]) for name in self.absorbed}
 
+    @cached_property
     def effects(self) -> FixedEffects | None:
-        """Give the absorbed factors under the sampling weights, if there are any."""
+        """It gives the absorbed factors under the sampling weights, if there are any."""
         codes = list(self.fixed_effects.values())
         return FixedEffects(codes, self.weight_values, self.absorbed) if codes else None
 
     def codes(self, name: str) -> np.ndarray:
-        return columns.identifier_codes(self.sample.column(name), name)
+        return self.fixed_effects[name] if name in self.absorbed else level_of(self.sample, [name])
 
     @property
     def outcomes(self) -> dict[str, str]:
         """It gives each outcome's label, under the name of the column that holds it."""
         return {outcome_column(i): e.label for i, e in enumerate(self.formula.outcomes)}
+
+    @property
+    def outcome_values(self) -> list[np.ndarray]:
+        return list(self.sample.gather(self.outcomes).values())
 
     def of_outcome(self, position: int) -> Specification:
         """Keep one outcome, on the same rows."""
@@ -82,9 +92,10 @@ class Specification:
     def weight_values(self) -> np.ndarray | None:
         return None if self.weights is None else self.sample.column(WEIGHT)
 
-    def estimands(self) -> list[list[Estimand]]:
-        """Build the estimands of each outcome and call, with the call's options applied."""
-        calls, outcomes = self._calls(), self.outcomes
+    @cached_property
+    def calls(self) -> list[list[Estimand]]:
+        """It gives the estimands of each outcome and call, with the call's options applied."""
+        calls, outcomes = self._built(), self.outcomes
         copies = []
         for column, label in outcomes.items():
             outcome = Outcome(column, label if len(outcomes) > 1 else "", self.seen.get(label, ""))
@@ -93,20 +104,25 @@ class Specification:
                 copies.append([for_everyone(e.for_outcome(self.sample)) for e in named])
         return copies
 
+    @property
+    def estimands(self) -> list[Estimand]:
+        return [estimand for call in self.calls for estimand in call]
+
+    @property
     def treatments(self) -> Rows:
-        """Give the columns that the estimands move or partial out, over all rows."""
+        """It gives the columns that the estimands move or partial out, over all rows."""
         found: Rows = {}
-        for e in (estimand for call in self.estimands() for estimand in call):
+        for e in self.estimands:
             names = [*e.nuisances.moves, *e.design.excluded]
             found |= self.sample.gather(name for name in names if name not in e.design.columns)
             found |= {name: e.design.columns[name] for name in names if name in e.design.columns}
         return found
 
-    def _calls(self) -> list[list[Estimand]]:
+    def _built(self) -> list[list[Estimand]]:
         formula = self.formula
         calls: list[list[Estimand]] = []
         rough = not isinstance(self.options.regression, Selector)
-        controls = tuple(dict.fromkeys(formula.variables_of(formula.controls.terms)))
+        controls = tuple(dict.fromkeys(formula.in_controls))
         named = frozenset(formula.variables_of([tuple(formula.controls.named)]))
         beside_dot = named if formula.controls.has_dot else None
         for call in formula.calls:
@@ -168,8 +184,8 @@ class Specification:
         return self.dependence.variance(variance, self.sample) if self.dependence else variance
 
     def _sides(self) -> Iterator[Iterable[columns.Values]]:
-        yield self.treatments().values()
-        yield self.sample.gather(self.outcomes).values()
+        yield self.treatments.values()
+        yield self.outcome_values
 
     def _factors(self, strata: str) -> Iterator[np.ndarray]:
         """Yield the codes of the fixed effects, and of controls that may mark the strata."""
@@ -194,5 +210,5 @@ class Specification:
         if self.weights is not None:
             weights = sample.column(WEIGHT)
             sample = sample.assign({WEIGHT: weights / weights.mean()})
-        dropped = self.dropped | {reason: self.dropped.get(reason, 0) + self.sample.n - sample.n}
+        dropped = {**self.dropped, reason: self.dropped.get(reason, 0) + self.sample.n - sample.n}
         return replace(self, sample=sample, dropped=dropped)

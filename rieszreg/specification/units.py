@@ -6,7 +6,6 @@ Only values decide, never a column's name or its place in the formula.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 
@@ -15,18 +14,15 @@ import pandas as pd
 from scipy.special import fdtri
 
 from rieszreg.data import columns
-from rieszreg.data.columns import Values
-from rieszreg.formula.expression import Expression
 from rieszreg.learners.folds import combine, is_nested
-from rieszreg.limits import MANY_ROWS, MIN_DEFAULT_CLUSTERS
+from rieszreg.limits import HELD_VALUES, MANY_ROWS, MIN_ARM, MIN_DEFAULT_CLUSTERS, ROUNDING
 from rieszreg.plan import Choice
 from rieszreg.solvers.effects import FixedEffects, in_fixed_order
 from rieszreg.specification.dependence import Survey
+from rieszreg.specification.levels import Parts, level_means, within
 from rieszreg.specification.specification import Specification
 
-_FEWEST_UNITS = 5  # to cluster by, where the outcome is seen to persist in them
 _SHORT = 15  # rows in a level; clustering by shorter ones costs little
-_MOST_DATES = 20  # controls to try as the time
 _STRAY = 0.02  # the share of rows, or of the treatment's variance, that may break a pattern
 _CHANCE, _UNEVEN_NOISE = 1e-3, 1.25  # the level of an F test, and a margin on its limit
 _BETWEEN, _BETWEEN_IF_WRITTEN = 0.25, 0.1  # shares of the treatment's variance
@@ -39,23 +35,12 @@ def repeats_evenly(sizes: np.ndarray) -> bool:
     return bool(sizes.var() < (sizes.mean() - 1) / 2)
 
 
-def _amounts(values: Values) -> np.ndarray:
-    """Give numbers for any column. Labels count in order of appearance."""
-    if columns.is_labels(values):
-        return pd.factorize(values.codes)[0].astype(float)
-    return columns.numbers(values)
-
-
-def _net(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    return values - (np.bincount(codes, values) / np.bincount(codes))[codes]
-
-
 def _persistence(values: np.ndarray, level: np.ndarray) -> float:
     """Give a lower limit for the correlation of each value with the next one of its level."""
     order = np.argsort(level, kind="stable")
-    left, level = _net(values, level)[order], level[order]
+    left, level = within(values, level)[order], level[order]
     follows = level[1:] == level[:-1]
-    if not follows.any() or left @ left <= 1e-20 * (values @ values):
+    if not follows.any() or left @ left <= ROUNDING**2 * (values @ values):
         return -np.inf
     # Taking out a level's mean makes independent values look opposed, by one over their number.
     others = np.maximum(np.bincount(level) - 1, 1)[level[1:]]
@@ -65,24 +50,36 @@ def _persistence(values: np.ndarray, level: np.ndarray) -> float:
 
 def _fixes(cell: np.ndarray, treatment: np.ndarray) -> bool:
     """Tell whether nearly every cell has one row, or one value of the treatment."""
-    spare, left = len(cell) - cell.max() - 1, _net(treatment, cell)
+    spare, left = len(cell) - cell.max() - 1, within(treatment, cell)
     return bool(spare <= _STRAY * len(cell) or left @ left <= _STRAY * spare * treatment.var())
 
 
-@dataclass(frozen=True)
+def _columns_of(specification: Specification, factors: Sequence[Parts]) -> list[str]:
+    """List the factors' parts. A combination stands for itself only if its parts are too coarse."""
+    names: list[str] = []
+    for parts in factors:
+        names += parts
+        if all(specification.codes(part).max() + 1 < MIN_DEFAULT_CLUSTERS for part in parts):
+            names.append("^".join(parts))
+    return names
+
+
 class _Layout:
     """The absorbed columns, the finest first, beside the treatments and the outcomes."""
 
-    specification: Specification
-    codes: dict[str, np.ndarray]
-    written: frozenset[str]  # those of the formula's third part
-
-    def count(self, name: str) -> int:
-        return int(self.codes[name].max()) + 1
+    def __init__(self, specification: Specification, listed: Sequence[Parts]) -> None:
+        self.specification, self.sample = specification, specification.sample
+        self.written = _columns_of(specification, specification.formula.absorbed_parts)
+        names = list(dict.fromkeys([*self.written, *_columns_of(specification, listed)]))
+        codes = list(map(specification.codes, names))
+        self.codes = {names[i]: codes[i] for i in in_fixed_order(codes)}
+        self.counts = {name: int(own.max()) + 1 for name, own in self.codes.items()}
 
     @cached_property
     def treatments(self) -> list[np.ndarray]:
-        return list(map(_amounts, self.specification.treatments().values()))
+        """They are numbers, of which labels count in order of appearance."""
+        given = self.specification.treatments.values()
+        return [columns.numbers(pd.factorize(v)[0] if columns.is_labels(v) else v) for v in given]
 
     def _crossed(self, a: str, b: str) -> bool:
         first, second = self.codes[a], self.codes[b]
@@ -91,13 +88,12 @@ class _Layout:
     def _some_levels(self, name: str) -> np.ndarray:
         """Give the rows of enough whole levels to show a pattern."""
         codes = self.codes[name]
-        step = min(len(codes) // MANY_ROWS, self.count(name) // MIN_DEFAULT_CLUSTERS)
+        step = min(len(codes) // MANY_ROWS, self.counts[name] // MIN_DEFAULT_CLUSTERS)
         return np.flatnonzero(codes % max(step, 1) == 0)
 
     def _noise(self, rows: np.ndarray, factors: Sequence[np.ndarray]) -> np.ndarray:
         """Give the outcomes on some rows, less the treatments' slopes and the factors' effects."""
-        specification = self.specification
-        outcomes = list(specification.sample.gather(specification.outcomes).values())
+        outcomes = self.specification.outcome_values
         values = np.array([line[rows] for line in (*outcomes, *self.treatments)], float)
         values -= values.mean(axis=1, keepdims=True)
         y, d = np.split(FixedEffects(factors).on(rows).within(values), [len(outcomes)])
@@ -109,26 +105,26 @@ class _Layout:
         others = [other for other in self.codes if self._crossed(name, other)]
         for other in others:
             noise = self._noise(rows, [self.codes[name], self.codes[other]])
-            values = self.specification.sample.column(other)[rows]
+            values = self.sample.column(other)[rows]
             date = columns.codes(values, columns.levels(values)).astype(np.int64)
             unit = pd.factorize(self.codes[name][rows])[0]
             cells, cell = np.unique(unit * (date.max() + 1) + date, return_inverse=True)
-            means = [np.bincount(cell, line) / np.bincount(cell) for line in noise]
-            each = [_persistence(line, cells // (date.max() + 1)) for line in means]
+            level = cells // (date.max() + 1)
+            each = [_persistence(level_means(line, cell), level) for line in noise]
             found.append(sum(each) / len(each))
         return max(found)
 
     def _dates(self, name: str, rows: np.ndarray) -> Iterator[np.ndarray]:
         """Yield the codes, on some rows, of each column that could date the rows of a level."""
-        formula, sample = self.specification.formula, self.specification.sample
         yield from (self.codes[other][rows] for other in self.codes if other != name)
-        most = 2 * np.bincount(self.codes[name]).max()
-        controls = [n for n in formula.variables_of(formula.controls.terms) if n not in self.codes]
-        in_calls = {n for call in formula.calls for n in call.variables}
-        first = sample.subset(rows[: 4 * most]).gather(n for n in controls if n not in in_calls)
+        formula, most = self.specification.formula, 2 * np.bincount(self.codes[name]).max()
+        apart = {*self.codes, *formula.in_calls}
+        controls = [control for control in formula.in_controls if control not in apart]
+        first = self.sample.subset(rows[: 4 * most]).gather(controls)
         few = [n for n, values in first.items() if 1 < len(pd.unique(values)) <= most]
-        for start in range(0, len(few), _MOST_DATES):
-            for values in sample.subset(rows).gather(few[start : start + _MOST_DATES]).values():
+        batch = HELD_VALUES // len(rows) + 1
+        for start in range(0, len(few), batch):
+            for values in self.sample.subset(rows).gather(few[start : start + batch]).values():
                 codes = pd.factorize(values)[0]
                 if codes.max() < most:
                     yield codes
@@ -151,13 +147,13 @@ class _Layout:
         codes, is_written = self.codes[name], name in self.written
         sizes, least = np.bincount(codes), _BETWEEN_IF_WRITTEN if is_written else _BETWEEN
         spare = (len(codes) - len(sizes)) / (len(codes) - 1)
-        if any(_net(d, codes).var() < (1 - least) * spare * d.var() for d in self.treatments):
+        if any(within(d, codes).var() < (1 - least) * spare * d.var() for d in self.treatments):
             return True
         if is_written:
             return bool(sizes.mean() < _SHORT or repeats_evenly(sizes))
         # Even levels may be blocks too, but one slope loses little by clustering on those.
-        calls = self.specification.estimands() if repeats_evenly(sizes) else []
-        return bool(calls) and not any(e.localization.by_level for call in calls for e in call)
+        by_level = any(e.localization.by_level for e in self.specification.estimands)
+        return repeats_evenly(sizes) and not by_level
 
     def _has_cells(self, a: str, b: str) -> bool:
         """Tell whether two factors' pairs were sampled or treated as such, as states in each year
@@ -165,12 +161,12 @@ class _Layout:
         rows = self._some_levels(a)
         effects = FixedEffects([self.codes[a], self.codes[b]]).on(rows)
         cell = combine(effects.codes, len(rows))
-        between, within = cell.max() + 2 - effects.count, len(rows) - cell.max() - 1
-        if min(between, within) <= 0:
+        between, spare = cell.max() + 2 - effects.count, len(rows) - cell.max() - 1
+        if min(between, spare) <= 0:
             return False
-        limit = fdtri(between, within, 1 - _CHANCE) * between / within
+        limit = fdtri(between, spare, 1 - _CHANCE) * between / spare
         for left in (effects.within(treatment[rows]) for treatment in self.treatments):
-            inside = np.sum(_net(left, cell) ** 2)
+            inside = np.sum(within(left, cell) ** 2)
             if left @ left - inside > _UNEVEN_NOISE * limit * inside:
                 return True
         return repeats_evenly(np.bincount(cell))
@@ -182,41 +178,24 @@ class _Layout:
         return any(self._crossed(a, b) and self._has_cells(a, b) for a, b in combinations(names, 2))
 
 
-def label_of(parts: Sequence[Expression]) -> str:
-    return "^".join(part.label for part in parts)
-
-
-def _columns_of(specification: Specification, factors: Sequence[Sequence[Expression]]) -> list[str]:
-    """List the factors' parts. A combination stands for itself only if its parts are too coarse."""
-    names: list[str] = []
-    for parts in factors:
-        names += [part.label for part in parts]
-        if all(specification.codes(p.label).max() + 1 < MIN_DEFAULT_CLUSTERS for p in parts):
-            names.append(label_of(parts))
-    return list(dict.fromkeys(names))
-
-
 def with_units(
-    specification: Specification, listed: Sequence[Sequence[Expression]], has_small_levels: bool
+    specification: Specification, listed: Sequence[Parts], has_small_levels: bool
 ) -> Specification:
     """Settle the column that folds keep whole, and those by which errors may be clustered.
 
     `listed` holds the factors that were absorbed from among the controls.
     """
-    written = _columns_of(specification, specification.formula.absorbed)
-    names = list(dict.fromkeys([*written, *_columns_of(specification, listed)]))
-    crowded = has_small_levels or bool(written)
-    codes = list(map(specification.codes, names))
-    ordered = {names[i]: codes[i] for i in in_fixed_order(codes)}
-    layout = _Layout(specification, ordered, frozenset(written))
-    many = [name for name in ordered if layout.count(name) >= MIN_DEFAULT_CLUSTERS]
-    possible = [name for name in ordered if layout.count(name) >= _FEWEST_UNITS]
+    layout = _Layout(specification, listed)
+    many = [name for name, count in layout.counts.items() if count >= MIN_DEFAULT_CLUSTERS]
+    # Fewer will do to cluster by, where the outcome is seen to persist in them.
+    possible = [name for name, count in layout.counts.items() if count >= MIN_ARM]
     # Strata are all in the sample, and so are no sampled units.
     fixed = isinstance(specification.dependence, Survey) and any(
-        Survey.are_strata(ordered[name], specification.sample) for name in possible[:1]
+        Survey.are_strata(layout.codes[name], specification.sample) for name in possible[:1]
     )
     if specification.clusters or fixed or not layout.is_panel(many or possible):
-        return _unclustered(replace(specification, panel=many[0] if many and crowded else None))
+        crowded = many and (has_small_levels or layout.written)
+        return _unclustered(specification.choosing(panel=many[0] if crowded else None))
     # Units mostly outnumber periods. Where they do not, the outcome's lasting shocks show it.
     units = many[:1]
     if len(possible) > 1:
@@ -225,7 +204,7 @@ def with_units(
         if lasting[best] > _CLEARLY + max([0.0, *(lasting[name] for name in units)]):
             units = [best]
     candidates = () if specification.unclustered else tuple(dict.fromkeys([*units, *many]))
-    specification = replace(specification, panel=units[0] if units else None, candidates=candidates)
+    specification = specification.choosing(panel=units[0] if units else None, candidates=candidates)
     return specification if candidates else _unclustered(specification)
 
 

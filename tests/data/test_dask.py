@@ -223,8 +223,7 @@ def test_a_worker_that_dies_changes_nothing(data, frame, client, tmp_path):
     assert_same(found, dml(formula, data, **options))
 
 
-def test_long_derived_columns_raise_no_graph_warning(data, frame, client, monkeypatch):
-    monkeypatch.setattr("rieszreg.data.dask_source._PARCEL_BYTES", 30_000)
+def test_long_derived_columns_raise_no_graph_warning(data, frame, client):
     limit = {"distributed.admin.large-graph-warning-threshold": "100 kB"}
     formula = "I(y / 2) ~ ate(d) | x1"
     with dask.config.set(limit), warnings.catch_warnings():

@@ -21,7 +21,7 @@ ONE_SIDED = DATA.assign(d=np.where(DATA.x1 > 0.6, 1, DATA.d))
 def check(formula, data, **options):
     """Run the overlap check without the fit that follows it."""
     specification = DML.from_formula(formula, data, **options)._specification
-    estimands = [estimand for call in specification.estimands() for estimand in call]
+    estimands = specification.estimands
     list(checked_studies(specification, estimands, specification.variance(estimands)))
 
 
