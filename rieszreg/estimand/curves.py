@@ -12,6 +12,7 @@ from rieszreg.data.columns import numbers
 from rieszreg.dictionary.dictionary import counterfactual
 from rieszreg.estimand.contract import Estimand, Pool
 from rieszreg.estimand.labels import Section
+from rieszreg.estimand.localization import Localization
 from rieszreg.estimand.means import mixing_of
 from rieszreg.estimand.queries import changes
 from rieszreg.exceptions import DataError
@@ -19,9 +20,8 @@ from rieszreg.formula.expression import Expression
 from rieszreg.inference.curves import Localized, Moved, Unmoved
 from rieszreg.inference.roughness import Roughness
 from rieszreg.inference.scores import Score, averaged
-from rieszreg.inference.smoothing import Smoother
-from rieszreg.inference.variance import Variance
-from rieszreg.inference.windows import Axis, Bandwidths
+from rieszreg.inference.smoothing import Bandwidths, Smoother
+from rieszreg.inference.windows import Axis
 from rieszreg.limits import MIN_ARM
 from rieszreg.overlap.support import beyond, rows_per_cluster
 
@@ -32,15 +32,14 @@ def _moves(representer: CrossFit, along: Expression) -> Iterator[tuple[np.ndarra
     rows = sample.gather([*functional.columns, *along.variables])
     for piece in functional.pieces(rows):
         changed = counterfactual(rows, piece.changes, list(rows), sample.n)
-        yield piece.coefficient, along.numbers(changed, sample.n)
+        yield np.broadcast_to(piece.coefficient, sample.n), along.numbers(changed, sample.n)
 
 
 def leaves_the_data(representer: CrossFit, along: Expression) -> bool:
     """Tell whether a piece sends all the rows that it counts past the range of v."""
     seen = numbers(representer.study.sample.column(along.label))
     for coefficient, moved in _moves(representer, along):
-        counted = np.broadcast_to(coefficient != 0, moved.shape)
-        if counted.any() and np.logical_or(*beyond(moved[counted], seen)).all():
+        if coefficient.any() and np.logical_or(*beyond(moved[coefficient != 0], seen)).all():
             return True
     return False
 
@@ -52,8 +51,8 @@ def axis_of(pool: Pool, group: str) -> Axis:
     clusters = pool.variance.clusters
     unit = max((rows_per_cluster(c, varying) for c in clusters if len(varying)), default=1.0)
     name = along.label + (f" in {group}" if group else "")
-    axis = Axis.of(name, pool.v, np.flatnonzero(pool.rows_of(group)), arms, moved)
-    axis = replace(axis, dated=pool.is_dated, clusters=clusters).where_arms_meet(unit)
+    axis = Axis.of(name, pool.v, np.flatnonzero(pool.rows_of(group)), moved)
+    axis = replace(axis, dated=pool.is_dated, arms=arms, clusters=clusters).where_arms_meet(unit)
     # A mass point's rows say nothing of a slope there, and may jump from their neighbours.
     return replace(axis, mass_points={}) if moved and pool.estimand.design.stays_in_range else axis
 
@@ -69,11 +68,9 @@ def localized(pool: Pool, score: Score, group: str) -> Localized:
     moves = zip(_moves(representer, along), at_pieces, strict=True)
     pieces = [(coefficient, moved, alpha) for (coefficient, moved), alpha in moves]
     v = numbers(representer.study.sample.column(along.label))
-    observed = (v, averaged(representer.values))
+    observed, effects = (v, averaged(representer.values)), regression.study.effects
     estimate = plug_in(regression, representer)
-    return Moved(
-        score, estimate, regression.residuals, tilt, observed, pieces, regression.study.effects
-    )
+    return Moved(score, estimate, regression.residuals, tilt, observed, pieces, effects)
 
 
 def point_labels(axis: Axis, points: np.ndarray) -> list[str]:
@@ -84,63 +81,48 @@ def point_labels(axis: Axis, points: np.ndarray) -> list[str]:
     return [axis.show(point) for point in points]
 
 
-def _points(axis: Axis, arms: list[np.ndarray], at: np.ndarray | None, width: float) -> np.ndarray:
+def _points(axis: Axis, at: np.ndarray | None, rule: Bandwidths | None) -> np.ndarray:
     """Of its own accord, a curve skips the mass points that have too few rows in an arm."""
-    usable = [
-        value
-        for value, rows in axis.mass_points.items()
-        if min([len(rows), *(arm[rows].sum() for arm in arms)]) >= MIN_ARM
-    ]
+    usable = []
+    for value, rows in axis.mass_points.items():
+        if min([len(rows), *(arm[rows].sum() for arm in axis.arms)]) >= MIN_ARM:
+            usable.append(value)
     if at is not None:
         points = axis.checked(at)
-    elif len(axis.rows):
-        points = np.union1d(axis.grid(width), usable)
+    elif rule is not None:
+        typical = rule.widened(axis.quantile([0.25, 0.5, 0.75])).min()
+        points = np.union1d(axis.grid(typical), usable)
     else:
         points = np.array(usable or list(axis.mass_points))
-    thin = [point for point in points if point in axis.mass_points and point not in usable]
-    if thin:
-        raise DataError(
-            f"Too few rows in an arm at {axis.name} = {axis.show(thin[0])}: each needs {MIN_ARM}. "
-            "Choose other points with at=, or merge values with by=."
-        )
+    for point in points:
+        if point in axis.mass_points and point not in usable:
+            raise DataError(
+                f"Too few rows in an arm at {axis.name} = {axis.show(point)}: each needs "
+                f"{MIN_ARM}. Choose other points with at=, or merge values with by=."
+            )
     return points
 
 
-def place_windows(
-    axis: Axis,
-    curve: Localized,
-    arms: list[np.ndarray],
-    at: np.ndarray | None,
-    bandwidth: float | None,
-    variance: Variance,
-) -> Smoother:
+def _smoother(axis: Axis, curve: Localized, local: Localization, pool: Pool) -> Smoother:
     if not len(axis.rows):
-        points = _points(axis, arms, at, 0.0)
-        return Smoother(axis, points, np.zeros(len(points)), variance)
-    numerator, below = averaged(curve.score.numerator), curve.score.mean_denominator()
+        points = _points(axis, local.at, None)
+        return Smoother(axis, points, np.zeros(len(points)), np.zeros(len(points)), pool.variance)
     if isinstance(curve, Moved):  # its scores have a local mean only with each point's representer
-        axis, roughness = curve.within_the_data(axis), None
-        rule = Bandwidths.choose(axis, numerator, below, curve.slope_noise(axis))
+        rule, roughness = curve.bandwidths(axis), None
     else:
-        rule = Bandwidths.choose(axis, numerator, below, 0.0)
-        roughness = Roughness.of(rule, curve.score, variance)
-        if len(roughness.plain):  # a step is no bend, so it should narrow only the windows near it
-            rule = Bandwidths.choose(axis, numerator, below, 0.0, roughness.plain)
-            roughness = Roughness.of(rule, curve.score, variance)
-    if bandwidth is not None:
-        rule = Bandwidths(axis, bandwidth, share=None)
-    points = _points(axis, arms, at, rule.typical())
-    widths = np.where(
-        np.isin(points, list(axis.mass_points)), 0, axis.widened(points, rule.at(points))
-    )
-    if roughness is None:
-        return Smoother(axis, points, widths, variance)
+        roughness = Roughness(axis, curve.score, pool.variance)
+        rule = roughness.rule
+    if local.bandwidth is not None:
+        rule = Bandwidths(rule.axis, local.bandwidth)
+    points = _points(rule.axis, local.at, rule)
+    widths = np.where(np.isin(points, list(axis.mass_points)), 0, rule.widened(points))
     biases = np.zeros(len(points))
-    for i in np.flatnonzero(widths):
-        if bandwidth is None:
-            widths[i] = roughness.best_width(points[i], widths[i])
-        biases[i] = roughness.bias(points[i], widths[i])
-    return Smoother(axis, points, widths, variance, biases)
+    if roughness is not None:
+        for i in np.flatnonzero(widths):
+            if local.bandwidth is None:
+                widths[i] = roughness.best_width(points[i], widths[i])
+            biases[i] = roughness.bias(points[i], widths[i])
+    return Smoother(rule.axis, points, widths, biases, pool.variance)
 
 
 def sections(
@@ -150,7 +132,7 @@ def sections(
     local, score = estimand.localization, pool.score
     for group in pool.group_labels:
         axis, curve = axis_of(pool, group), localize(pool, score, group)
-        smoother = place_windows(axis, curve, pool.arms, local.at, local.bandwidth, pool.variance)
+        smoother = _smoother(axis, curve, local, pool)
         points = zip(smoother.points, point_labels(axis, smoother.points), strict=True)
         labels = [pool.point_label(group, float(point), shown) for point, shown in points]
         yield Section(labels, curve.estimates(smoother), smoother=smoother, score=curve.score)

@@ -22,12 +22,28 @@ from rieszreg.estimand.labels import Heading, Section
 from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.wording import worded
 from rieszreg.functionals.discrete import mean_at
-from rieszreg.inference.curves import Localized, Traced
+from rieszreg.inference.curves import Unmoved
+from rieszreg.inference.influence import Estimates
 from rieszreg.inference.scores import Score, averaged
+from rieszreg.inference.smoothing import Smoother
 from rieszreg.learners.nuisances import Functional, Piece
 from rieszreg.limits import MAX_NUMERIC_ARMS
 
 _NODE_SHARES = np.r_[0, 0.005, 0.02, np.linspace(0.05, 0.95, 13), 0.98, 0.995, 1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traced(Unmoved):
+    """The score holds a mean that the pieces trace at some nodes. That mean is estimated too,
+    which adds variance (Takatsu and Westling, 2025)."""
+
+    nodes: np.ndarray
+    part: np.ndarray  # each row's influence on the mean at each node
+
+    def estimates(self, smoother: Smoother) -> Estimates:
+        local = super().estimates(smoother)
+        mix = [np.interp(smoother.points, self.nodes, unit) for unit in np.eye(len(self.nodes))]
+        return replace(local, parts=[*local.parts, (np.transpose(mix), self.part)])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,7 +56,7 @@ class DoseResponse(LinearFunctional):
     def sections(self, pool: Pool) -> Iterator[Section]:
         return curves.sections(self, pool, self._traced)
 
-    def _traced(self, pool: Pool, score: Score, group: str) -> Localized:
+    def _traced(self, pool: Pool, score: Score, group: str) -> Traced:
         """Trace t ↦ the mean of γ(t, Z).
 
         The representer is a ratio of densities. Weighting rows by it makes Z independent of v, so
@@ -62,7 +78,7 @@ class DoseResponse(LinearFunctional):
         part = averaged(at_nodes) - averaged(means)[:, None]
         part *= weights
         traced = Score(numerator, ratio[None], outcome=regression.outcome, representer=ratio)
-        return Traced(traced, nodes, part)
+        return Traced(traced, nodes=nodes, part=part)
 
 
 @worded(
@@ -92,14 +108,11 @@ def dose(data: Inputs, d: Any) -> list[Estimand]:
     hats = (np.interp(values[every], nodes, unit) for unit in np.eye(len(nodes)))
     shares = [np.average(hat, weights=weights) for hat in hats]
     pieces = [Piece(share, {name: node}) for share, node in zip(shares, nodes, strict=True)]
-    nuisances = nuisances_of(replace(Functional.of(*pieces), traced=True))
-    design, wording = (
-        Design(absorbs_controls=False, along=name, stays_in_range=True),
-        Wording(no_row_effects=NO_ROW_EFFECTS),
+    curve = DoseResponse(
+        nuisances=nuisances_of(replace(Functional.of(*pieces), traced=True)),
+        headings=(Heading(level=True),),
+        design=Design(absorbs_controls=False, along=name, stays_in_range=True),
+        wording=Wording(no_row_effects=NO_ROW_EFFECTS),
+        nodes=nodes,
     )
-    headings = (Heading(level=True),)
-    return [
-        DoseResponse(
-            nuisances=nuisances, headings=headings, design=design, wording=wording, nodes=nodes
-        )
-    ]
+    return [curve]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,32 +27,44 @@ from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, listing
 from rieszreg.formula.expression import Expression
 from rieszreg.functionals.partially_linear import TREATMENT
-from rieszreg.inference.bins import Histogram, binned_means, fitted_lines
+from rieszreg.inference.bins import binned_means, density_test, fitted_lines, histogram
 from rieszreg.inference.intervals import Inference
-from rieszreg.inference.jumps import Cut, Widths
+from rieszreg.inference.jumps import (
+    Cut,
+    Jump,
+    best_corrected_jump,
+    corrected_jump,
+    curvature,
+    honest_width,
+)
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
-from rieszreg.inference.windows import check_smoothness
+from rieszreg.inference.windows import Axis, check_smoothness
 from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import Functional, Given, Piece, Regression
-from rieszreg.limits import FEW_VALUES, HELD_VALUES, MIN_ARM, MIN_ROWS, ROUNDING
+from rieszreg.limits import FEW_VALUES, HELD_VALUES, MIN_ARM, MIN_ROWS, PILOT_ROWS, ROUNDING
 from rieszreg.overlap.requirements import Requirement
 
 _FEWEST_IN_A_ZONE = 100
 _MOST_TRAINING = {-2: 2_500, -1: 10_000, 1: 10_000, 2: 2_500}  # rows of each zone
-_SCREENED_ROWS = 10_000  # on each side
+_RESTATED = 0.01  # the share of a control's variance that the score leaves
+_DECISIVE = 5.0  # standard errors of a control's jump
 _MULTIPLES = (0.5, 0.75, 1.0, 1.5, 2.0)  # of the bandwidth
 
 _TRAINING = internal("trains")
 
 
-class LocalDesign(NamedTuple):
-    """One reported group: its rows around the cut-off, its bandwidths, and its bound on bends."""
+@dataclass(frozen=True)
+class CutPool(Pool):
+    jumps: dict[str, Jump]  # for each reported group
 
-    group: str
-    cut: Cut
-    widths: Widths
-    smoothness: float = 0.0
+    def representer(self, member: Fitted) -> np.ndarray:
+        """Give the local representer: the weight of each row in its group's jump."""
+        weights, score = np.zeros(self.variance.n), member.score()
+        for jump in self.jumps.values():
+            gap = jump.window(score)
+            weights[gap.rows] = gap.weights * member.study.weights[jump.cut.axis.rows].sum()
+        return weights / member.study.weights
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -69,9 +81,6 @@ class Discontinuity(Estimand):
     controls: tuple[str, ...]
     given_smoothness: float | None
     removes_bias: bool  # it is estimated and removed, rather than bounded
-    _designs: dict[object, tuple[dict[str, LocalDesign], dict[str, str]]] = field(
-        default_factory=dict, init=False
-    )
 
     @property
     def smoothness(self) -> float | None:
@@ -83,7 +92,7 @@ class Discontinuity(Estimand):
         return self.removes_bias and self.localization.smoothness is None
 
     def check(self, study: Study) -> None:
-        """The rows that count are known only with the bandwidth, so `designs` checks them."""
+        """The rows that count are known only with the bandwidth, so `_jump` checks them."""
 
     def requirements(self, study: Study) -> Iterator[Requirement]:
         yield from ()
@@ -101,79 +110,73 @@ class Discontinuity(Estimand):
         eta, effects = fit.applied[self.at_cutoff], fitted.study.effects
         if effects is not None and not self.controls:
             eta = eta - effects.within(eta)  # the folds' noise goes, and the rest cancels in a jump
-        near = np.abs(self.running - self.cut.cutoff) <= self.cut.bounded(self.cut.pilot, 1)
+        near = np.abs(self.running - self.cut.cutoff) <= self.cut.pilot_width(1)
         return Score(fit.outcome - eta + eta[:, near].mean(), None, outcome=fit.outcome)
 
-    def _by_group(self, pool: Pool) -> tuple[dict[str, LocalDesign], dict[str, str]]:
+    def pools(self, fitted: Fitted, sample: Sample, variance: Variance) -> Sequence[CutPool]:
         """Choose each group's bandwidths once, or say why it has none."""
-        local, key = self.localization, pool.members[0]["regression"]
-        if key not in self._designs:
-            score = pool.members[0].score()
-            design = partial(self._design, pool, score, bandwidth=local.bandwidth)
-            self._designs[key] = for_each_group(design, local.group_labels)
-        return self._designs[key]
+        choose = partial(self._jump, fitted, fitted.score(), variance)
+        jumps, thin = for_each_group(choose, self.localization.group_labels)
+        return [CutPool(self.headings[0], [fitted], sample, variance, jumps, thin=thin)]
 
-    def designs(self, pool: Pool) -> list[LocalDesign]:
-        return list(self._by_group(pool)[0].values())
+    def _jumps(self, pool: Pool) -> dict[str, Jump]:
+        if isinstance(pool, CutPool) and self is pool.estimand:
+            return pool.jumps
+        return self.pools(pool.members[0], pool.sample, pool.variance)[0].jumps  # another bandwidth
 
-    def pools(self, fitted: Fitted, sample: Sample, variance: Variance) -> Sequence[Pool]:
-        pool = CutPool(self.headings[0], [fitted], sample, variance)
-        return [replace(pool, thin=self._by_group(pool)[1])]
-
-    def _design(self, pool: Pool, score: Score, group: str, bandwidth: float | None) -> LocalDesign:
-        local, variance, axis = self.localization, pool.variance, self.cut.axis
+    def _jump(self, fitted: Fitted, score: Score, variance: Variance, group: str) -> Jump:
+        local, axis, width = self.localization, self.cut.axis, self.localization.bandwidth
         if local.tilt is not None:
             variance = replace(variance, weights=variance.weighted(local.tilt))
-        effects = pool.members[0].study.effects
-        cut = replace(self.cut, variance=variance, effects=effects.codes if effects else ())
         if group or local.tilt is not None:
-            name = axis.name + (f" in {group}" if group else "")
-            cut = cut.among(local.rows_of(group, variance.n), name)
+            axis = axis.keeping(local.rows_of(group, variance.n)[axis.rows])
+            axis = replace(axis, name=axis.name + (f" in {group}" if group else ""))
+        cut = Cut(axis, self.cut.cutoff, variance)
         cut.check(np.inf, MIN_ROWS, 2, "Check cutoff=, merge small groups, or cluster more finely.")
-        if bandwidth is not None:
-            cut.check(bandwidth, MIN_ARM, 2, "Use a larger bandwidth=, or leave it out.")
+        if width is not None:
+            cut.check(width, MIN_ARM, 2, "Use a larger bandwidth=, or leave it out.")
         if self.smoothness is None:
             cut.check(np.inf, 0, 3, "Two cannot show a bend, so bound it with smoothness=.")
         if self.corrects:
-            widths = cut.widths_for(bandwidth) if bandwidth else cut.robust_widths(score)
-            return LocalDesign(group, cut, widths)
-        bound = cut.curvature(score) if self.smoothness is None else self.smoothness
-        design = LocalDesign(group, cut, Widths(bandwidth or cut.honest_width(score, bound)), bound)
-        return self._bounding_the_effect(pool, design)
+            jump = corrected_jump(cut, width) if width else best_corrected_jump(cut, score)
+        else:
+            bound = curvature(cut, score) if self.smoothness is None else self.smoothness
+            jump = Jump(cut, width or honest_width(cut, score, bound), smoothness=bound)
+        if fitted.study.effects:  # they join the fits, but not the choice of their widths
+            jump = replace(jump, cut=replace(cut, effects=fitted.study.effects.codes))
+        return self._bounding_the_effect(fitted, jump)
 
-    def _bounding_the_effect(self, pool: Pool, design: LocalDesign) -> LocalDesign:
+    def _bounding_the_effect(self, fitted: Fitted, jump: Jump) -> Jump:
         """In a sharp design, the outcome's own bend is all that biases the estimate."""
-        return design
+        return jump
+
+    def section(self, pool: Pool, group: str, jump: Jump) -> Section:
+        score, label = pool.members[0].score(), pool.label(group)._replace(local=True)
+        gap = jump.window(score)
+        return Section([label], jump.estimates(label.text, gap, score.outcome, pool.variance))
 
     def sections(self, pool: Pool) -> Iterator[Section]:
-        designs = self.designs(pool)
-        sections = [self.section(pool, design) for design in designs]
-        yield replace(sections[0], facts=self._facts(designs, sections))
+        """Each fact lists the groups in the order of their rows."""
+        jumps = self._jumps(pool)
+        sections = [self.section(pool, group, jump) for group, jump in jumps.items()]
+        facts = list(map(self._facts, jumps.values(), sections))
+        joined = {name: "; ".join(each[name] for each in facts) for name in facts[0]}
+        yield replace(sections[0], facts=joined)
         yield from sections[1:]
-
-    def section(self, pool: Pool, design: LocalDesign) -> Section:
-        score, label = pool.members[0].score(), pool.label(design.group)._replace(local=True)
-        jump = design.cut.jump(score, design.widths)
-        estimates = jump.estimates(label.text, score.outcome, pool.variance, design.smoothness)
-        return Section([label], estimates)
 
     # The summary
 
-    def _facts(self, designs: Sequence[LocalDesign], sections: Sequence[Section]) -> dict[str, str]:
-        """Each fact lists the groups in the order of their rows."""
-        below, above = zip(*(each.cut.within(each.widths.line) for each in designs), strict=True)
-        unit = " days" if self.cut.axis.dated else ""
+    def _facts(self, jump: Jump, section: Section) -> dict[str, str]:
+        (below, above), unit = jump.cut.within(jump.width).sides, " days" * self.cut.axis.dated
         facts = {
-            "Bandwidth": [f"{each.widths.line:.4g}{unit}" for each in designs],
-            "Rows below cut-off": [f"{len(side.rows):,}" for side in below],
-            "Rows above cut-off": [f"{len(side.rows):,}" for side in above],
+            "Bandwidth": f"{jump.width:.4g}{unit}",
+            "Rows below cut-off": f"{len(below.rows):,}",
+            "Rows above cut-off": f"{len(above.rows):,}",
         }
         if self.corrects:
-            facts["Bias bandwidth"] = [f"{each.widths.bias:.4g}{unit}" for each in designs]
-        else:
-            facts["Smoothness"] = [f"{each.smoothness:.4g}" for each in designs]
-            facts["Largest bias"] = [f"{s.estimates.corrections[0].bias:.4g}" for s in sections]
-        return {name: "; ".join(values) for name, values in facts.items()}
+            return facts | {"Bias bandwidth": f"{jump.bias_width:.4g}{unit}"}
+        bias = section.estimates.corrections[0].bias
+        return facts | {"Smoothness": f"{jump.smoothness:.4g}", "Largest bias": f"{bias:.4g}"}
 
     def cautions(self, labels: list[Label], inference: Inference, alpha: float) -> Iterator[str]:
         method = "rd fits a line on each side, with a triangular kernel."
@@ -182,66 +185,56 @@ class Discontinuity(Estimand):
                 f"{method} Estimates, standard errors, tests and intervals are all corrected for "
                 "smoothing bias, as in Calonico, Cattaneo and Titiunik."
             )
-        else:
-            bound = (
-                "the sharpest bend of a quartic on each side"
-                if self.smoothness is None
-                else f"a second derivative of {self.smoothness:g}"
-            )
-            yield (
-                f"{method} Tests and intervals allow for the largest bias that {bound} can "
-                "bring, as in Armstrong and Kolesár."
-            )
+            return
+        bound = "the sharpest bend of a quartic on each side"
+        if self.smoothness is not None:
+            bound = f"a second derivative of {self.smoothness:g}"
+        yield (
+            f"{method} Tests and intervals allow for the largest bias that {bound} can bring, as "
+            "in Armstrong and Kolesár."
+        )
 
-    def figure(self, pool: Pool) -> Binned:
-        return self._net_figure(pool, "regression", self.designs(pool), "")
-
-    def _net_figure(self, pool: Pool, fit: str, designs: list[LocalDesign], ylabel: str) -> Binned:
-        score = self.adjusted(pool.members[0], fit)
-        figure = self._binned([(design, score) for design in designs], ylabel)
+    def figure(self, pool: Pool, regression: str = "regression", ylabel: str = "") -> Binned:
+        score = self.adjusted(pool.members[0], regression)
+        figure = self._binned([(*each, score) for each in self._jumps(pool).items()], ylabel)
         return figure._replace(detail=", net of the controls" * (self.at_cutoff is not None))
 
-    def _binned(self, drawn: Sequence[tuple[LocalDesign, Score]], ylabel: str) -> Binned:
-        means, lines = (
-            pd.concat([f(d.cut, score, d.widths.line).assign(group=d.group) for d, score in drawn])
-            for f in (binned_means, fitted_lines)
-        )
+    def _binned(self, drawn: Sequence[tuple[str, Jump, Score]], ylabel: str) -> Binned:
+        means = pd.concat(binned_means(jump, score).assign(group=g) for g, jump, score in drawn)
+        lines = pd.concat(fitted_lines(jump, score).assign(group=g) for g, jump, score in drawn)
         axis = self.cut.axis
         return Binned(means, lines, self.cut.cutoff, axis.name, ylabel, dated=axis.dated)
 
     # Diagnostics
 
     def diagnoses(self, pool: Pool, tabulate: Tabulate) -> list[Diagnosis]:
-        designs = self.designs(pool)
-        found = [*self._density(designs), *self._balance(pool, designs, tabulate)]
-        return [*found, self._bandwidths(pool, designs, tabulate)]
+        found = [*self._density(pool), *self._balance(pool, tabulate)]
+        return [*found, self._bandwidths(pool, tabulate)]
 
-    def _density(self, designs: list[LocalDesign]) -> Iterator[Diagnosis]:
+    def _density(self, pool: Pool) -> Iterator[Diagnosis]:
         tests, drawn = {}, []
-        for group, cut, *_ in designs:
-            histogram = Histogram.of(cut)
-            if histogram.cut.highest_degree >= 2:
-                widths = histogram.cut.robust_widths(histogram.heights)
-                tests[cut.axis.name] = histogram.test(widths)
-                drawn.append((LocalDesign(group, histogram.cut, widths), histogram.heights))
+        for group, jump in self._jumps(pool).items():
+            bins, heights, noise = histogram(jump.cut)
+            if bins.highest_degree >= 2:
+                in_density = best_corrected_jump(bins, heights)
+                tests[bins.axis.name] = density_test(in_density, heights, noise)
+                drawn.append((group, in_density, heights))
         if tests:
             note = "A jump in the density suggests that units chose their side of the cut-off."
             table, figure = pd.DataFrame(tests).T, self._binned(drawn, "Density")
             yield Diagnosis("density", "Density at the cut-off", table, figure, note)
 
-    def _balance(
-        self, pool: Pool, designs: list[LocalDesign], tabulate: Tabulate
-    ) -> Iterator[Diagnosis]:
+    def _balance(self, pool: Pool, tabulate: Tabulate) -> Iterator[Diagnosis]:
         tables, spreads = [], []
-        for group, cut, widths, _ in designs:
-            widths = (
-                widths if widths.bias or cut.highest_degree < 2 else cut.widths_for(widths.line)
-            )
-            rows = cut.rows_within(widths.outer)
+        for group, own in self._jumps(pool).items():
+            jump = Jump(replace(own.cut, effects=()), own.width, own.bias_width)
+            if not jump.bias_width and jump.cut.highest_degree >= 2:
+                jump = corrected_jump(jump.cut, jump.width)
+            rows = jump.cut.within(jump.bias_width or jump.width).axis.rows
             for _, name, values in _as_numbers(pool.sample, self.controls, rows):
                 label = Label(", ".join(filter(None, [name, group])), local=True)
-                jump = replace(cut, effects=()).jump(Score(values[None], None), widths)
-                estimates = jump.estimates(label.text, values, pool.variance)
+                gap = jump.window(Score(values[None], None))
+                estimates = jump.estimates(label.text, gap, values, pool.variance)
                 tables.append(tabulate(Section([label], estimates)))
                 spreads.append(values[rows].std())
         if tables:
@@ -254,28 +247,19 @@ class Discontinuity(Estimand):
             )
             yield Diagnosis("balance", "Jumps in the controls", table.iloc[order], figure, note)
 
-    def _bandwidths(self, pool: Pool, designs: list[LocalDesign], tabulate: Tabulate) -> Diagnosis:
+    def _bandwidths(self, pool: Pool, tabulate: Tabulate) -> Diagnosis:
         tables = {}
-        for group, cut, widths, bound in designs:
-            for tried in (widths.times(multiple) for multiple in _MULTIPLES):
-                if tried == widths or tried.line >= min(widths.line, cut.bounded(0.0, 2)):
-                    design = self._bounding_the_effect(pool, LocalDesign(group, cut, tried, bound))
-                    table = tabulate(self.section(pool, design))
-                    tables[", ".join(filter(None, [group, f"{tried.line:.4g}"]))] = table.iloc[0]
+        for group, jump in self._jumps(pool).items():
+            for multiple in _MULTIPLES:
+                width = multiple * jump.width
+                if width >= min(jump.width, jump.cut.bounded(0.0, 2)):
+                    tried = replace(jump, width=width, bias_width=multiple * jump.bias_width)
+                    tried = self._bounding_the_effect(pool.members[0], tried)
+                    table = tabulate(self.section(pool, group, tried))
+                    tables[", ".join(filter(None, [group, f"{width:.4g}"]))] = table.iloc[0]
         table = pd.DataFrame(tables).T
         figure = Forest(table, "Estimate at each bandwidth")
         return Diagnosis("bandwidths", "Estimates by bandwidth", table, figure)
-
-
-class CutPool(Pool):
-    def representer(self, member: Fitted) -> np.ndarray:
-        """Give the local representer: the weight of each row in its group's jump."""
-        assert isinstance(member.estimand, Discontinuity)
-        weights, score = np.zeros(self.variance.n), member.score()
-        for _, cut, widths, _ in member.estimand.designs(self):
-            lines = cut.jump(score, widths)
-            weights[lines.rows] = lines.weights * member.study.weights[cut.axis.rows].sum()
-        return weights / member.study.weights
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -300,35 +284,36 @@ class FuzzyDiscontinuity(Discontinuity, Ratio):
             "Check cutoff=, treatment= and any fixed effects."
         )
 
-    def _scores(self, pool: Pool) -> Iterator[Score]:
-        return (self.adjusted(pool.members[0], fit) for fit in ("regression", "treatment"))
-
-    def _bounding_the_effect(self, pool: Pool, design: LocalDesign) -> LocalDesign:
+    def _bounding_the_effect(self, fitted: Fitted, jump: Jump) -> Jump:
         """The ratio's bias comes from the bend of the outcome net of the effect."""
         if self.corrects or self.smoothness is not None:
-            return design
-        score, taken = self._scores(pool)
-        jump, stage = (design.cut.jump(each, design.widths).centre for each in (score, taken))
-        net = score.numerator - (jump / stage if stage else 0.0) * taken.numerator
-        return design._replace(smoothness=design.cut.curvature(Score(net, None)))
+            return jump
+        score, taken = fitted.score(), self.adjusted(fitted, "treatment")
+        gap, stage = (jump.cut.gap(each, jump.width, 1).estimate for each in (score, taken))
+        net = score.numerator - (gap / stage if stage else 0.0) * taken.numerator
+        return replace(jump, smoothness=curvature(jump.cut, Score(net, None)))
 
-    def section(self, pool: Pool, design: LocalDesign) -> Section:
-        score, taken = self._scores(pool)
-        label = pool.label(design.group)._replace(local=True)
-        stage = design.cut.jump(taken, design.widths)
-        if not np.ptp(self.design.columns[TREATMENT][design.cut.rows_within(design.widths.line)]):
+    def section(self, pool: Pool, group: str, jump: Jump) -> Section:
+        score, taken = pool.members[0].score(), self.adjusted(pool.members[0], "treatment")
+        label = pool.label(group)._replace(local=True)
+        in_stage = jump if self.corrects else replace(jump, smoothness=curvature(jump.cut, taken))
+        gap, stage = jump.window(score), jump.window(taken)
+        if not np.ptp(self.design.columns[TREATMENT][jump.cut.within(jump.width).axis.rows]):
             raise self._no_first_stage(label.text)
-        ratio = design.cut.jump(score, design.widths).over(stage)
-        estimates = ratio.estimates(label.text, score.outcome, pool.variance, design.smoothness)
-        bound = 0.0 if self.corrects else design.cut.curvature(taken)
-        below = stage.estimates(label.text, None, pool.variance, bound)
+        ratio = gap.estimate / stage.estimate
+        effect = gap._replace(
+            weights=gap.weights / stage.estimate,
+            by_repeat=ratio + (gap.by_repeat - ratio * stage.by_repeat) / stage.estimate,
+            residuals=gap.residuals - ratio * stage.residuals,
+        )
+        estimates = jump.estimates(label.text, effect, score.outcome, pool.variance)
+        below = in_stage.estimates(label.text, stage, None, pool.variance)
         return Section([label], estimates, Section([self._stage_label(label)], below))
 
     def diagnoses(self, pool: Pool, tabulate: Tabulate) -> list[Diagnosis]:
-        designs = self.designs(pool)
-        stages = [self.section(pool, design).denominators for design in designs]
+        stages = [section.denominators for section in self.sections(pool)]
         table = pd.concat(map(tabulate, filter(None, stages)))
-        figure = self._net_figure(pool, "treatment", designs, self.stage_outcome)
+        figure = self.figure(pool, "treatment", self.stage_outcome)
         stage = Diagnosis("first_stage", "First stage", table, figure)
         return [*super().diagnoses(pool, tabulate), stage]
 
@@ -355,10 +340,17 @@ def _as_numbers(
 
 def _following_the_score(cut: Cut, sample: Sample, names: Sequence[str]) -> list[str]:
     """List the controls that restate the score, or plainly jump, as a treatment's dummy does."""
-    cut = cut.thinned(_SCREENED_ROWS)
-    width = cut.bounded(cut.pilot, 2)
-    found = _as_numbers(sample, names, cut.rows_within(width))
-    return list(dict.fromkeys(name for name, _, line in found if cut.decides(line, width)))
+    below, n, count = len(cut.sides[0].rows), len(cut.axis.rows), PILOT_ROWS // 2
+    places = np.r_[np.linspace(0, below - 1, count), np.linspace(below, n - 1, count)]
+    cut = cut.keeping(np.unique(places.round().astype(int)))
+    width, found = cut.pilot_width(2), []
+    rows = cut.within(width).axis.rows
+    for name, _, values in _as_numbers(sample, names, rows):
+        gap = cut.gap(Score(values[None], None), width, 2)
+        restates = gap.residuals.var() < _RESTATED * values[rows].var()
+        if restates or gap.estimate**2 > _DECISIVE**2 * cut.gap_variance(gap):
+            found.append(name)
+    return list(dict.fromkeys(found))
 
 
 def _zones(cut: Cut) -> tuple[np.ndarray, np.ndarray]:
@@ -374,7 +366,7 @@ def _zones(cut: Cut) -> tuple[np.ndarray, np.ndarray]:
     ordered = cut.axis.values
     middle = (ordered.searchsorted(ordered) + ordered.searchsorted(ordered, "right")) / 2
     rank[cut.axis.rows] = (middle - below) / n
-    for sign, side, near in zip((-1, 1), cut.sides, cut.within(radius), strict=True):
+    for sign, side, near in zip((-1, 1), cut.sides, cut.within(radius).sides, strict=True):
         outward, count = side.rows[::sign], max(len(near.rows), _FEWEST_IN_A_ZONE)
         zone[outward] = sign
         values = ordered[below:] if sign > 0 else -ordered[:below][::-1]
@@ -426,12 +418,13 @@ def _read_score(data: Inputs, score: Any, cutoff: Any) -> tuple[np.ndarray, Cut]
     v = columns.numbers(columns.as_written(values), f"The running variable {score.label!r}")
     threshold = _read_cutoff(cutoff, score, values, data.call)
     v = np.where(np.abs(v - threshold) <= 1e-14 * abs(threshold), threshold, v)  # 0.7 + 0.1 is 0.8
-    cut = Cut.of(score.label, v, np.argsort(v), threshold, Variance(len(v), data.weights))
-    cut = replace(cut, axis=replace(cut.axis, dated=values.dtype.kind == "M"))
+    order = np.argsort(v)
+    axis = Axis(score.label, order, v[order], dated=values.dtype.kind == "M")
+    cut = Cut(axis, threshold, Variance(len(v), data.weights))
     if not v.min() < threshold <= v.max():
         raise DataError(
-            f"The cut-off {cut.axis.show(threshold)} of {data.call} leaves every row on one side: "
-            f"the data have {cut.axis.span(v.min(), v.max())}. Give the threshold with cutoff=."
+            f"The cut-off {axis.show(threshold)} of {data.call} leaves every row on one side: "
+            f"the data have {axis.span(v.min(), v.max())}. Give the threshold with cutoff=."
         )
     cut.check(np.inf, MIN_ROWS, 2, "Check cutoff=, and the rows lost to missing values.")
     return v, cut

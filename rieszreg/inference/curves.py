@@ -12,18 +12,16 @@ from scipy import sparse
 
 from rieszreg.dictionary.matrices import Matrix, dense, stack, times
 from rieszreg.inference.influence import Estimates
-from rieszreg.inference.intervals import Inference
 from rieszreg.inference.mixing import Mixing, hats, indicators
 from rieszreg.inference.scores import Score, averaged
-from rieszreg.inference.smoothing import Smoother
+from rieszreg.inference.smoothing import Bandwidths, Smoother
 from rieszreg.inference.windows import Axis
-from rieszreg.limits import ROUNDING
+from rieszreg.limits import ROUNDING, SMALL_LEVEL
 from rieszreg.overlap.support import moved_outside
 from rieszreg.solvers.effects import FixedEffects
 from rieszreg.solvers.gram import pseudo_inverse
 
-_ROWS_BETWEEN_KNOTS = 30
-_MOST_KNOTS = 100
+_MOST_KNOTS = 400
 
 
 @dataclass(frozen=True)
@@ -45,9 +43,8 @@ class Unmoved:
             others = indicators(np.zeros(n, int) if self.groups is None else self.groups)
             others[:, rows] = 0.0
             basis = np.vstack([basis, others])
-        return smoother.allowing_for_bias(
-            self.mixing.estimates(self.score, basis, smoother.estimates)
-        )
+        curve = self.mixing.estimates(self.score, basis, smoother.estimates)
+        return smoother.allowing_for_bias(curve)
 
 
 @dataclass(frozen=True)
@@ -67,22 +64,18 @@ class Moved:
     pieces: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]  # coefficient, v and α̂
     effects: FixedEffects | None = None
 
-    def slope_noise(self, axis: Axis) -> float:
-        """Give the variance that multiplies the kernel's derivative. It is zero for a move too long
-        to act like one."""
-        v = self.observed[0]
-        steps = [(coefficient, moved - v) for coefficient, moved, _ in self.pieces]
-        longest = max(np.median(np.abs(step[axis.rows])) for _, step in steps)
-        if longest > 2 * axis.values.std() * len(axis.values) ** -0.2:
-            return 0.0
-        speed = np.sum([coefficient * step for coefficient, step in steps], axis=0)
-        return float(np.mean((speed * averaged(self.residuals))[axis.rows] ** 2))
-
-    def within_the_data(self, axis: Axis) -> Axis:
-        v, rows = self.observed[0], axis.rows
-        moves = (np.where(factor != 0, moved, v)[rows] for factor, moved, _ in self.pieces)
+    def bandwidths(self, axis: Axis) -> Bandwidths:
+        """Choose the windows, on an axis that skips where the move leaves the data."""
+        v, rows = self.observed[0][axis.rows], axis.rows
+        steps = [(factor[rows], moved[rows] - v) for factor, moved, _ in self.pieces]
+        slope_noise = 0.0  # what multiplies the kernel's derivative, if the move acts like one
+        if max(np.median(np.abs(step)) for _, step in steps) <= 2 * v.std() * len(v) ** -0.2:
+            speed = sum(factor * step for factor, step in steps)
+            slope_noise = np.mean((speed * averaged(self.residuals)[rows]) ** 2)
+        moves = (v + step * (factor != 0) for factor, step in steps)
         found = moved_outside(axis.values, moves, np.r_[axis.values, list(axis.mass_points)])
-        return replace(axis, unidentified=(*axis.unidentified, *found))
+        axis = replace(axis, unidentified=(*axis.unidentified, *found))
+        return Bandwidths.choose(axis, self.score, slope_noise)
 
     def _knots(self, smoother: Smoother) -> np.ndarray:
         values = smoother.axis.values
@@ -92,8 +85,8 @@ class Moved:
             points, widths = values[:1], values.std(keepdims=True)
         order = np.argsort(points)
         spacing = np.interp(values, points[order], widths[order]) / 1.5
-        inner, i = [], _ROWS_BETWEEN_KNOTS
-        least = max(_ROWS_BETWEEN_KNOTS, len(values) // (4 * _MOST_KNOTS))
+        inner, i = [], SMALL_LEVEL
+        least = max(SMALL_LEVEL, len(values) // _MOST_KNOTS)
         while i < len(values) - least and values[i] < values[-1]:
             if values[i] > values[0]:
                 inner.append(values[i])
@@ -129,10 +122,8 @@ class Moved:
         observed = basis(plain, alpha, 1.0)
         applied = reduce(add, (basis(splines(v), a, c * self.tilt) for c, v, a in self.pieces))
         if self.effects is not None:
-            observed, weights = (
-                self.effects.within(dense(observed)),
-                variance.weighted(np.ones(len(v))),
-            )
+            observed = self.effects.within(dense(observed))
+            weights = variance.weighted(np.ones(len(v)))
         inverse = _inverse_gram(observed, weights)
         corrections = (observed @ (self.residuals * weights).T).T @ inverse
         score = replace(self.score, numerator=self.plug_in * self.tilt + corrections @ applied)
@@ -145,6 +136,9 @@ class Moved:
         return replace(local, parts=[*local.parts, (mix, times(observed, weights * left))])
 
 
+Localized = Unmoved | Moved
+
+
 def _inverse_gram(basis: Matrix, weights: np.ndarray) -> np.ndarray:
     spans = [slice(i, i + 16384) for i in range(0, basis.shape[1], 16384)]
     blocks = ((basis[:, span], weights[span]) for span in spans)
@@ -155,28 +149,3 @@ def _inverse_gram(basis: Matrix, weights: np.ndarray) -> np.ndarray:
 def _quadratic_forms(basis: Matrix, matrix: np.ndarray) -> np.ndarray:
     blocks = (basis[:, i : i + 16384] for i in range(0, basis.shape[1], 16384))
     return np.concatenate([dense((block * (matrix @ block)).sum(axis=0)) for block in blocks])
-
-
-@dataclass(frozen=True)
-class Traced:
-    """The score holds a mean that the pieces trace at some nodes. That mean is estimated too,
-    which adds variance (Takatsu and Westling, 2025)."""
-
-    score: Score
-    nodes: np.ndarray
-    part: np.ndarray  # each row's influence on the mean at each node
-
-    def estimates(self, smoother: Smoother) -> Estimates:
-        local = smoother.allowing_for_bias(smoother.estimates(self.score))
-        mix = [np.interp(smoother.points, self.nodes, unit) for unit in np.eye(len(self.nodes))]
-        return replace(local, parts=[*local.parts, (np.transpose(mix), self.part)])
-
-
-Localized = Unmoved | Moved | Traced
-
-
-def allowing_for_rounding(differences: Inference, curve: Inference) -> Inference:
-    """Where all points share their noise, it cancels in differences and leaves only rounding."""
-    rounding = 1e-5 * curve.se.max() + ROUNDING * np.abs(curve.values).max()
-    floor = rounding**2 * np.eye(len(differences.values))
-    return replace(differences, covariance=differences.covariance + floor)

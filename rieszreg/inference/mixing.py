@@ -16,11 +16,10 @@ from rieszreg.exceptions import SizeError
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.variance import Variance
-from rieszreg.limits import MAX_VALUES, ROUNDING, TINY
+from rieszreg.inference.windows import FEWEST_VALUES
+from rieszreg.limits import FEW_VALUES, MAX_VALUES, ROUNDING, TINY
 from rieszreg.solvers.effects import FixedEffects
 from rieszreg.solvers.gram import pseudo_inverse
-
-_FEWEST_KNOTS, _MOST_KNOTS = 5, 20
 
 
 def _check_size(columns: int, n: int) -> None:
@@ -39,9 +38,9 @@ def indicators(codes: np.ndarray) -> np.ndarray:
 
 def hats(values: np.ndarray, rows: np.ndarray, n: int) -> np.ndarray:
     """Give linear splines at the quantiles of some rows' values, and zero on the other rows."""
-    count = int(np.clip(len(rows) ** (1 / 3), _FEWEST_KNOTS, _MOST_KNOTS))
+    count = int(np.clip(len(rows) ** (1 / 3), FEWEST_VALUES, FEW_VALUES))
     knots = np.unique(values)
-    if len(knots) > _MOST_KNOTS:
+    if len(knots) > FEW_VALUES:
         knots = np.unique(np.quantile(values, np.linspace(0, 1, count), method="nearest"))
     _check_size(len(knots), n)
     basis = np.zeros((len(knots), n))
@@ -96,15 +95,14 @@ class Mixing:
             basis = np.vstack([basis, basis * self.tilt])
         # The regression has taken out what depends on the basis alone.
         trend = pseudo_inverse(basis @ basis.T, ROUNDING) @ (basis @ self.change) @ basis
-        changes = self.effects.within(basis * (self.change - trend))
+        change = self.change - trend
+        changes = self.effects.within(basis * change)
         instruments = self.variance.weighted(self.effects.within(basis * self.weight))
         sizes = np.outer(lengths(changes), lengths(instruments)).clip(TINY)
         inverse = np.linalg.pinv(instruments @ changes.T / sizes.T, ROUNDING) / sizes
         slopes = self.residuals @ instruments.T @ inverse.T
         instruments *= averaged(self.residuals) - averaged(slopes) @ changes
-        gained = (
-            changes * self.weight if self.gain is None else self.gain(basis * (self.change - trend))
-        )
+        gained = changes * self.weight if self.gain is None else self.gain(basis * change)
         missed = basis * self.response - gained
         del changes, gained
         if self.tilt is not None:

@@ -12,7 +12,8 @@ with several faint steps may have more.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,13 +21,14 @@ from scipy import sparse
 from scipy.special import ndtri, stdtr
 
 from rieszreg.dictionary.matrices import dense
+from rieszreg.inference.polynomials import LocalPolynomial, epanechnikov
 from rieszreg.inference.scores import Score, averaged
+from rieszreg.inference.smoothing import Bandwidths
 from rieszreg.inference.variance import Variance
-from rieszreg.inference.windows import Axis, Bandwidths
+from rieszreg.inference.windows import FEWEST_VALUES, Axis, reach
 from rieszreg.limits import ROUNDING, TINY
 
 _BINS = 512
-_FEWEST_BINS = 5  # in a window that can tell a step from a quadratic
 _FEW_CLUSTERS = 50
 _NARROWER = 1.5
 _SHARES = _NARROWER ** -np.arange(6.0)  # of the usual bandwidth
@@ -54,35 +56,23 @@ class _Steps(NamedTuple):
         np.maximum.at(largest, (falls, self.places[found]), np.abs(self.sizes[found]))
 
 
-@dataclass(frozen=True)
 class _Bins:
     """The weighted scores, summed over short runs of the axis, so that more rows cost no more."""
 
-    values: np.ndarray
-    top: np.ndarray
-    below: np.ndarray
-    products: list[np.ndarray]  # of those two, for each way to cluster, over (2, 2, bins, bins)
-    merged: bool  # a bin may hold several values
-    clustered: bool
-
-    @classmethod
-    def of(cls, axis: Axis, score: Score, variance: Variance) -> _Bins:
+    def __init__(self, axis: Axis, score: Score, variance: Variance) -> None:
         n, edges = len(axis.rows), axis.distinct
-        merged = len(edges) > _BINS
-        if merged:
+        self.merged = len(edges) > _BINS  # a bin may then hold several values
+        if self.merged:
             edges = edges[edges.searchsorted(axis.values[:: n // _BINS + 1], "right") - 1]
         starts = np.unique(axis.values.searchsorted(edges))
-        count = len(starts)
+        count, summed = len(starts), partial(np.add.reduceat, indices=starts)
         top = variance.weighted(averaged(score.numerator))[axis.rows]
         below = variance.weighted(score.masses)[axis.rows]
         if below.sum() < 0:  # as for an instrument that lowers the treatment
             top, below = -top, -below
         rounding = n * (ROUNDING * np.abs(top).mean()) ** 2
         top = top - below * (top @ below) / (below @ below or 1.0)  # a high level costs digits
-
-        def summed(values: np.ndarray) -> np.ndarray:
-            return np.add.reduceat(values, starts)
-
+        # The products of those two, for each way to cluster, over (2, 2, bins, bins).
         lines, products = (top, below), []
         for cluster in variance.clusters:
             place = cluster[axis.rows], np.repeat(np.arange(count), np.diff(starts, append=n))
@@ -95,17 +85,14 @@ class _Bins:
         for each in products:
             each[0, 0] += rounding * np.eye(count)
         mass = np.abs(below) + (ROUNDING * np.abs(below).max() or 1.0)
-        values = summed(mass * axis.values) / summed(mass)
-        return cls(values, summed(top), summed(below), products, merged, bool(variance.clusters))
+        self.values, self.below = summed(mass * axis.values) / summed(mass), summed(below)
+        self.axis = Axis(axis.name, np.arange(count), self.values)
+        self.score = Score(summed(top)[None], self.below[None])
+        self.products, self.clustered = products, bool(variance.clusters)
 
-    def around(self, places: np.ndarray, reach: np.ndarray) -> np.ndarray:
-        """Mark the bins that have one of these within their reach."""
-        return (np.abs(self.values - self.values[places, None]) <= reach).any(axis=0)
-
-    def _window(self, point: float, width: float) -> tuple[slice, np.ndarray]:
-        span = slice(*self.values.searchsorted([point - width, point + width]))
-        offsets = self.values[span] - point
-        return span, np.vander(offsets / (np.abs(offsets).max(initial=0) or 1.0), 3, True).T
+    def around(self, places: np.ndarray, widths: np.ndarray) -> np.ndarray:
+        """Mark the bins that have one of these within their width."""
+        return np.any(np.abs(self.values - self.values[places, None]) <= widths, axis=0)
 
     def _variances(self, span: slice, lines: np.ndarray, fit: np.ndarray) -> np.ndarray:
         """Give the variance of lines @ top around a fit. Of two ways to cluster, the worse."""
@@ -117,13 +104,12 @@ class _Bins:
         return np.maximum(np.max(found, axis=0), 0)
 
     def steps(self, centre: float, width: float) -> _Steps:
-        span, powers = self._window(centre, width)
-        top, below, values = self.top[span], self.below[span], self.values[span]
-        solved = np.linalg.pinv((powers * below) @ powers.T) @ powers
+        local = LocalPolynomial(self.axis, self.score, centre, width, 2, np.ones_like)
+        span, below, fit = local.span, local.masses, local.coefficients @ local.terms
         # Each line is a step, less the quadratic that is nearest to it.
-        nearest = (solved * below).cumsum(axis=1)[:, :-1].T @ powers
-        lines = np.tri(len(top) - 1, len(top)) - nearest
-        rises, spreads, fit = lines @ top, lines**2 @ below, solved @ top @ powers
+        nearest = (local.inverse @ local.terms * below).cumsum(axis=1)[:, :-1].T @ local.terms
+        lines = np.tri(len(below) - 1, len(below)) - nearest
+        rises, spreads = lines @ self.score.numerator[0, span], lines**2 @ below
         # Residuals from the fit without a step keep one wild row or cluster from making one.
         variances = self._variances(span, lines, fit)
         seen = (spreads > ROUNDING * np.abs(below).sum()) & (variances > 0)
@@ -134,10 +120,9 @@ class _Bins:
         gains = rises * sizes / max(noise, TINY)
         statistics = np.maximum(statistics, self._between_clusters(span, gains))
         sizes += np.sign(sizes) * _SHORTFALL * np.sqrt(noise / spreads)
-        kept = np.flatnonzero(seen & (np.abs(values[:-1] + values[1:] - 2 * centre) <= width))
-        return _Steps(
-            span.start + kept, *np.array([sizes, statistics, gains, gains[best] - gains])[:, kept]
-        )
+        kept = np.flatnonzero(seen & (np.abs(local.offsets[:-1] + local.offsets[1:]) <= width))
+        found = np.array([sizes, statistics, gains, gains[best] - gains])
+        return _Steps(span.start + kept, *found[:, kept])
 
     def _between_clusters(self, span: slice, gains: np.ndarray) -> np.ndarray | float:
         """With G clusters, |t| around the fit without a step cannot pass √G. Where a few clusters
@@ -155,7 +140,7 @@ class _Bins:
     def scan(self, rule: Bandwidths, share: float = 1.0) -> _Steps:
         """Give the steps in windows of this share of the rule's, a quarter of a width apart."""
         centres = (self.values[:-1] + self.values[1:]) / 2
-        least = np.sort(np.abs(centres[:, None] - self.values), axis=1)[:, _FEWEST_BINS - 1]
+        least = reach(self.values, centres, FEWEST_VALUES)
         widths = np.maximum(share * rule.at(centres), 1.0001 * least)
         travelled = np.cumsum(np.diff(centres, prepend=centres[0]) / widths)
         spaced = np.unique(np.floor(4 * travelled), return_index=True)[1]
@@ -163,8 +148,7 @@ class _Bins:
         return _Steps(*map(np.concatenate, zip(*windows, strict=True)))
 
     def bar(self, steps: _Steps, widths: np.ndarray) -> float:
-        """Give the |t| that a step needs. It falls as the mean t² rises above chance, since a curve
-        that has several faint steps may have more."""
+        """Give the |t| that a step needs. It falls as the mean t² rises above chance."""
         # A step far above the bar spoils the windows around it, and hints at no hidden ones.
         towering = steps.places[(steps.deficits == 0) & (steps.gains > (2 * _BAR) ** 2)]
         kept = ~self.around(towering, 1.5 * widths)
@@ -177,14 +161,12 @@ class _Bins:
 
     def errors(self, point: float, width: float, sizes: np.ndarray) -> tuple[float, float]:
         """Give the largest bias of a local quadratic under one rise and one fall, and its noise."""
-        span, powers = self._window(point, width)
-        top, below, offsets = self.top[span], self.below[span], self.values[span] - point
-        if not len(top):
+        local = LocalPolynomial(self.axis, self.score, point, width, 2, epanechnikov)
+        span, offsets, fit = local.span, local.offsets, local.coefficients @ local.terms
+        if not len(offsets):
             return 0.0, np.inf
-        kernel = 1 - (offsets / width) ** 2
-        powers = powers[: len(top)]
-        solved = np.linalg.pinv((powers * kernel * below) @ powers.T) @ powers * kernel
-        before = (solved[0] * below).cumsum()[:-1]
+        weights = local.inverse[0] @ local.terms * local.weights
+        before = (weights * self.below[span]).cumsum()[:-1]
         # A step biases the estimate by the weight on its far side, which is either if the point
         # lies between the two bins.
         left = -before * (offsets[:-1] < -ROUNDING * width)
@@ -193,43 +175,46 @@ class _Bins:
         moves = np.array([rises, -falls])[:, None] * [left, right]
         # Both count at a spike. Each is the worst of its kind, so they add as errors do.
         bias = max(np.hypot(*(sign * moves).max(axis=(1, 2), initial=0)) for sign in (1, -1))
-        return float(bias), float(np.sqrt(self._variances(span, solved[0], solved @ top @ powers)))
+        return float(bias), float(np.sqrt(self._variances(span, weights, fit)))
 
 
-@dataclass(frozen=True)
 class Roughness:
-    """The largest rise and fall that the data support after each bin of a curve's axis."""
+    """The largest rise and fall that the data support after each bin of a curve's axis, and the
+    rule for the bandwidths in which they were sought."""
 
-    axis: Axis
-    bins: _Bins
-    sizes: np.ndarray  # over (2, bins)
-    plain: np.ndarray  # the values of v at which the rule's own windows plainly step
+    def __init__(self, axis: Axis, score: Score, variance: Variance) -> None:
+        self.bins, self.rule = _Bins(axis, score, variance), Bandwidths.choose(axis, score)
+        self.sizes, self.plain = self._search()
+        if len(self.plain):  # a step is no bend, so it should narrow only the windows near it
+            self.rule = Bandwidths.choose(axis, score, steps=self.plain)
+            self.sizes, self.plain = self._search()
 
-    @classmethod
-    def of(cls, rule: Bandwidths, score: Score, variance: Variance) -> Roughness:
-        """Look in the rule's windows, and then in narrower ones around any steps that show."""
-        bins = _Bins.of(rule.axis, score, variance)
-        values = bins.values
+    def _search(self) -> tuple[np.ndarray, np.ndarray]:
+        """Look in the rule's windows, and then in narrower ones around any steps that show.
+
+        Give their sizes, over (2, bins), and the values at which the rule's own plainly step.
+        """
+        bins, rule, values = self.bins, self.rule, self.bins.values
         sizes, near = np.zeros((2, len(values))), np.ones(len(values), bool)
-        if len(values) < _FEWEST_BINS:
-            return cls(rule.axis, bins, sizes, np.empty(0))
+        if len(values) < FEWEST_VALUES:
+            return sizes, np.empty(0)
         # A steep slope narrows the rule's windows until it hides in them, so begin with wider ones.
         wide = bins.scan(replace(rule, width=_NARROWER * rule.width))
         wide.record((wide.statistics > _PLAIN) & (wide.deficits < _WORSE_FIT), sizes)
         for share in _SHARES:
-            steps, reach = bins.scan(rule, share), share * rule.at(values)
+            steps, widths = bins.scan(rule, share), share * rule.at(values)
             found = near[steps.places] & (steps.deficits < _WORSE_FIT)
-            found &= steps.statistics > bins.bar(steps, reach)
+            found &= steps.statistics > bins.bar(steps, widths)
             if share == 1:
                 plain = np.unique(steps.places[(steps.deficits == 0) & (steps.statistics > _PLAIN)])
             if not found.any():
                 break
             steps.record(found, sizes)
-            near = bins.around(np.flatnonzero(sizes.any(axis=0)), reach)
+            near = bins.around(np.flatnonzero(sizes.any(axis=0)), widths)
         if bins.merged:  # a step may lie inside the bin on either side
             padded = np.pad(sizes, ((0, 0), (1, 1)))
             sizes = np.max([padded[:, :-2], sizes, padded[:, 2:]], axis=0)
-        return cls(rule.axis, bins, sizes, (values[plain] + values[plain + 1]) / 2)
+        return sizes, (values[plain] + values[plain + 1]) / 2
 
     def bias(self, point: float, width: float) -> float:
         return self.bins.errors(point, width, self.sizes)[0] if self.sizes.any() else 0.0
@@ -241,11 +226,11 @@ class Roughness:
         """
         if not len(self.plain) or not self.bias(point, width):
             return width
-        least = self.axis.widened(np.array([point]), np.zeros(1))[0]
+        least = self.rule.axis.least_width(np.array([point]))[0]
         if self.bins.merged:
-            least = max(least, np.sort(np.abs(self.bins.values - point))[: 2 * _FEWEST_BINS][-1])
+            least = max(least, *reach(self.bins.values, np.array([point]), 2 * FEWEST_VALUES))
         widths = np.maximum(width * _SHARES, min(least, width))
-        own = [] if self.bins.merged else self.axis.own_window(point)
+        own = [] if self.bins.merged else self.rule.axis.own_window(point)
         lengths = {}
         for each in dict.fromkeys([*widths, *own]):
             bias, se = self.bins.errors(point, each, self.sizes)

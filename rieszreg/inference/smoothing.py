@@ -1,110 +1,81 @@
-"""A curve as local regressions of the scores on v, with the worst bias that each can have."""
+"""A curve as local quadratics of the scores on v, and the rule for their bandwidths.
+
+The bandwidth is the smaller of a rule of thumb from a quartic pilot, 1.719·[s²·range / Σθ″²]^(1/5),
+and the width that holds a share 0.68·n^(−1/5) of the rows on each side. The second guards against
+features that a quartic misses, and narrows the windows where a skewed v is dense.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
 from rieszreg.dictionary.matrices import Matrix
-from rieszreg.exceptions import DataError
-from rieszreg.inference.corrections import Corrector
 from rieszreg.inference.influence import Estimates, sparse_rows
+from rieszreg.inference.corrections import Corrector
+from rieszreg.inference.polynomials import LocalPolynomial, PilotPolynomial, Window, epanechnikov
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import Axis
 from rieszreg.limits import TINY
 
 
-class Shape(NamedTuple):
-    """A local polynomial with the kernel 1 − |u|^taper, and the term whose coefficient is read."""
-
-    degree: int
-    taper: int  # 1 is the triangular kernel, and 2 is Epanechnikov's
-    term: int = 0
-
-
-_QUADRATIC = Shape(degree=2, taper=2)
-
-
 @dataclass(frozen=True)
-class Window:
-    """One local fit. Its arrays are over its rows, in the order of v."""
+class Bandwidths:
+    """A local-linear rule of thumb, used with a local quadratic, so that bias is of lower order."""
 
-    rows: np.ndarray
-    offsets: np.ndarray  # v minus the point
-    weights: np.ndarray  # the estimate is weights @ numerator
-    masses: np.ndarray  # weights × denominator, which reproduce any polynomial of its degree
-    by_repeat: np.ndarray
-    residuals: np.ndarray
-    leverage: np.ndarray
+    axis: Axis
+    width: float
+    share: float | None = None  # of the rows, on each side of a point
 
-    @property
-    def influence(self) -> np.ndarray:
-        """As in HC3, a row's residual is taken from the fit without it."""
-        return self.weights * self.residuals / (1 - self.leverage.clip(0, 0.9))
+    @classmethod
+    def choose(
+        cls, axis: Axis, score: Score, slope_noise: float = 0.0, steps: Collection[float] = ()
+    ) -> Bandwidths:
+        """`slope_noise` is positive for a curve that differentiates its kernel. Its variance then
+        falls as 1/nh³, and its windows are wider. The pilot may jump at `steps`."""
+        low, high = axis.quantile([0.025, 0.975])
+        inner, n = axis.between(low, high) if low < high else axis, len(axis.rows)
+        every = len(inner.rows) // 200_000 + 1
+        pilot = PilotPolynomial(inner.keeping(slice(None, None, every)), score, 4, None, steps)
+        mass, span = pilot.masses.mean(), np.ptp(inner.values) / pilot.unit
+        noise = np.mean(averaged(pilot.residuals) ** 2) / max(mass**2, TINY)
+        products = pilot.terms[:3] @ pilot.terms[:3].T * len(inner.rows) / len(pilot.rows)
+        bends = pilot.bend.T @ products @ pilot.bend  # Σθ″², as a form in the coefficients
+        curvature = max(pilot.coefficients @ bends @ pilot.coefficients, 1e-100 * noise, TINY)
+        for_level = 1.719 * (span * noise / curvature) ** (1 / 5)
+        # A slope's scores are so noisy that much of the fitted curvature is noise too.
+        genuine = max(curvature - np.vdot(bends, pilot.inverse) * noise * mass, curvature / 4)
+        for_slope = 1.963 * (span * slope_noise / pilot.unit**2 / genuine) ** (1 / 7)
+        # Both are the rule 2.34·sd(v)·n^(−rate) as a share of the rows: for an even v, and for a
+        # slope, whose noise hides more bias, at the centre of a normal one.
+        share = min(0.93 * n ** (-1 / 7), 0.5) if slope_noise else 0.68 * n ** (-1 / 5)
+        return cls(axis, max(for_level, for_slope) * pilot.unit, share)
 
+    def at(self, points: np.ndarray) -> np.ndarray:
+        """A quartic misses sharp features, so a window is also capped to a share of the rows."""
+        if self.share is None:
+            return np.full(len(points), self.width)
+        rank = np.searchsorted(self.axis.values, points) / len(self.axis.values)
+        low, high = np.maximum(rank - self.share, 0.005), np.minimum(rank + self.share, 0.995)
+        cap = (self.axis.quantile(high) - self.axis.quantile(low)) / (high - low) * self.share
+        return np.minimum(self.width, cap)
 
-def local_fit(
-    axis: Axis,
-    score: Score,
-    variance: Variance,
-    point: float,
-    bandwidth: float,
-    shape: Shape = _QUADRATIC,
-) -> Window:
-    """The local polynomial that solves Σ K·w·p·(numerator − denominator·p′β) = 0.
-
-    That is the ratio E[numerator | v] / E[denominator | v], with a bias that depends on the curve
-    alone. Only the rows of `axis` count, so a point at or past its end gets a one-sided window.
-    A bandwidth of zero marks a mass point. Its rows, like a lone value's, are just averaged.
-    """
-    if bandwidth:
-        span = slice(*axis.values.searchsorted([point - bandwidth, point + bandwidth]))
-        rows, offsets = axis.rows[span], axis.values[span] - point
-        values = np.ptp(axis.distinct.searchsorted([point - bandwidth, point + bandwidth]))
-        terms = 1 if values == 1 and not shape.term else min(shape.degree + 1, len(axis.distinct))
-        powers = np.ones((terms, len(rows)))
-        # A bandwidth far past the data would make the powers vanish.
-        unit = np.abs(offsets).max(initial=0) or 1.0
-        for power in range(1, len(powers)):
-            np.multiply(powers[power - 1], offsets / unit, out=powers[power])
-        kernel = 1 - np.abs(offsets / bandwidth) ** shape.taper
-    else:
-        rows, unit = axis.mass_points[point], 1.0
-        offsets, powers, kernel = np.zeros(len(rows)), np.ones((1, len(rows))), np.ones(len(rows))
-    if variance.weights is not None:
-        kernel *= variance.weights[rows]
-    numerator = score.numerator.take(rows, axis=1)
-    denominator = None if score.denominator is None else score.denominator.take(rows, axis=1)
-    mass = kernel if denominator is None else kernel * averaged(denominator)
-    gram = (powers * mass) @ powers.T
-    if not gram.any() or np.linalg.cond(gram) > 1e12:
-        raise DataError(
-            f"Too few rows carry weight near {axis.name} = {axis.show(point)}. "
-            "Choose other points with at=, or a larger bandwidth=."
-        )
-    solved = np.linalg.inv(gram) @ powers
-    fit = (solved @ (kernel * averaged(numerator))) @ powers
-    residuals = numerator - (fit if denominator is None else denominator * fit)
-    wanted = solved[shape.term] / unit**shape.term
-    own = wanted * kernel
-    leverage = np.einsum("kn,kn->n", solved, powers) * mass
-    by_repeat = own @ averaged(numerator) + residuals @ own
-    return Window(rows, offsets, own, wanted * mass, by_repeat, averaged(residuals), leverage)
+    def widened(self, points: np.ndarray) -> np.ndarray:
+        return np.maximum(self.at(points), self.axis.least_width(points))
 
 
 @dataclass(frozen=True)
 class Smoother:
-    """A local fit at each point."""
+    """A local fit at each point. A bandwidth of zero marks a mass point."""
 
     axis: Axis
     points: np.ndarray
     bandwidths: np.ndarray
+    biases: np.ndarray  # that the curve's roughness can bring at each point
     variance: Variance
-    biases: np.ndarray | None = None  # that the curve's roughness can bring at each point
 
     @property
     def segments(self) -> np.ndarray:
@@ -114,12 +85,14 @@ class Smoother:
 
     def at(self, kept: np.ndarray) -> Smoother:
         """Keep the points in these positions."""
-        biases = None if self.biases is None else self.biases[kept]
-        return Smoother(self.axis, self.points[kept], self.bandwidths[kept], self.variance, biases)
+        points, bandwidths, biases = self.points[kept], self.bandwidths[kept], self.biases[kept]
+        return replace(self, points=points, bandwidths=bandwidths, biases=biases)
 
     def _windows(self, score: Score) -> Iterator[Window]:
-        for point, bandwidth in zip(self.points, self.bandwidths, strict=True):
-            yield local_fit(self.axis, score, self.variance, point, bandwidth)
+        weights = self.variance.weights
+        for point, width in zip(self.points, self.bandwidths, strict=True):
+            axis, width = (self.axis, width) if width else (self.axis.mass_point(point), np.inf)
+            yield LocalPolynomial(axis, score, point, width, 2, epanechnikov, weights).window()
 
     def estimates(self, score: Score) -> Estimates:
         correct, found = Corrector(score, self.variance, by_row=False), []
@@ -128,20 +101,17 @@ class Smoother:
             found.append((w.rows, w.influence, w.by_repeat, correct(label, w.rows, w.weights)))
         rows, influence, by_repeat, corrections = zip(*found, strict=True)
         part = sparse_rows(rows, influence, self.variance.n)
-        position = np.empty(self.variance.n, int)
-        position[self.axis.rows] = np.arange(len(self.axis.rows))
+        starts = self.axis.values.searchsorted(self.points - self.bandwidths)
         return Estimates(
             np.array(by_repeat).T,
             [(None, part)],
             support=np.diff(part.indptr),
-            starts=np.where(self.segments < 0, -1, position[[own[0] for own in rows]]),
+            starts=np.where(self.bandwidths == 0, -1, starts),
             corrections=corrections,
         )
 
     def allowing_for_bias(self, curve: Estimates) -> Estimates:
         """The biases are the curve's own, and not those of another score, such as a first stage."""
-        if self.biases is None:
-            return curve
         pairs = zip(curve.corrections, self.biases, strict=True)
         return replace(curve, corrections=[replace(each, bias=bias) for each, bias in pairs])
 
@@ -152,21 +122,5 @@ class Smoother:
 
     def worst_bias(self, score: Score) -> np.ndarray:
         """Give the largest bias at each point among curves with |θ″| ≤ 1."""
-        return np.array([worst_bias(w.offsets, w.masses) for w in self._windows(score)])
-
-
-def worst_bias(offsets: np.ndarray, weights: np.ndarray) -> float:
-    """Give ∫|g|, with g(t) = Σ w·(|offset| − t)₊ on each side (Armstrong and Kolesár, 2018).
-
-    The offsets must be sorted, and the weights must reproduce lines.
-    """
-    total = 0.0
-    for distance, weight in ((offsets[::-1], weights[::-1]), (-offsets, weights)):
-        distance, weight = distance[distance > 0], weight[distance > 0]
-        gaps = -np.diff(distance, append=0.0)
-        g = np.append(0.0, np.cumsum(np.cumsum(weight) * gaps))
-        outer, inner = np.abs(g[:-1]), np.abs(g[1:])
-        # g is linear between rows, so where it changes sign the area is two triangles.
-        crossing = 2 * outer * inner / np.maximum(outer + inner, TINY) * (g[:-1] * g[1:] < 0)
-        total += gaps @ (outer + inner - crossing) / 2
-    return float(total)
+        masses, windows = score.masses, self._windows(score)
+        return np.array([w.worst_bias(masses[w.rows]) for w in windows])

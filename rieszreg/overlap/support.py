@@ -45,6 +45,9 @@ class Stretch(NamedTuple):
     cause: str
     evidence: float = np.inf
 
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        return (self.low <= values) & (values <= self.high)
+
 
 @dataclass(frozen=True)
 class Gap:
@@ -106,7 +109,7 @@ def along(
     for rows, need in zip(lacking, needs, strict=True):
         own = np.sort(line[need.members])
         for stretch in without_an_arm(ordered, own, rows_per_unit, for_a_curve=False):
-            rows |= (stretch.low <= line) & (line <= stretch.high)
+            rows |= stretch.holds(line)
             evidence += stretch.evidence
     return _gap(list(lacking), needs, mass, evidence)
 

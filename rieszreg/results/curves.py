@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +16,10 @@ from rieszreg.estimand.protocols import HasFigures
 from rieszreg.estimand.queries import smoothed
 from rieszreg.exceptions import RieszError
 from rieszreg.inference import hypotheses
-from rieszreg.inference.curves import allowing_for_rounding
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.windows import as_dates, check_bandwidth, check_smoothness
+from rieszreg.limits import ROUNDING
 from rieszreg.report.canvas import Canvas
 from rieszreg.report.figures import draw
 from rieszreg.report.names import Namer
@@ -82,15 +83,16 @@ def test_zero(fit: AssembledFit) -> JointTest:
 
 
 def test_constant(fit: AssembledFit) -> JointTest:
-    main = fit.main
-    curve = _curve(fit)
+    main, curve = fit.main, _curve(fit).logged()
     keys = [None if p.point is None else (p.family, p.group, p.axis) for p in main._labels]
     matrix = main._from_their_mean(keys)
     if matrix is None:
         raise RieszError("A curve at one point is always constant. Give at= more points.")
     contrasts = main._inference.logged().mapped(matrix)
-    curve = curve.logged()
-    return hypotheses.sup_test(allowing_for_rounding(contrasts, curve), "the curve is constant")
+    # Where all points share their noise, it cancels in differences and leaves only rounding.
+    rounding = 1e-5 * curve.se.max() + ROUNDING * np.abs(curve.values).max()
+    covariance = contrasts.covariance + rounding**2 * np.eye(len(contrasts.values))
+    return hypotheses.sup_test(replace(contrasts, covariance=covariance), "the curve is constant")
 
 
 def plot(

@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from rieszreg import RieszError, dml
 from rieszreg.datasets import load_401k, simulate_continuous
-from rieszreg.inference.smoothing import worst_bias
+from rieszreg.inference.polynomials import Window
 
 BAND = ["point", "estimate", "se", "lower", "upper", "pointwise_lower", "pointwise_upper"]
 
@@ -87,7 +87,8 @@ def test_worst_bias_is_attained_by_the_curve_that_bends_with_g(seed):
     t = np.linspace(-1, 1, 20_001)
     hinges = np.maximum(np.sign(t)[:, None] * (offsets - t[:, None]), 0)
     curve = np.sign(hinges @ weights) @ hinges * (t[1] - t[0])
-    assert worst_bias(offsets, weights) == pytest.approx(weights @ curve, rel=5e-3)
+    window = Window(np.arange(30), offsets, weights, *np.zeros((3, 30)))
+    assert window.worst_bias() == pytest.approx(weights @ curve, rel=5e-3)
 
 
 def test_bias_aware_band_covers_where_the_plain_one_does_not():

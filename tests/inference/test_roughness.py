@@ -6,11 +6,12 @@ from scipy.special import expit
 
 from rieszreg import dml
 from rieszreg.inference import influence
+from rieszreg.inference.polynomials import LocalPolynomial, epanechnikov
 from rieszreg.inference.roughness import Roughness
 from rieszreg.inference.scores import Score
-from rieszreg.inference.smoothing import Smoother, local_fit
+from rieszreg.inference.smoothing import Smoother
 from rieszreg.inference.variance import Variance
-from rieszreg.inference.windows import Axis, Bandwidths
+from rieszreg.inference.windows import Axis
 
 
 def step(v):
@@ -18,13 +19,12 @@ def step(v):
 
 
 def axis_of(v):
-    return Axis.of("v", v, np.arange(len(v)), [], moved=False)
+    return Axis.of("v", v, np.arange(len(v)), moved=False)
 
 
 def steps_of(v, y, **variance):
     """Give the places that a step may follow."""
-    rule = Bandwidths.choose(axis_of(v), y, None, 0.0)
-    found = Roughness.of(rule, Score(y[None], None), Variance(len(v), **variance))
+    found = Roughness(axis_of(v), Score(y[None], None), Variance(len(v), **variance))
     return found.bins.values[found.sizes.any(axis=0)]
 
 
@@ -162,9 +162,8 @@ def test_only_the_group_that_jumps_allows_for_it(bandwidth):
 def test_a_one_sided_window_is_weighted_least_squares():
     data = sample()
     v, y = data.v.to_numpy(), data.y.to_numpy()
-    window = local_fit(
-        axis_of(v).between(0.3, np.inf), Score(y[None], None), Variance(3000), 0.3, 0.4
-    )
+    above = axis_of(v).between(0.3, np.inf)
+    window = LocalPolynomial(above, Score(y[None], None), 0.3, 0.4, 2, epanechnikov).window()
     near = (v >= 0.3) & (v < 0.7)
     u = (v[near] - 0.3) / 0.4
     expected = sm.WLS(y[near], np.vander(u, 3), 1 - u**2).fit(cov_type="HC3")
@@ -176,7 +175,7 @@ def test_the_shortcut_for_many_rows_takes_windows_of_any_width(monkeypatch):
     data = sample(n=40_000)
     score, variance = Score(data.y.to_numpy()[None], None), Variance(len(data))
     points, widths = np.array([0.1, 0.2, 0.4, 0.5]), np.array([0.4, 0.05, 0.1, 0.4])
-    smoother = Smoother(axis_of(data.v.to_numpy()), points, widths, variance)
+    smoother = Smoother(axis_of(data.v.to_numpy()), points, widths, np.zeros(4), variance)
     plain = variance.spread([smoother.estimates(score)]).covariance
     monkeypatch.setattr(influence, "MANY_ROWS", 0)
     assert variance.spread([smoother.estimates(score)]).covariance == pytest.approx(plain)
