@@ -18,8 +18,7 @@ _DRAWN_WIDTHS = 3
 
 def binned_means(jump: Jump, score: Score) -> pd.DataFrame:
     """Give the mean `point` and the `mean` of the score in equal bins, a few bandwidths out."""
-    found, outcome = [], averaged(score.numerator)
-    weights = jump.cut.variance.weighted(np.ones(len(outcome)))
+    found, outcome, weights = [], averaged(score.numerator), jump.cut.variance.row_weights
     for side in jump.cut.within(_DRAWN_WIDTHS * jump.width).sides:
         bins = side.distinct.searchsorted(side.values)
         if len(side.distinct) > 2 * DRAWN_BINS:
@@ -46,7 +45,7 @@ def histogram(cut: Cut) -> tuple[Cut, Score, np.ndarray]:
 
     A bin spans a whole number of the steps between values, so that rounding is no jump.
     """
-    axis, weights = cut.axis, cut.variance.weighted(np.ones(cut.variance.n))
+    axis, weights = cut.axis, cut.variance.row_weights
     spread = np.ptp(axis.quantile([0.25, 0.75])) or axis.values.std()
     step = np.quantile(np.diff(axis.distinct), 0.5, method="lower")
     width = step * np.ceil(spread / np.sqrt(len(axis.rows)) / step)

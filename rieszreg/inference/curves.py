@@ -11,12 +11,13 @@ import numpy as np
 from scipy import sparse
 
 from rieszreg.dictionary.matrices import Matrix, dense, stack, times
+from rieszreg.inference.corrections import left_by
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.mixing import Mixing, hats, indicators
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.smoothing import Bandwidths, Smoother
 from rieszreg.inference.windows import Axis
-from rieszreg.limits import ROUNDING, SMALL_LEVEL
+from rieszreg.limits import SMALL_LEVEL
 from rieszreg.overlap.support import moved_outside
 from rieszreg.solvers.effects import FixedEffects
 from rieszreg.solvers.gram import pseudo_inverse
@@ -123,7 +124,7 @@ class Moved:
         applied = reduce(add, (basis(splines(v), a, c * self.tilt) for c, v, a in self.pieces))
         if self.effects is not None:
             observed = self.effects.within(dense(observed))
-            weights = variance.weighted(np.ones(len(v)))
+            weights = variance.row_weights
         inverse = _inverse_gram(observed, weights)
         corrections = (observed @ (self.residuals * weights).T).T @ inverse
         score = replace(self.score, numerator=self.plug_in * self.tilt + corrections @ applied)
@@ -132,7 +133,7 @@ class Moved:
         lines = smoother.weights(score)
         mix = np.array([applied @ dense(lines[[j]])[0] for j in range(lines.shape[0])]) @ inverse
         left = averaged(self.residuals) - averaged(corrections) @ observed
-        left /= 1 - (_quadratic_forms(observed, inverse) * weights).clip(0, 0.9)
+        left /= left_by(_quadratic_forms(observed, inverse) * weights)
         return replace(local, parts=[*local.parts, (mix, times(observed, weights * left))])
 
 
@@ -143,7 +144,7 @@ def _inverse_gram(basis: Matrix, weights: np.ndarray) -> np.ndarray:
     spans = [slice(i, i + 16384) for i in range(0, basis.shape[1], 16384)]
     blocks = ((basis[:, span], weights[span]) for span in spans)
     gram = reduce(add, (dense(times(block, own) @ block.T) for block, own in blocks))
-    return pseudo_inverse(gram, ROUNDING)
+    return pseudo_inverse(gram)
 
 
 def _quadratic_forms(basis: Matrix, matrix: np.ndarray) -> np.ndarray:

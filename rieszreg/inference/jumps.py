@@ -12,8 +12,8 @@ from numpy.polynomial.polynomial import polyval
 from scipy.linalg import block_diag
 
 from rieszreg.exceptions import DataError, OverlapError
+from rieszreg.inference.corrections import Corrector, left_by
 from rieszreg.inference.influence import Estimates, sparse_rows
-from rieszreg.inference.corrections import Corrector
 from rieszreg.inference.polynomials import (
     LocalPolynomial,
     PilotPolynomial,
@@ -144,7 +144,7 @@ class Cut:
         for codes in effects.codes:
             if not any(is_nested(codes, cluster[rows]) for cluster in variance.clusters):
                 taken += kernel / np.bincount(codes, kernel)[codes]
-        scale = np.sqrt((1 - variance.absorbed / variance.n) / (1 - taken.clip(0, 0.9)))
+        scale = np.sqrt((1 - variance.absorbed / variance.n) / left_by(taken))
         contrasts = [fit.contrast(power) * each for fit, each in zip(fits, factors, strict=True)]
         gap = joint.combined(np.concatenate(contrasts)[1:], self.axis.values - self.cutoff)
         return gap._replace(residuals=gap.residuals * scale)
@@ -164,8 +164,8 @@ class Cut:
             within = gap.offsets - (np.bincount(own, gap.offsets) / np.bincount(own))[own]
             # They do so only in part, and get the root, as in HC2.
             if within.var() < _NARROW * gap.offsets.var():
-                whole = np.bincount(own, gap.leverage)[own].clip(0, 0.9)
-                leverage = np.maximum(leverage, 1 - np.sqrt(1 - whole))
+                left = left_by(np.bincount(own, gap.leverage)[own])
+                leverage = np.maximum(leverage, 1 - np.sqrt(left))
             cell = combine([own, pd.factorize(gap.offsets)[0]], len(gap.rows))
             leverage = np.maximum(leverage, np.bincount(cell, gap.leverage)[cell])
         return gap._replace(leverage=leverage)
@@ -173,8 +173,8 @@ class Cut:
     def gap_variance(self, gap: Window) -> float:
         """Of two ways to cluster, give the worse."""
         influence = self.with_shared_leverage(gap).influence
-        totals = [np.bincount(codes[gap.rows], influence) for codes in self.variance.clusters]
-        return max(float(each @ each) for each in totals or [influence])
+        totals = [self.variance.totals(influence, gap.rows, way) for way in self.variance.ways]
+        return max(float(each @ each) for each in totals)
 
 
 @dataclass(frozen=True)

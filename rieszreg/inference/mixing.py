@@ -94,7 +94,7 @@ class Mixing:
         if self.tilt is not None:
             basis = np.vstack([basis, basis * self.tilt])
         # The regression has taken out what depends on the basis alone.
-        trend = pseudo_inverse(basis @ basis.T, ROUNDING) @ (basis @ self.change) @ basis
+        trend = pseudo_inverse(basis @ basis.T) @ (basis @ self.change) @ basis
         change = self.change - trend
         changes = self.effects.within(basis * change)
         instruments = self.variance.weighted(self.effects.within(basis * self.weight))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyder
 
 from rieszreg.exceptions import DataError
+from rieszreg.inference.corrections import left_by
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.windows import Axis
 from rieszreg.limits import TINY
@@ -48,7 +49,7 @@ class Window(NamedTuple):
     @property
     def influence(self) -> np.ndarray:
         """As in HC3, a row's residual is taken from the fit without it."""
-        return self.weights * self.residuals / (1 - self.leverage.clip(0, 0.9))
+        return self.weights * self.residuals / left_by(self.leverage)
 
     def worst_bias(self, denominator: np.ndarray | float = 1.0) -> float:
         """Give the largest bias among curves with |θ″| ≤ 1, for weights that reproduce lines.

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rieszreg.dictionary.matrices import Matrix
-from rieszreg.inference.influence import Estimates, sparse_rows
 from rieszreg.inference.corrections import Corrector
+from rieszreg.inference.influence import Estimates, sparse_rows
 from rieszreg.inference.polynomials import LocalPolynomial, PilotPolynomial, Window, epanechnikov
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.variance import Variance
