@@ -14,7 +14,7 @@ from itertools import combinations
 
 import numpy as np
 
-BINS = 256  # a variable has at most this many, so that a code fits in a byte
+BINS = np.iinfo(np.uint8).max + 1  # of a variable at most, so that a code fits in a byte
 _COARSE_BINS = 24  # in the search over pairs of variables
 _PAIR_CELLS = 10_000_000  # rows × pairs in one search
 _FEWEST_PAIRED, _MOST_PAIRED = 8, 30

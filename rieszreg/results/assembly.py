@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -45,7 +46,12 @@ class Assembly:
                 first.setdefault((label.text, self.inference.values[i]), i)
         return np.array(list(first.values()), int)
 
-    def scores(self, rows: np.ndarray) -> np.ndarray:
+    def take(self, rows: np.ndarray) -> tuple[list[Label], Inference, Callable[[], np.ndarray]]:
+        """Give some estimates' labels, inference and scores, as `Parameters` takes them."""
+        labels = [self.labels[i] for i in rows]
+        return labels, self.inference.subset(rows), partial(self._scores, rows)
+
+    def _scores(self, rows: np.ndarray) -> np.ndarray:
         """Give centred and unweighted scores, over (estimates, observations)."""
         influence = np.concatenate([group.influence(slice(None)) for group in self.groups])[rows]
         weights = self.variance.weights

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +19,8 @@ from scipy.optimize import brentq
 from rieszreg.crossfit.graph import cross_fit
 from rieszreg.crossfit.passes import Learners
 from rieszreg.data.columns import internal
-from rieszreg.data.sample import Sample
 from rieszreg.estimand.attrition import can_be_bounded
-from rieszreg.estimand.contract import Estimand, Fitted, Pool, unprefixed
+from rieszreg.estimand.contract import Fitted, Pool, unprefixed
 from rieszreg.estimand.design import OUTCOME, outcome_column
 from rieszreg.estimand.labels import Section
 from rieszreg.estimation.pipeline import estimate
@@ -52,11 +50,12 @@ _ASSUMED = (
 
 
 class AttritionBounds(Parameters):
-    """Each effect has a row for its lower bound, and then one for its upper bound."""
+    """Each effect has a row for its lower bound, and then one for its upper bound.
 
-    def __init__(self, bounds: Parameters, effects: list[str]) -> None:
-        self.__dict__.update(bounds.__dict__)
-        self._effects = effects
+    The summary gives the interval for each effect in a note.
+    """
+
+    _effects: list[str]
 
     def effect_interval(self, alpha: float = 0.05) -> pd.DataFrame:
         """Give `lower` and `upper` limits that cover each effect (Imbens and Manski, 2004).
@@ -68,35 +67,24 @@ class AttritionBounds(Parameters):
         inference, limits = self._inference, {}
         for i, name in zip(range(0, len(self._labels), 2), self._effects, strict=True):
             ends, se = inference.values[i : i + 2], inference.se[i : i + 2]
-            width, df = (
-                np.ptp(ends) / max(se.max(), TINY),
-                inference.df[i : i + 2].min(),
-            )
+            width, df = np.ptp(ends) / max(se.max(), TINY), inference.df[i : i + 2].min()
             critical = brentq(_missed, -10, 1e6, (width, df, alpha))
             limits[name] = ends + critical * se * [-1, 1]
         return pd.DataFrame.from_dict(limits, "index", columns=list(_SIDES))
 
-    def summary(self, alpha: float = 0.05) -> Summary:
-        """Give the bounds, with the interval for each effect in a note."""
-        intervals, notes = self.effect_interval(alpha), []
+    def _complete(self, summary: Summary) -> None:
+        alpha, notes = summary.alpha, []
+        intervals = self.effect_interval(alpha)
         for (name, ends), se in zip(intervals.iterrows(), self.bse.iloc[::2], strict=True):
             low, high = map(format_number, ends, shared_decimals(list(ends), [se] * 2))
             notes.append(f"A {100 * (1 - alpha):g}% interval for {name} is [{low}, {high}].")
         if len(notes) > MOST_NOTES:
             notes = ["effect_interval() gives an interval for each effect."]
-        return self._summary({"": self._inference.table(self._names, alpha)}, {}, notes, alpha)
+        summary.notes.extend(notes)
 
 
 def _missed(critical: float, width: float, df: np.ndarray, alpha: float) -> float:
     return float(upper_tail(np.array([critical, critical + width]), df).sum() - alpha)
-
-
-def _check(estimand: Estimand, sample: Sample) -> None:
-    if not can_be_bounded(estimand, sample):
-        raise RieszError(
-            f"attrition_bounds() needs a difference in the arms' means, and {estimand.call} is not "
-            "one here. Fit ate(d), att(d) or atu(d), with no scale=, to=, along= or Surv()."
-        )
 
 
 def lee_bounds(fit: AssembledFit) -> AttritionBounds:
@@ -117,14 +105,21 @@ def lee_bounds(fit: AssembledFit) -> AttritionBounds:
             f"{levels:,}. Absorb a coarser factor. If the chance of treatment is the same in every "
             "level, leave the factor out and name it in cluster=."
         )
-    plain = replace(_with_dummies(everyone), seen={}, everyone=None)
+    # The fixed effects become controls, since q must not rest on a row's own outcome.
+    factors = [Expression(f"C({identifier(name)})", Scope([name])) for name in everyone.absorbed]
+    formula = replace(everyone.formula.with_controls(factors), absorbed=())
+    plain = replace(everyone, formula=formula, absorbed=(), seen={}, everyone=None)
     if given.candidates and not plain.clusters:  # the fit chose its own
         name = given.candidates[0]
         parts = [] if name in everyone.absorbed or name in plain.sample.source.names else [name]
         crossed = [each.split("^") for each in parts]
         plain = replace(plain, sample=with_crossed(plain.sample, crossed), clusters=(name,))
     for first, *_ in plain.calls:
-        _check(first, plain.sample)
+        if not can_be_bounded(first, plain.sample):
+            raise RieszError(
+                f"attrition_bounds() needs a difference in the arms' means, and {first.call} is "
+                "not one here. Fit ate(d), att(d) or atu(d), with no scale=, to=, along= or Surv()."
+            )
     sections, effects, rows = list[Section](), list[str](), list[int]()
     for label in labels:
         prefix = f"{label}: " * (len(given.outcomes) > 1)
@@ -143,20 +138,13 @@ def lee_bounds(fit: AssembledFit) -> AttritionBounds:
     about = replace(about, title="Lee bounds", index=plain.sample.index, notes=[_ASSUMED])
     about = replace(about, facts=facts, table_facts={})
     about = about.with_facts_of(sections) if len(effects) == 1 else about
-    order = np.array(rows)
-    inference = assembly.inference.subset(order)
+    named, inference, scores = assembly.take(np.array(rows))
     # Where next to nothing is trimmed, noise can cross the bounds. They then meet halfway.
     crossed = np.maximum(inference.values[::2] - inference.values[1::2], 0)
     inference = replace(inference, values=inference.values + np.kron(crossed, [-0.5, 0.5]))
-    named, scores = [assembly.labels[i] for i in rows], partial(assembly.scores, order)
-    return AttritionBounds(Parameters(named, inference, scores, about), effects)
-
-
-def _with_dummies(given: Specification) -> Specification:
-    """List the fixed effects among the controls, since q must not rest on a row's own outcome."""
-    factors = [Expression(f"C({identifier(name)})", Scope([name])) for name in given.absorbed]
-    formula = replace(given.formula.with_controls(factors), absorbed=())
-    return replace(given, formula=formula, absorbed=())
+    bounds = AttritionBounds(named, inference, scores, about)
+    bounds._effects = effects
+    return bounds
 
 
 def _with_response(plain: Specification, label: str, seen: str) -> Specification:
@@ -232,9 +220,8 @@ def _sections(pool: Pool, learners: Learners) -> Iterator[Section]:
                 f"{pool.label(group).text} has fewer than {MIN_ARM} outcomes in its "
                 f"{['treated', 'reference'][arm]} arm, too few to bound. Merge or drop those rows."
             )
-        ends = rows.narrowest(
-            None if centres is None else centres[high, own], chances[pair][:, own]
-        )
+        centre = None if centres is None else centres[high, own]
+        ends = rows.narrowest(centre, chances[pair][:, own])
         always = (2 * high - 1) * seen[own] * arms[1 - high, own]  # its effect is their share
         targets[:, own] = *(ends[::-1] if high else ends), always
         shares.append(f"{rows.trimmed:.1%} of the {['treated', 'reference'][high]} arm")

@@ -2,63 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
-from rieszreg.estimand.contract import Pool
+from rieszreg.estimand.contract import Fitted
 from rieszreg.estimand.labels import Diagnosis, Section
 from rieszreg.estimand.protocols import HasFigures
 from rieszreg.exceptions import RieszError, suggest
+from rieszreg.inference.influence import influence_chunks
 from rieszreg.inference.variance import Variance
-from rieszreg.limits import MOST_SHOWN
+from rieszreg.learners.nuisances import Regression, Representer
+from rieszreg.limits import MOST_NAMED, MOST_SHOWN
+from rieszreg.report import figures
 from rieszreg.report.canvas import Canvas
-from rieszreg.report.figures import draw, new_grid
 from rieszreg.report.summary import Summarized, Summary
 from rieszreg.results.assembly import Assembly, assemble
-from rieszreg.results.description import Description
-from rieszreg.results.nuisance_checks import NuisanceChecks
+from rieszreg.results.fit import AssembledFit
+from rieszreg.results.measures import Measures
+from rieszreg.results.nuisances import named_members
 from rieszreg.results.portable import Portable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-
-def _tabulate(variance: Variance, section: Section) -> pd.DataFrame:
-    labels = [label._replace(subtable=None) for label in section.labels]
-    assembly = assemble([replace(section, labels=labels)], variance)
-    table = assembly.inference.table([label.text for label in assembly.labels], 0.05)
-    return table.iloc[: len(section.labels)]
-
-
-class _DesignChecks:
-    """It holds the checks that estimands supply themselves, under each one's label."""
-
-    def __init__(self, found: dict[str, list[Diagnosis]], about: Description) -> None:
-        self._found = {label: {each.name: each for each in own} for label, own in found.items()}
-        self._named = {each.name: each for own in found.values() for each in own}
-        self.kinds: dict[str, Sequence[str]] = {k: list(own) for k, own in self._found.items()}
-        self.tables: dict[str, Any] = {}
-        self._about = about
-        for kind in self._named:
-            tables = {label: own[kind].table for label, own in self._found.items() if kind in own}
-            joined = pd.concat(tables, names=["functional"])
-            self.tables[kind] = joined.droplevel(0) if len(found) == 1 else joined
-
-    def summary(self, facts: dict[str, str]) -> Summary:
-        shown, notes = {}, [each.note for each in self._named.values() if each.note]
-        for kind, table in self.tables.items():
-            shown[self._named[kind].title] = table.head(MOST_SHOWN)
-            if len(table) > MOST_SHOWN:
-                notes.append(f"The attribute {kind} has {len(table) - MOST_SHOWN:,} more rows.")
-        return Summary("Diagnostics", facts, shown, notes, statistic="t")
-
-    def draw(self, kind: str, of: str, canvas: Canvas) -> Axes:
-        return draw(canvas, self._found[of][kind].figure, self._about.measured)
+KINDS = ("balance", "riesz", "influence", "fit", "terms")
+_SHOWN_CONTROLS = 12
 
 
 class Diagnostics(Portable, Summarized):
@@ -84,23 +58,110 @@ class Diagnostics(Portable, Summarized):
             of waves in them. `d × ...` says that the effect changes with the term.
     """
 
-    def __init__(self, pools: Sequence[Pool], assembly: Assembly, about: Description) -> None:
-        tabulate, found = partial(_tabulate, assembly.variance), {}
-        for pool in pools:
-            if isinstance(pool.estimand, HasFigures):
-                found[pool.label().text] = pool.estimand.diagnoses(pool, tabulate)
-        found = {label: own for label, own in found.items() if own}
-        if 0 < len(found) < len(pools):
-            raise RieszError(f"{min(found)} has diagnostics of its own. Fit it in a formula alone.")
+    def __init__(self, fit: AssembledFit) -> None:
+        self._about = about = fit.description
         self._facts = {name: about.facts[name] for name in ("Formula", "No. observations")}
-        self._checks = (
-            _DesignChecks(found, about) if found else NuisanceChecks(pools, assembly, about)
-        )
-        self.__dict__.update(self._checks.tables)
+        # Under each functional's label: its design's checks by kind, or else its stage's measures.
+        self._diagnoses: dict[str, dict[str, Diagnosis]] = {}
+        self._stages: dict[str, Measures] = {}
+        for pool in fit.pools:
+            if isinstance(pool.estimand, HasFigures):
+                for each in pool.estimand.diagnoses(pool, partial(_tabulate, pool.variance)):
+                    self._diagnoses.setdefault(pool.label().text, {})[each.name] = each
+        if not self._diagnoses:
+            self._measure(fit)
+        elif len(self._diagnoses) < len(fit.pools):
+            label = min(self._diagnoses)
+            raise RieszError(f"{label} has diagnostics of its own. Fit it in a formula alone.")
+        for kind in self._of_each_kind:
+            tables = {
+                label: own[kind].table for label, own in self._diagnoses.items() if kind in own
+            }
+            setattr(self, kind, self._short(pd.concat(tables, names=["functional"])))
+
+    @property
+    def _of_each_kind(self) -> dict[str, Diagnosis]:
+        return {kind: each for own in self._diagnoses.values() for kind, each in own.items()}
+
+    def _short(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table.droplevel(0) if len(self._diagnoses or self._stages) == 1 else table
+
+    def _measure(self, fit: AssembledFit) -> None:
+        balances, spreads, fits, terms, found = {}, {}, {}, {}, dict[str, Any]()
+        for label, (member, tilt, mass) in _stages(fit).items():
+            self._stages[label] = stage = Measures(member, tilt, mass)
+            fits[label], balances[label] = stage.held_out_fit(), stage.balance()
+            for arm, rows in stage.arms.items():
+                spreads[label, arm] = stage.distribution(rows)
+            for name in ("representer", "regression"):
+                terms[label, name] = stage.selected_terms(name)
+            found |= member.study.dictionary.found
+            member.study.release()
+        self.balance = pd.concat(balances, names=["functional"])
+        self.riesz = pd.DataFrame.from_dict(spreads, "index").rename_axis(["functional", "arm"])
+        self.wrong_sign, self.effective_size = self.riesz.pop("wrong_sign"), self.riesz["effective"]
+        self.influence = _influential_rows(fit.assembly, self._about.index)
+        self.fit = pd.DataFrame.from_dict(fits, "index").rename_axis("functional")
+        self.terms, self.found = pd.concat(terms, names=["functional", "function"]), list(found)
 
     def summary(self) -> Summary:
         """Give the head of each table, as text, HTML, LaTeX or Markdown."""
-        return self._checks.summary(self._facts)
+        if self._stages:
+            return self._summary_of_stages()
+        panels, notes = {}, [each.note for each in self._of_each_kind.values() if each.note]
+        for kind, each in self._of_each_kind.items():
+            table = getattr(self, kind)
+            panels[each.title] = table.head(MOST_SHOWN)
+            if len(table) > MOST_SHOWN:
+                notes.append(f"The attribute {kind} has {len(table) - MOST_SHOWN:,} more rows.")
+        return Summary("Diagnostics", self._facts, panels, notes, statistic="t")
+
+    def _summary_of_stages(self) -> Summary:
+        worst = np.argsort(-self.balance.abs().max(axis=1).to_numpy(), kind="stable")
+        counts = self.terms.groupby(level=[0, 1], sort=False)["selected"].sum()
+        fit = self.fit.set_axis(["R-squared", "RMSE", "Riesz loss", "unadjusted"], axis=1)
+        influence = self.influence.head(MOST_NAMED).rename(columns={"in_se": "in std err"})
+        riesz = self.riesz.round({"effective": 0})
+        signed = self.wrong_sign.notna().any()
+        if signed:
+            riesz.insert(2, "wrong sign", self.wrong_sign)
+        panels = {
+            "Balance": self._short(self.balance.iloc[worst[:_SHOWN_CONTROLS]]),
+            "Representer": self._short(riesz),
+            "Most influential rows": influence,
+            "Out-of-fold fit": fit,
+            "Selected terms": self._short(counts.to_frame("terms in the average fit")),
+        }
+        notes = [
+            "Balance is the difference in means between arms or samples, in standard deviations of "
+            "the control; for a continuous or partialled-out variable, it is their correlation.",
+            "A row's change is about what dropping it would do to the estimate. A lower Riesz loss "
+            "is better, and 'unadjusted' is that of a representer without controls. Balancing "
+            "weights hold no rows out, so their loss is measured on a lasso's.",
+        ]
+        if signed:
+            notes.append(
+                "'wrong sign' is the share of an arm's rows whose weight points the wrong way. "
+                "They cancel other rows, which lowers the effective size; a large share means "
+                "that the fit extrapolates."
+            )
+        if len(self.balance) > _SHOWN_CONTROLS:
+            notes[0] += f" These are the worst {_SHOWN_CONTROLS} of {len(self.balance):,} rows."
+        if len(self._stages) == 1:
+            chosen = self._short(self.terms[self.terms["penalized"]])
+            for function, rows in chosen.groupby(level=0, sort=False):
+                if len(rows) > MOST_NAMED and (rows["selected"] == 1).all():
+                    continue  # a dense fit holds every term
+                names = ", ".join(rows.index.get_level_values("term")[:MOST_NAMED])
+                notes.append(f"Selected most often for the {function}: {names}.")
+        if self.found:
+            more = len(self.found) - MOST_SHOWN
+            listed = "; ".join(self.found[:MOST_SHOWN]) + f"; and {more} more" * (more > 0)
+            notes.append(f"The search found these terms: {listed}.")
+        filled = {name: panel for name, panel in panels.items() if len(panel)}
+        decimals = dict.fromkeys(["before", "after", "R-squared", "in std err"], 3)
+        decimals |= {"terms in the average fit": 1, "wrong sign": 2}
+        return Summary("Diagnostics", self._facts, filled, notes, decimals=decimals)
 
     def plot(
         self,
@@ -129,19 +190,83 @@ class Diagnostics(Portable, Summarized):
         Examples:
             >>> result.diagnostics().plot("balance")
         """
-        of = next(iter(self._checks.kinds)) if of is None else of
-        if of not in self._checks.kinds:
-            raise RieszError(
-                f"No functional is labelled {of!r}. {suggest(str(of), self._checks.kinds)}"
-            )
-        kinds = self._checks.kinds[of]
+        labels = list(self._diagnoses or self._stages)
+        of = labels[0] if of is None else of
+        if of not in labels:
+            raise RieszError(f"No functional is labelled {of!r}. {suggest(str(of), labels)}")
+        kinds = list(self._diagnoses.get(of, KINDS))
         if kind is None and ax is None:
-            figure, axes = new_grid(of)
+            figure, axes = figures.new_grid(of)
             for each, panel in zip(kinds, axes, strict=False):
-                self._checks.draw(each, of, Canvas(panel, label, color))
+                self._draw(each, of, Canvas(panel, label, color))
             for unused in axes[len(kinds) :]:
                 unused.remove()
             return figure
         if kind is None or kind not in kinds:
             raise RieszError(f"kind={kind!r} names no single plot. {suggest(str(kind), kinds)}")
-        return self._checks.draw(kind, of, Canvas(ax, label, color))
+        return self._draw(kind, of, Canvas(ax, label, color))
+
+    def _draw(self, kind: str, of: str, canvas: Canvas) -> Axes:
+        if self._diagnoses:
+            return figures.draw(canvas, self._diagnoses[of][kind].figure, self._about.measured)
+        stage = self._stages[of]
+        if kind == "riesz":
+            return figures.plot_riesz(canvas, {k: stage.alpha[v] for k, v in stage.arms.items()})
+        if kind == "influence":
+            return figures.plot_influence(canvas, self.influence["in_se"])
+        if kind == "fit":
+            outcome = stage.member.estimand.outcome.label or self._about.outcome
+            return figures.plot_calibration(canvas, stage.calibration(), outcome)
+        table = getattr(self, kind)
+        own = table[table.index.get_level_values(0) == of].droplevel(0)
+        return (figures.plot_balance if kind == "balance" else figures.plot_terms)(canvas, own)
+
+
+def _tabulate(variance: Variance, section: Section) -> pd.DataFrame:
+    labels = [label._replace(subtable=None) for label in section.labels]
+    assembly = assemble([replace(section, labels=labels)], variance)
+    table = assembly.inference.table([label.text for label in assembly.labels], 0.05)
+    return table.iloc[: len(section.labels)]
+
+
+def _stages(fit: AssembledFit) -> dict[str, tuple[Fitted, np.ndarray, float]]:
+    """Name each stage of each estimand, and give it with the estimand's tilt and mass."""
+    stages: dict[str, tuple[Fitted, np.ndarray, float]] = {}
+    for label, (pool, member) in named_members(fit, shared=False).items():
+        first, scale = member, pool.scale(member)
+        if member["representer"].is_nested:  # its study has the columns that it reads
+            first = replace(member, study=member["representer"].study)
+        for name, stage in ({label: first} | dict(_later_stages(member))).items():
+            stages.setdefault(name, (stage, *scale))
+    return stages
+
+
+def _later_stages(member: Fitted) -> Iterator[tuple[str, Fitted]]:
+    """Yield each nested representer with the regression beside it, and what both are given."""
+    for weights in member.fits.values():
+        given = weights.study.given
+        if isinstance(weights.nuisance, Representer) and given != member.study.given:
+            beside = (f for f in member.fits.values() if f.study.given == given)
+            for regression in [f for f in beside if isinstance(f.nuisance, Regression)][:1]:
+                name = ", ".join(term.label for term in given.terms) or "the rows in use"
+                fits = {"regression": regression, "representer": weights}
+                stage = Fitted(member.estimand, weights.study, fits)
+                yield f"{member.estimand.call} given {name}", stage
+
+
+def _influential_rows(assembly: Assembly, index: pd.Index) -> pd.DataFrame:
+    """Give the rows that move some reported estimate by the most standard errors."""
+    reported, se = assembly.subtable(), assembly.inference.se
+    se = np.where(se > 0, se, np.inf)[reported]
+    found = []
+    for span, every in influence_chunks(assembly.groups, len(index)):
+        influence = every[reported]
+        relative = np.abs(influence) / se[:, None]
+        for row in np.argsort(-relative.max(axis=0), kind="stable")[:MOST_SHOWN]:
+            k = relative[:, row].argmax()
+            label, change = assembly.labels[reported[k]].text, -influence[k, row]
+            found.append((span.start + row, label, change, change / se[k]))
+    found.sort(key=lambda entry: -abs(entry[-1]))
+    table = pd.DataFrame(found[:MOST_SHOWN], columns=["row", "of", "change", "in_se"])
+    rows = index[table.pop("row").to_numpy()]
+    return table.set_index(rows if any(rows.names) or rows.nlevels > 1 else rows.rename("row"))

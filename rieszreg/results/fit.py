@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from rieszreg.estimand.contract import Pool
-from rieszreg.estimand.labels import Subtable
+from rieszreg.estimand.contract import Fitted, Pool
+from rieszreg.estimand.labels import Label, Section, Subtable
+from rieszreg.estimand.protocols import HasTables, HasTests
+from rieszreg.exceptions import RieszError
+from rieszreg.inference.hypotheses import JointTest
+from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
 from rieszreg.results.assembly import Assembly, assemble
 from rieszreg.results.description import describe, plan_of
 from rieszreg.results.least_squares import LeastSquares
@@ -24,26 +28,22 @@ class AssembledFit:
         self.specification, self.pools = specification, pools
         self.by_pool = [list(pool.estimand.sections(pool)) for pool in pools]
         self.sections = [section for sections in self.by_pool for section in sections]
+        sizes = [sum(len(section.labels) for section in own) for own in self.by_pool]
+        self.rows = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])  # of each pool
         self.assembly = assemble(self.sections, pools[0].variance)
-        self.plan = plan_of(specification, pools)
-        self.description = describe(specification, pools, self.plan).with_facts_of(self.sections)
-        for member in (member for pool in pools for member in pool.described):
+        members, variance = self.members, self.assembly.variance
+        self.plan = plan_of(specification, members, variance)
+        about = describe(specification, members, variance, self.plan)
+        self.description = about.with_facts_of(self.sections)
+        for member in members:
             for study in member.studies:
                 study.release()
         self.main = self.table(self.assembly, None)
 
-    def table(self, assembly: Assembly, subtable: Subtable | None, title: str = "") -> Parameters:
-        """Give one subtable of these estimates, or of others made from the same scores."""
-        rows, about = assembly.subtable(subtable), self.description
-        labels = [assembly.labels[i] for i in rows]
-        about = replace(about, title=subtable.title if subtable else title or about.title)
-        if subtable is None:
-            about = replace(about, notes=about.notes + assembly.notes)
-        about = replace(about, notes=about.notes + assembly.scale_notes(rows))
-        if any(label.outcome for label in labels):
-            about = about.of_outcome(", ".join(dict.fromkeys(label.outcome for label in labels)))
-        scores = partial(assembly.scores, rows)
-        return Parameters(labels, assembly.inference.subset(rows), scores, about)
+    @property
+    def members(self) -> list[Fitted]:
+        """These are the estimands that a summary speaks of, each once."""
+        return list({m.estimand: m for pool in self.pools for m in pool.described}.values())
 
     @property
     def on_curve(self) -> np.ndarray:
@@ -54,11 +54,62 @@ class AssembledFit:
     def least_squares(self) -> LeastSquares:
         return LeastSquares(self.pools, self.by_pool, self.main.bse.to_dict())
 
+    def table(self, assembly: Assembly, subtable: Subtable | None) -> Parameters:
+        """Give one subtable of these estimates, or of others made from the same scores."""
+        rows, about = assembly.subtable(subtable), self.description
+        title, notes = (subtable.title, []) if subtable else (about.title, assembly.notes)
+        about = replace(about, title=title, notes=about.notes + notes + assembly.scale_notes(rows))
+        outcomes = dict.fromkeys(assembly.labels[i].outcome for i in rows)
+        if any(outcomes):
+            about = about.of_outcome(", ".join(outcomes))
+        return Parameters(*assembly.take(rows), about)
+
+    def _calls(self) -> list[tuple[Pool, np.ndarray]]:
+        """Give one pool of each call, which speaks for the others, and the rows of them all."""
+        pools, rows = {}, dict[object, list[int]]()
+        for pool, own in zip(self.pools, self.rows, strict=True):
+            call = pool.estimand.localization, pool.estimand.outcome.column
+            pools[call] = pool
+            rows.setdefault(call, []).extend(own)
+        return [(pool, np.array(rows[call], int)) for call, pool in pools.items()]
+
+    def further(self, subtable: Subtable) -> Parameters:
+        """Make a table that the fit does not store."""
+        sections, means = list[Section](), dict[Label, list[Label]]()
+        for pool, _ in self._calls():
+            if isinstance(pool.estimand, HasTables):
+                own, their_means = pool.estimand.table(pool, subtable)
+                sections += own
+                means |= their_means
+        if not sections:
+            raise RieszError(
+                f"These results have no {subtable.title.lower()}. They need did() with more than "
+                f"two periods and no along=, and {MIN_ARM} treated rows in {MIN_ARM_CLUSTERS} "
+                "clusters for a row."
+            )
+        table = self.table(assemble(sections, self.assembly.variance), subtable)
+        labels, scores, about = table._labels, table._scores, table._description
+        about.notes.extend(dict.fromkeys(note for section in sections for note in section.notes))
+        if not means:
+            return table
+        shares = [[(label in over) / len(over) for label in labels] for over in means.values()]
+        matrix = np.vstack([shares, np.eye(len(labels))])
+        inference = table._inference.mapped(matrix)
+        return Parameters([*means, *labels], inference, lambda: matrix @ scores(), about)
+
+    def tests(self, kind: str | None = None) -> list[JointTest]:
+        """Give the calls' tests of their own assumptions: all, or those of one kind."""
+        found: list[JointTest] = []
+        for pool, rows in self._calls():
+            if isinstance(pool.estimand, HasTests):
+                labels, inference, _ = self.assembly.take(rows)
+                own = pool.estimand.tests(pool, labels, inference)
+                found += [test for name, test in own.items() if kind in (None, name)]
+        return found
+
     def of_outcome(self, position: int) -> tuple[Specification, list[Pool]]:
         """Give what a fit of one outcome alone would hold."""
         column = list(self.specification.outcomes)[position]
         renamed: dict[object, Any] = {}
-        pools = [
-            p.without_prefix(renamed) for p in self.pools if p.estimand.outcome.column == column
-        ]
-        return self.specification.of_outcome(position), pools
+        own = (pool for pool in self.pools if pool.estimand.outcome.column == column)
+        return self.specification.of_outcome(position), [p.without_prefix(renamed) for p in own]

@@ -9,15 +9,71 @@ import numpy as np
 import pandas as pd
 
 from rieszreg.crossfit.fits import CrossFit, plug_in, weighting
+from rieszreg.crossfit.graph import cross_fit
+from rieszreg.crossfit.linked import Inverse, LinkedFit
+from rieszreg.data.threads import blas_threads
 from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.estimand.design import filled
 from rieszreg.estimand.queries import is_average
 from rieszreg.estimand.scales import point_estimates
 from rieszreg.exceptions import RieszError
 from rieszreg.inference.scores import averaged
+from rieszreg.learners.nuisances import Regression
+from rieszreg.learners.selectors import Lava
+from rieszreg.plan import Choice
 from rieszreg.results.fit import AssembledFit
-from rieszreg.results.nuisance_checks import named_members
-from rieszreg.results.ranges import in_range
+from rieszreg.solvers.links import LOG, LOGIT
+
+
+@blas_threads(1)
+def in_range(fit: AssembledFit, member: Fitted) -> CrossFit | None:
+    """Give the regression with a link or the linear one, clipped: whichever predicts better.
+
+    Estimates do not need it, since the representer corrects the linear fit, so it is made on
+    demand. There is one only where the default learner has regressed an outcome that has a range.
+    """
+    linear, design = member["regression"], member.estimand.design
+    study, learners = linear.study, fit.specification.options.learners
+    plain = Regression(member.estimand.outcome.column, study.given)
+    if design.batch or design.is_local or design.own_axis or design.link or linear.is_nested:
+        return None
+    if linear.nuisance != plain or not isinstance(learners.regression, Lava):
+        return None
+    y = linear.outcome[study.learned_from]
+    if linear.in_range is None and y.min() >= 0:
+        link = LOGIT if y.max() <= 1 else LOG
+        clipped = LinkedFit.of(study, plain, linear, Inverse(np.positive, 0, link.highest))
+        nuisance, weights = replace(plain, link=link), study.weights * study.learned_from
+        linked = cross_fit([study], {nuisance: []}, learners, linear.splits)[nuisance]
+        study.release()
+        linear.in_range = min(clipped, linked, key=lambda f: np.mean(f.residuals**2 @ weights))
+    return linear.in_range
+
+
+def link_choices(fit: AssembledFit) -> list[Choice]:
+    """Record the link of each outcome that has a range."""
+    choices, reason = [], "Its held-out loss is the lower. Estimates use the linear regression."
+    for member in fit.members:
+        if regression := in_range(fit, member):
+            assert isinstance(regression.nuisance, Regression)
+            link, prefix = regression.nuisance.link, member.estimand.outcome.prefix
+            topic = f"{prefix}Link of fitted values"
+            name = link.name if link else "none, clipped to the range"
+            choices.append(Choice(topic, name, reason, "regression=Lasso()", False))
+    return choices
+
+
+def named_members(fit: AssembledFit, shared: bool) -> dict[str, tuple[Pool, Fitted]]:
+    """Name each estimand once, or with `shared` each regression."""
+    found: dict[object, tuple[str, tuple[Pool, Fitted]]] = {}
+    for pool in fit.pools:
+        for member in pool.members:
+            estimand, name = member.estimand, pool.label().text
+            if estimand.wording.title:
+                name = estimand.outcome.prefix + estimand.wording.title
+            key = member["regression"] if shared else member.estimand
+            found.setdefault(key, (name, (pool, member)))
+    return dict(found.values())
 
 
 def by_row(
@@ -25,7 +81,7 @@ def by_row(
 ) -> pd.Series | pd.DataFrame:
     """Give a Series over the rows, or a column for each function where there are several."""
     columns, index = {}, fit.description.index
-    for name, (pool, member) in named_members(fit.pools, shared).items():
+    for name, (pool, member) in named_members(fit, shared).items():
         positions = member.study.positions
         columns[name] = np.full(len(index), np.nan)
         columns[name][slice(None) if positions is None else positions] = values(pool, member)
@@ -37,7 +93,7 @@ def fitted_values(fit: AssembledFit) -> pd.Series | pd.DataFrame:
     """Give γ̂. Fixed effects are known only on the rows that have the outcome."""
 
     def of(_: Pool, member: Fitted) -> np.ndarray:
-        regression = in_range(member, fit.specification.options.learners)
+        regression = in_range(fit, member) or member["regression"]
         values, seen = averaged(regression.values), member.estimand.outcome.seen
         if not seen or regression.offsets is None:
             return values
@@ -50,7 +106,7 @@ def residuals(fit: AssembledFit) -> pd.Series | pd.DataFrame:
     """Give Y − γ̂, which is NaN where the outcome is missing."""
 
     def of(_: Pool, member: Fitted) -> np.ndarray:
-        regression = in_range(member, fit.specification.options.learners)
+        regression = in_range(fit, member) or member["regression"]
         outcome = member.estimand.outcome
         if not outcome.seen:
             return averaged(regression.residuals)
@@ -67,18 +123,12 @@ def estimators(fit: AssembledFit) -> pd.DataFrame:
     for estimand in (each for each in estimands if each.design.scale and each.design.batch):
         raise RieszError(filled(estimand.wording.no_row_effects, call=estimand.call))
     pools = [pool for pool in fit.pools if not pool.heading.subtable]
-
-    def column(estimator: Callable[[CrossFit, CrossFit], np.ndarray]) -> np.ndarray:
-        members = ([replace(m, estimator=estimator) for m in pool.members] for pool in pools)
-        others = (
-            Pool(p.heading, own, p.sample, p.variance, thin=p.thin)
-            for p, own in zip(pools, members, strict=True)
-        )
-        return np.concatenate([point_estimates(pool) for pool in others])
-
-    columns = {
-        "least_squares": fit.least_squares.values(fit.main._names),
-        "plug_in": column(plug_in),
-        "weighting": column(weighting),
-    }
-    return pd.DataFrame(columns | {"doubly_robust": fit.main.params, "se": fit.main.bse})
+    table = pd.DataFrame({"least_squares": fit.least_squares.values()}, fit.main._names)
+    for name, estimator in (("plug_in", plug_in), ("weighting", weighting)):
+        values = []
+        for pool in pools:
+            members = [replace(member, estimator=estimator) for member in pool.members]
+            other = Pool(pool.heading, members, pool.sample, pool.variance, thin=pool.thin)
+            values.append(point_estimates(other))
+        table[name] = np.concatenate(values)
+    return table.assign(doubly_robust=fit.main.params, se=fit.main.bse)

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from statsmodels.stats.contrast import ContrastResults
 
-ANDERSON_RUBIN = "Anderson–Rubin"
 _DELTA_METHOD = "Standard errors are by the delta method."
 
 
@@ -110,7 +109,7 @@ class Parameters(Portable, Summarized, TableInterop):
 
     @property
     def model(self) -> Names:
-        return Names(self._description.formula, self.outcome, self._names)
+        return Names(self._description.facts["Formula"], self.outcome, self._names)
 
     def cov_params(self) -> pd.DataFrame:
         """Give the k × k joint covariance of the estimates."""
@@ -159,15 +158,14 @@ class Parameters(Portable, Summarized, TableInterop):
         Examples:
             >>> result.summary().as_latex()
         """
-        return self._summary({"": self._inference.table(self._names, alpha)}, {}, [], alpha)
-
-    def _summary(
-        self, panels: dict[str, pd.DataFrame], facts: dict[str, str], notes: list[str], alpha: float
-    ) -> Summary:
-        about = self._description
+        about, panels = self._description, {"": self._inference.table(self._names, alpha)}
         statistic = "z" if np.isinf(self._inference.df).all() else "t"
-        facts = about.facts | facts
-        return Summary(about.title, facts, panels, about.notes + notes, alpha, statistic)
+        found = Summary(about.title, dict(about.facts), panels, list(about.notes), alpha, statistic)
+        self._complete(found)
+        return found
+
+    def _complete(self, summary: Summary) -> None:
+        """Add to a new summary the panels and notes that this kind of result has."""
 
     def _table_columns(self, alpha: float) -> list[TableColumn]:
         """Give what `table` and `coefplot` show, with a column for each outcome."""
@@ -183,14 +181,11 @@ class Parameters(Portable, Summarized, TableInterop):
 
     def _table_column(self, alpha: float) -> TableColumn:
         about, estimates = self._description, read_estimates(self, alpha)
-        estimates["interval"] = np.where(
-            self._inference.denominator_variance > 0, ANDERSON_RUBIN, ""
-        )
+        is_weak = self._inference.denominator_variance > 0
+        estimates["interval"] = np.where(is_weak, "Anderson–Rubin", "")
         estimates["null"] = self._inference.nulls
-        errors = about.errors or ROBUST
-        column = TableColumn(
-            estimates, self.outcome, read_facts(self), errors, about.clusters, about.dummies
-        )
+        facts, errors = read_facts(self), about.errors or ROBUST
+        column = TableColumn(estimates, self.outcome, facts, errors, about.clusters, about.dummies)
         return column._replace(phrases=about.phrases)
 
     def _quantity(self, labels: Sequence[Label]) -> str:

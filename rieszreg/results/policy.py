@@ -13,25 +13,25 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import show
+from rieszreg.dictionary.basis import SPARSE_WIDTH
 from rieszreg.estimand.labels import Label, Section
 from rieszreg.estimand.means import mixing_of
 from rieszreg.exceptions import RieszError, SizeError, listing, suggest
-from rieszreg.inference.mixing import Unmixed, hats, indicators
+from rieszreg.inference.influence import Estimates
+from rieszreg.inference.means import overall_mean
+from rieszreg.inference.mixing import hats, indicators
 from rieszreg.inference.notes import Note, VariableName, separated
 from rieszreg.inference.scores import Score, averaged
-from rieszreg.inference.targeting import rule_gains
-from rieszreg.inference.trees import Tree, best_tree
+from rieszreg.inference.trees import Tree, best_tree, reward_of
 from rieszreg.report.interop import TableColumn
 from rieszreg.report.summary import Summary
 from rieszreg.results.assembly import assemble
-from rieszreg.results.description import Description
 from rieszreg.results.new_rows import Reader, on_every_row
 from rieszreg.results.parameters import Parameters
 from rieszreg.results.prediction import RowEffects, choose_one
 from rieszreg.results.rules import Levels, Numbers, Variable, binned
 
 MAX_DEPTH = 4
-MAX_LEVELS = 64
 
 
 def _actions(effects: list[RowEffects]) -> tuple[str, list[Any]]:
@@ -54,11 +54,9 @@ def _actions(effects: list[RowEffects]) -> tuple[str, list[Any]]:
 def _costs(cost: Any, actions: list[Any]) -> list[float]:
     """Give the cost of each action but the first, over that of the first."""
     arms = [show(action) for action in actions[1:]]
-    given = (
-        {show(k): v for k, v in cost.items()}
-        if isinstance(cost, Mapping)
-        else dict.fromkeys(arms, cost)
-    )
+    given = dict.fromkeys(arms, cost)
+    if isinstance(cost, Mapping):
+        given = {show(arm): value for arm, value in cost.items()}
     if set(given) != set(arms):
         raise RieszError(
             f"cost= names {listing(given)}, but needs a number for each of {listing(arms)}."
@@ -74,15 +72,12 @@ def _costs(cost: Any, actions: list[Any]) -> list[float]:
 
 def _variables(effect: RowEffects, using: str | Sequence[str] | None) -> list[Variable]:
     """Take the columns behind the controls, as the data have them."""
-    study, formula, reader = effect.study, effect.specification.formula, effect.reader
-    read = [
-        *formula.variables_of(formula.controls.terms),
-        *(v for e in reader.derived for v in e.variables),
-    ]
+    study, formula, reader = effect.study, effect.fit.specification.formula, effect.reader
+    read = list(formula.variables_of(formula.controls.terms))
+    read += [name for expression in reader.derived for name in expression.variables]
     adjusted = {name for factor in study.dictionary.factors for name in factor.variables}
-    controls = [
-        n for n in dict.fromkeys(read) if n in adjusted and n not in effect.estimand.nuisances.moves
-    ]
+    adjusted -= set(effect.estimand.nuisances.moves)
+    controls = [name for name in dict.fromkeys(read) if name in adjusted]
     if isinstance(using, str):
         using = [using] if using in controls else [name.strip() for name in using.split("+")]
     variables: list[Variable] = []
@@ -98,43 +93,20 @@ def _variables(effect: RowEffects, using: str | Sequence[str] | None) -> list[Va
         seen = columns.levels(values)
         if len(seen) > 2 and not has_levels:
             variables.append(Numbers.of(name, values))
-        elif len(seen) <= MAX_LEVELS:
+        elif len(seen) <= SPARSE_WIDTH:
             variables.append(Levels.of(name, values))
         elif using is not None:
             raise SizeError(
                 f"{name!r} has {len(seen):,} levels, and a rule may use a factor of at most "
-                f"{MAX_LEVELS}. Merge levels, or leave it out of using=."
+                f"{SPARSE_WIDTH}. Merge levels, or leave it out of using=."
             )
     return variables
 
 
-def _net_scores(effects: list[RowEffects], costs: list[float]) -> list[Score]:
-    """Give each action's effect less its cost. That of the first is zero."""
-    scores = [effect.pool.score for effect in effects]
-    net = [
-        replace(score, numerator=score.numerator - cost * score.masses)
-        for score, cost in zip(scores, costs, strict=True)
-    ]
-    zeros = np.zeros_like(net[0].numerator)
-    return [replace(net[0], numerator=zeros, representer=zeros[0]), *net]
-
-
-def _unmixed(
-    effects: list[RowEffects], scores: list[Score], actions: np.ndarray, codes: np.ndarray
-) -> dict[int, Unmixed]:
-    """With fixed effects, let each action's effect vary with a rule's actions and its variables."""
-    unmixed, n = {}, len(actions)
-    for action, effect in enumerate(effects, start=1):
-        mixing = mixing_of(effect.pool)
-        if mixing is not None:
-            splines = [hats(bins, np.arange(n), n) for bins in codes]
-            basis = np.vstack([indicators(actions), *splines])
-            unmixed[action] = mixing.unmixed(scores[action], basis)
-    return unmixed
-
-
 class Policy(Parameters):
     """It holds a rule, and its gain for each row over giving all rows the same treatment.
+
+    The summary gives the rule and then its gains.
 
     Attributes:
         rule: A frame with a line for each leaf: its condition, its action and its share of rows.
@@ -149,12 +121,7 @@ class Policy(Parameters):
     _assigned: np.ndarray
 
     def __init__(
-        self,
-        effects: list[RowEffects],
-        about: Description,
-        cost: Any,
-        depth: int,
-        using: str | Sequence[str] | None,
+        self, effects: list[RowEffects], cost: Any, depth: int, using: str | Sequence[str] | None
     ) -> None:
         if not isinstance(depth, Integral) or depth < 1:
             raise RieszError(f"depth={depth!r} must be a whole number from 1 to {MAX_DEPTH}.")
@@ -167,7 +134,13 @@ class Policy(Parameters):
         variance, split = first.pool.variance, first.split
         self._treatment, self._actions = _actions(effects)
         costs = _costs(cost, self._actions)
-        scores = _net_scores(effects, costs)
+        # Each action's effect less its cost. That of the first is zero.
+        scores = []
+        for effect, own in zip(effects, costs, strict=True):
+            score = effect.pool.score
+            scores.append(replace(score, numerator=score.numerator - own * score.masses))
+        zeros = np.zeros_like(scores[0].numerator)
+        scores.insert(0, replace(scores[0], numerator=zeros, representer=zeros[0]))
         self._reader, self._variables = first.reader, _variables(first, using)
         codes = binned(first.study.sample, self._variables)
         rewards = np.array([variance.weighted(averaged(score.numerator)) for score in scores])
@@ -180,10 +153,9 @@ class Policy(Parameters):
                 best_tree(codes.compress(rows, 1), rewards.compress(rows, 1), ordered, depth)
                 for rows in split.train[:, split.fold]
             ]
-        by_fold = np.array([tree.assign(codes) for tree in trees])
-        held_out = by_fold[split.fold, np.arange(variance.n)]
-        unmixed = _unmixed(effects, scores, held_out, codes[self._used])
-        gains = rule_gains(scores, variance, self._assigned, by_fold, held_out, unmixed)
+        gains = self._gains(
+            effects, scores, codes, np.array([tree.assign(codes) for tree in trees])
+        )
 
         texts = [f"{self._treatment} = {show(action)}" for action in self._actions]
         names = [f"gain over {text} for everyone" for text in texts]
@@ -192,33 +164,63 @@ class Policy(Parameters):
             levels = [f" ({text})" if self._treatment else "" for text in texts]
             texts = [f"do not treat{levels[0]}", f"treat{levels[1]}"]
         self.rule = self._leaves(codes, variance.weighted(scores[0].masses), texts)
-        labels = [Label(name) for name in names]
-        sections = [Section([label], gain) for label, gain in zip(labels, gains, strict=True)]
+        sections = [Section([Label(name)], gain) for name, gain in zip(names, gains, strict=True)]
         assembly = assemble(sections[::-1], variance)
         facts = {"Cost": ", ".join(map(show, costs)), "Greatest depth": str(depth)}
-        notes = [
-            *first.population,
-            Note.of(
-                "The rule seeks a larger ",
-                VariableName(about.measured),
-                ". Gains are net of cost and averaged over all rows, treated or not. Each row is "
-                "valued under a rule learned without its fold.",
-            ),
-            *assembly.notes,
-        ]
-        fills = first.study.sample.fills
-        printed = [self._variables[j].name for j in self._used]
-        for name in filter(fills.__contains__, printed):
-            notes.append(
-                Note.of("A missing ", VariableName(name), f" counts as {show(fills[name])}.")
-            )
+        about = first.described(f"Treatment rule for {first.estimand.call}", facts)
+        valued = (
+            ". Gains are net of cost and averaged over all rows, treated or not. Each row is "
+            "valued under a rule learned without its fold."
+        )
+        notes, fills = about.notes, first.study.sample.fills
+        notes.append(Note.of("The rule seeks a larger ", VariableName(about.measured), valued))
+        notes += assembly.notes
+        for name in (self._variables[j].name for j in self._used):
+            if name in fills:
+                notes.append(
+                    Note.of("A missing ", VariableName(name), f" counts as {show(fills[name])}.")
+                )
         if not self._tree.children:
             notes.append("No split did clearly better than giving everyone the same.")
-        title = f"Treatment rule for {first.estimand.call}"
-        about = replace(about, title=title, facts=about.facts | facts, notes=notes)
         about = replace(about, table_facts=about.table_facts | facts)
-        rows = np.arange(len(labels))
-        super().__init__(assembly.labels, assembly.inference, partial(assembly.scores, rows), about)
+        super().__init__(*assembly.take(np.arange(len(names))), about)
+
+    def _gains(
+        self, effects: list[RowEffects], scores: list[Score], codes: np.ndarray, by_fold: np.ndarray
+    ) -> list[Estimates]:
+        """Estimate the rule's gain over giving every row one action, for each action in turn.
+
+        `by_fold`, over (folds, rows), holds the actions of the rules learned without each fold. A
+        row is valued under the rule that never saw it. The variance of those rules' disagreement
+        with the final one is added twice: once since they gain more or less than it does, and once
+        since each was learned on the others' rows, which makes the folds covary.
+        """
+        variance, n = effects[0].pool.variance, len(self._assigned)
+        held_out, unmixed = by_fold[effects[0].split.fold, np.arange(n)], {}
+        # With fixed effects, let each action's effect vary with the rule's actions and variables.
+        for action, effect in enumerate(effects, start=1):
+            if mixing := mixing_of(effect.pool):
+                splines = [hats(bins, np.arange(n), n) for bins in codes[self._used]]
+                basis = np.vstack([indicators(held_out), *splines])
+                unmixed[action] = mixing.unmixed(scores[action], basis)
+        scores = [unmixed[a].score if a in unmixed else score for a, score in enumerate(scores)]
+        rewards = np.array([score.numerator for score in scores])
+        alphas = np.array([score.representer for score in scores])
+        mean = partial(overall_mean, variance=variance, label="The rule's gain")
+
+        def gain(actions: np.ndarray, others: np.ndarray) -> Estimates:
+            terms = reward_of(rewards, actions) - reward_of(rewards, others)
+            alpha = reward_of(alphas, actions) - reward_of(alphas, others)
+            estimates = mean(replace(scores[0], numerator=terms, representer=alpha))
+            for action, each in unmixed.items():
+                missed = each.missed.numerator * (1.0 * (actions == action) - (others == action))
+                estimates = each.with_noise(estimates, mean(replace(each.missed, numerator=missed)))
+            return estimates
+
+        gaps = (gain(self._assigned, each) for each in by_fold)
+        noise = 2 * float(np.mean([variance.spread([gap]).covariance for gap in gaps]))
+        gains = (gain(held_out, np.full(n, action)) for action in range(len(scores)))
+        return [replace(each, extra_variance=noise) for each in gains]
 
     @property
     def _used(self) -> list[int]:
@@ -269,17 +271,11 @@ class Policy(Parameters):
         rule = Note.of("The rule is, for ", separated(leaves, "; for "), ".")
         return [column._replace(cautions=[rule, *column.cautions])]
 
-    def summary(self, alpha: float = 0.05) -> Summary:
-        """Give the rule and its gains, with `as_text()`, `as_html()`, `as_latex()` and the like.
-
-        Args:
-            alpha: One minus the confidence level.
-
-        Returns:
-            A `Summary`, which prints as text, HTML, LaTeX or Markdown.
-        """
-        gains, notes = self._inference.table(self._names, alpha), []
+    def _complete(self, summary: Summary) -> None:
+        gains = summary.panels[""]
+        summary.panels.update({"": self.rule.set_index("if"), "Out of fold": gains})
+        summary.decimals["share"] = 2
         if self._tree.children and (gains["lower"] <= 0).any():
-            notes.append("The data do not show that this rule beats giving everyone the same.")
-        panels = {"": self.rule.set_index("if"), "Out of fold": gains}
-        return replace(self._summary(panels, {}, notes, alpha), decimals={"share": 2})
+            summary.notes.append(
+                "The data do not show that this rule beats giving everyone the same."
+            )

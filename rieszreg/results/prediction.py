@@ -26,11 +26,11 @@ from rieszreg.inference.scores import averaged
 from rieszreg.learners.blocks import Block, FittedFunction, cut_into_blocks
 from rieszreg.learners.estimators import EstimatorFunction, is_estimator
 from rieszreg.learners.folds import Split
-from rieszreg.learners.graph import Wanted
 from rieszreg.learners.nuisances import AS_OBSERVED, Functional, Piece
+from rieszreg.results.description import Description
+from rieszreg.results.fit import AssembledFit
 from rieszreg.results.new_rows import Reader, check_replayable, on_every_row
-from rieszreg.results.ranges import in_range
-from rieszreg.specification.specification import Specification
+from rieszreg.results.nuisances import in_range
 
 _TARGET, _MASS = columns.internal("score"), columns.internal("mass")
 
@@ -48,14 +48,12 @@ class RowEffects:
     """It gives the effect on each row that lies behind one average."""
 
     pool: Pool
-    specification: Specification
+    fit: AssembledFit
 
     @classmethod
-    def among(
-        cls, pools: Sequence[Pool], specification: Specification, name: str | None
-    ) -> list[RowEffects]:
+    def among(cls, fit: AssembledFit, name: str | None) -> list[RowEffects]:
         """Take every average, or those with this label, call or outcome."""
-        named = averages_among(pools)
+        named = averages_among(fit.pools)
         chosen = [
             pool
             for text, pool in named.items()
@@ -63,15 +61,13 @@ class RowEffects:
             or f"{name}: " == pool.estimand.outcome.prefix
         ]
         if not chosen:
-            raise RieszError(
-                f"effect={name!r} is not in these results. {suggest(str(name), named)}"
-            )
-        for pool in chosen:
-            estimand = pool.estimand
+            hint = suggest(str(name), named)
+            raise RieszError(f"effect={name!r} is not in these results. {hint}")
+        for estimand in (pool.estimand for pool in chosen):
             if estimand.wording.no_row_effects or not isinstance(estimand, HasRowEffects):
                 reason = estimand.wording.no_row_effects or NO_ROW_EFFECTS
                 raise RieszError(filled(reason, call=estimand.call))
-        return [cls(pool, specification) for pool in chosen]
+        return [cls(pool, fit) for pool in chosen]
 
     @property
     def name(self) -> str:
@@ -88,8 +84,9 @@ class RowEffects:
     @property
     def regression(self) -> CrossFit:
         """With fixed effects it stays linear, since under a link they would not cancel."""
-        member, learners = self.pool.members[0], self.specification.options.learners
-        return member["regression"] if self.study.effects else in_range(member, learners)
+        member = self.pool.members[0]
+        ranged = None if self.study.effects else in_range(self.fit, member)
+        return ranged or member["regression"]
 
     @property
     def split(self) -> Split:
@@ -98,10 +95,9 @@ class RowEffects:
 
     @property
     def reader(self) -> Reader:
-        options = [e for call in self.specification.formula.calls for e in call.variable_options]
-        return Reader(
-            self.study.sample, self.study.pilot_rows, self.study.dictionary.factors, options
-        )
+        study, calls = self.study, self.fit.specification.formula.calls
+        options = [expression for call in calls for expression in call.variable_options]
+        return Reader(study.sample, study.pilot_rows, study.dictionary.factors, options)
 
     def check_is_an_effect(self, method: str) -> None:
         if self.pool.heading.level:
@@ -110,12 +106,13 @@ class RowEffects:
                 f"Fit ate({self.estimand.nuisances.moves[0]})."
             )
 
-    @property
-    def population(self) -> list[str]:
-        """It gives a note where the rows do not all count alike."""
-        if self.pool.score.denominator is None:
-            return []
-        return [f"Means and shares weight the rows as {self.estimand.call} does."]
+    def described(self, title: str, facts: dict[str, str]) -> Description:
+        """Describe an analysis of this effect. A note says so if the rows do not count alike."""
+        about, outcome, notes = self.fit.description, self.estimand.outcome.label, []
+        about = about.of_outcome(outcome) if outcome else about
+        if self.pool.score.denominator is not None:
+            notes.append(f"Means and shares weight the rows as {self.estimand.call} does.")
+        return replace(about, title=title, facts=about.facts | facts, notes=notes)
 
     def row_effect(self) -> Functional:
         assert isinstance(self.estimand, HasRowEffects)
@@ -129,25 +126,26 @@ class RowEffects:
             typical[name] = values[np.argsort(values)[[len(values) // 2]]]
         return typical
 
-    def out_of_fold(self, learner: Any) -> np.ndarray:
+    def out_of_fold(self, learner: Any) -> pd.Series:
         """Predict each of the fit's rows with the functions that were learned without its fold."""
         if learner is not None:
-            return self._learned_out_of_fold(learner, self.split)
+            return pd.Series(self.priorities(learner, self.split), self.pool.sample.index)
         functional = self.row_effect()
         values = self.regression.at_pieces(functional).mean(axis=0)
         self.study.release()
         pieces = functional.form(self.study.sample.gather(functional.columns))
-        return np.sum([p.coefficient * v for p, v in zip(pieces, values, strict=True)], axis=0)
+        effects = sum(p.coefficient * v for p, v in zip(pieces, values, strict=True))
+        return pd.Series(effects, self.pool.sample.index)
 
     def priorities(self, learner: Any, split: Split) -> np.ndarray:
-        """Learn afresh on another split, and predict each held-out row from its controls alone."""
+        """Learn afresh on a split, and predict each held-out row from its controls alone."""
         if learner is not None:
-            return self._learned_out_of_fold(learner, split)
-        functional, options = self.row_effect(), self.specification.options
+            function, block = self._learn(learner, split)
+            return function.held_out(block, split.fold)({})
+        functional, options = self.row_effect(), self.fit.specification.options
         functional = replace(functional, form=partial(_starting_at, self._typical(), functional))
         nuisance = self.regression.nuisance
-        wanted: Wanted = {nuisance: [functional]}
-        fit = cross_fit([self.study], wanted, options.learners, [split])[nuisance]
+        fit = cross_fit([self.study], {nuisance: [functional]}, options.learners, [split])[nuisance]
         self.study.release()
         return fit.applied[functional][0]
 
@@ -160,14 +158,13 @@ class RowEffects:
                 f"{self.name} depends on the fixed effects, which are not kept for new rows. Call "
                 "predict() with no frame, or fit a contrast such as ate(d)."
             )
+        functional = self.row_effect() if learner is None else AS_OBSERVED
+        sample, reads = self._read(frame, functional)
         if learner is None:
-            functional, dictionary = self.row_effect(), study.dictionary
-            functions = self.regression.functions
-            sample, reads = self._read(frame, functional)
+            dictionary, functions = study.dictionary, self.regression.functions
         else:
-            sample, reads = self._read(frame, AS_OBSERVED)
             function, block = self._learn(learner, self.split)
-            functional, dictionary, functions = AS_OBSERVED, block.dictionary, [function]
+            dictionary, functions = block.dictionary, [function]
         predicting = partial(_mean_over_folds, functions, functional, dictionary)
         return on_every_row(sample, pd.Series(np.concatenate(list(sample.map(predicting, reads)))))
 
@@ -177,7 +174,7 @@ class RowEffects:
         for name in functional.moves:
             if not all(np.isscalar(piece.changes.get(name)) for piece in pieces):
                 del typical[name]
-        calls = self.specification.formula.calls
+        calls = self.fit.specification.formula.calls
         named = {name for call in calls for name in call.variables}
         named |= {expression.label for call in calls for expression in call.variable_options}
         # A user's own functional is offered every column, and may use few of them.
@@ -210,12 +207,8 @@ class RowEffects:
         own = columns.take(rows, counted) | {_TARGET: targets, _MASS: masses / masses.mean()}
         block = Block(dictionary, own, _MASS if np.ptp(masses) else None)
         split = Split(split.fold[counted], split.train)
-        seed = self.specification.options.seed
+        seed = self.fit.specification.options.seed
         return EstimatorFunction(learner, block, [_TARGET], split, seed), Block(dictionary, rows)
-
-    def _learned_out_of_fold(self, learner: Any, split: Split) -> np.ndarray:
-        function, block = self._learn(learner, split)
-        return function.held_out(block, split.fold)({})
 
 
 def _starting_at(typical: Rows, functional: Functional, rows: Rows) -> list[Piece]:
@@ -237,14 +230,11 @@ def _mean_over_folds(
 
 def predict(effects: list[RowEffects], frame: Any, learner: Any) -> pd.Series | pd.DataFrame:
     """Give a Series over the rows, or a column for each effect where there are several."""
-    each = [
-        pd.Series(effect.out_of_fold(learner), effect.pool.sample.index)
-        if frame is None
-        else effect.on_frame(frame, learner)
-        for effect in effects
-    ]
-    named = {effect.name: values.to_numpy() for effect, values in zip(effects, each, strict=True)}
-    table = pd.DataFrame(named, each[0].index)
+    predicted = {}
+    for effect in effects:
+        own = effect.out_of_fold(learner) if frame is None else effect.on_frame(frame, learner)
+        predicted[effect.name] = own.to_numpy()
+    table = pd.DataFrame(predicted, own.index)
     return table.iloc[:, 0] if len(effects) == 1 else table
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from rieszreg.dictionary.matrices import dense
 from rieszreg.estimand.contract import Pool
 from rieszreg.estimand.design import OUTCOME, filled
 from rieszreg.estimand.labels import Label, Section
+from rieszreg.estimand.localization import MAX_GROUPS
 from rieszreg.estimand.means import mixing_of
 from rieszreg.exceptions import FormulaError, check_alpha
 from rieszreg.formula.expression import Expression, Scope
@@ -28,10 +30,12 @@ from rieszreg.formula.terms import factors_of, parse_controls, unbent
 from rieszreg.formula.text import normalize
 from rieszreg.inference.intervals import Inference, critical_values
 from rieszreg.inference.means import projection
+from rieszreg.results.assembly import assemble
+from rieszreg.results.fit import AssembledFit
 from rieszreg.results.new_rows import Reader, check_replayable, on_every_row
 from rieszreg.results.parameters import Parameters
+from rieszreg.results.prediction import averages_among
 
-MAX_TERMS = 200
 _ROW = columns.internal("row")
 
 
@@ -68,9 +72,18 @@ def _on_the_line(basis: Basis, chosen: np.ndarray, inference: Inference, rows: R
 class Projection(Parameters):
     """It holds the coefficients β of a best linear projection, which can predict."""
 
-    def __init__(self, coefficients: Parameters, regressors: dict[str, Regressors]) -> None:
-        self.__dict__.update(coefficients.__dict__)
-        self._regressors = regressors
+    def __init__(self, fit: AssembledFit, terms: str, caller: Mapping[str, Any]) -> None:
+        pools, scope = averages_among(fit.pools), fit.specification.formula.scope
+        scope = replace(scope, caller={**scope.caller, **caller})
+        sections, self._regressors = [], dict[str, Regressors]()
+        for name, pool in pools.items():
+            prefix = f"{name}: " if len(pools) > 1 else ""
+            section, self._regressors[name] = _project(pool, terms, scope, prefix)
+            sections.append(section)
+        table = fit.table(assemble(sections, fit.assembly.variance), None)
+        calls = ", ".join(dict.fromkeys(pool.estimand.call for pool in pools.values()))
+        about = replace(table._description, title=f"Best linear projection of {calls}")
+        super().__init__(table._labels, table._inference, table._scores, about)
 
     def predict(self, frame: Any = None, alpha: float = 0.05) -> pd.DataFrame:
         """Give x′β on each row of a frame, or of the data, with `se`, `lower` and `upper`.
@@ -97,7 +110,7 @@ class Projection(Parameters):
         return pd.concat(tables, axis=1) if len(tables) > 1 else tables[name]
 
 
-def project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section, Regressors]:
+def _project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section, Regressors]:
     """Regress the pool's score on some terms of the controls."""
     estimand, study = pool.estimand, pool.members[0].study
     design = estimand.design
@@ -108,7 +121,7 @@ def project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section,
     if estimand.wording.no_projection:
         raise FormulaError(filled(estimand.wording.no_projection, call=estimand.call))
     text = re.sub(r"^~\s*", "", normalize(terms, scope.columns))
-    controls = parse_controls(text, [], MAX_TERMS)
+    controls = parse_controls(text, [], MAX_GROUPS)  # by= projects on as many dummies
     expressions = {text: Expression(text, scope) for text in factors_of(controls.terms)}
     variables = sorted({name for e in expressions.values() for name in e.variables})
     held = {name for f in study.dictionary.factors for name in f.variables}
@@ -130,7 +143,7 @@ def project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section,
             )
     sample = pool.sample
     rows = sample.gather([OUTCOME, *variables])
-    layout = Layout(controls.terms, controls.intercept, expressions, "as_written", MAX_TERMS)
+    layout = Layout(controls.terms, controls.intercept, expressions, "as_written", MAX_GROUPS)
     maker = FactorMaker(sample, rows, np.arange(sample.n))
     dictionary = build_dictionary(layout, maker, rows[OUTCOME])
     matrix = dense(dictionary.static.matrix(rows, sample.n))[dictionary.pairs[:, 1]]

@@ -1,4 +1,4 @@
-"""What a fit's summary and its columns of a table hold."""
+"""What a whole fit adds to the summary of its estimates, and to their columns of a table."""
 
 from __future__ import annotations
 
@@ -13,95 +13,117 @@ from rieszreg.estimand.protocols import HasCautions
 from rieszreg.estimand.thin import left_out_note
 from rieszreg.exceptions import RieszError
 from rieszreg.inference.hypotheses import JointTest
-from rieszreg.inference.notes import Joint
+from rieszreg.inference.notes import Joint, Note, VariableName
+from rieszreg.inference.smoothing import Smoother
 from rieszreg.report.interop import TableColumn, read_estimates
 from rieszreg.report.summary import Summary
-from rieszreg.results import curves, description, subtables
+from rieszreg.results import curves
+from rieszreg.results.description import value_range
 from rieszreg.results.fit import AssembledFit
+from rieszreg.results.notes import lacking_outcomes
 
 _ROWS_OF_A_CURVE = 7
 
 
-def summary(fit: AssembledFit, alpha: float) -> Summary:
-    main = fit.main
-    notes = _cautions(fit, alpha) + description.curve_notes(fit.sections)
-    hidden = [text for section in fit.sections for text in _unlisted(section)]
-    stages = [s.denominators for s in fit.sections if s.denominators]
-    unlisted = hidden + [text for section in stages for text in _unlisted(section)]
-    tables = {}
-    for subtable in dict.fromkeys([None, *(label.subtable for label in fit.assembly.labels)]):
-        if subtable is None or subtable.summarized:
+def complete(summary: Summary, fit: AssembledFit) -> None:
+    """Add the fit's other tables, its cautions and its tests."""
+    panels, notes = summary.panels, summary.notes
+    notes += _cautions(fit, summary.alpha)
+    if len(fit.specification.outcomes) > 1:
+        panels[""].insert(4, "adj. P", fit.main.adjusted_pvalues)
+        notes.append(
+            f"adj. P allows for testing all {len(panels[''])} rows (Romano–Wolf). "
+            "conf_int(joint=True) gives simultaneous intervals."
+        )
+    for subtable in dict.fromkeys(label.subtable for label in fit.assembly.labels):
+        if subtable and subtable.summarized:
             rows = fit.table(fit.assembly, subtable)
-            table = rows._inference.table(rows._names, alpha)
-            if subtable is None and len(fit.specification.outcomes) > 1:
-                table.insert(4, "adj. P", main.adjusted_pvalues)
-                notes.append(
-                    f"adj. P allows for testing all {len(table)} rows (Romano–Wolf). "
-                    "conf_int(joint=True) gives simultaneous intervals."
-                )
-            tables[subtable.title if subtable else ""] = table[~table.index.isin(unlisted)]
+            panels[subtable.title] = rows._inference.table(rows._names, summary.alpha)
+    hidden = [text for section in fit.sections for text in _unlisted(section)]
     if hidden:
         notes.append(f"The table leaves out {len(hidden)} points; band() and plot() give all.")
-    groups = [label for label in main._labels if label.group and label.point is None]
+    hidden += [text for s in fit.sections if s.denominators for text in _unlisted(s.denominators)]
+    panels.update({title: panel[~panel.index.isin(hidden)] for title, panel in panels.items()})
+    groups = [label for label in fit.main._labels if label.group and label.point is None]
     if len(fit.on_curve) > 1 or len(groups) > 1:
         notes.append("These intervals hold one at a time; band() gives simultaneous ones.")
     notes += _tests(fit) + fit.least_squares.notes()
-    return main._summary(tables, description.bandwidth_fact(fit.sections), notes, alpha)
+    summary.facts.update(_bandwidth(fit))
 
 
-def table_columns(fit: AssembledFit, alpha: float) -> list[TableColumn]:
+def table_column(fit: AssembledFit, alpha: float) -> TableColumn:
+    """Give the column of a fit that has one outcome."""
     main = fit.main
-    if len(fit.specification.outcomes) > 1:
-        return _outcome_columns(fit, alpha)
-    column = main._table_column(alpha)
-    cautions = main._description.notes + _cautions(fit, alpha)
-    cautions += description.curve_notes(fit.sections)
+    column, cautions = main._table_column(alpha), main._description.notes + _cautions(fit, alpha)
     if len(fit.on_curve) > 1 or sum(bool(label.group) for label in main._labels) > 1:
         cautions.append(Joint("Tests and intervals hold one at a time, not jointly."))
-    for pool, sections in zip(fit.pools, fit.by_pool, strict=True):
-        own = column.estimates.index.isin([p.text for each in sections for p in each.labels])
+    for pool, rows in zip(fit.pools, fit.rows, strict=True):
+        own = column.estimates.index.isin([fit.assembly.labels[i].text for i in rows])
         unnamed = column.estimates["interval"] == ""
         column.estimates.loc[own & unnamed, "interval"] = pool.estimand.wording.intervals
     if len(fit.assembly.subtable(FIRST_STAGE)):
         stage = fit.table(fit.assembly, FIRST_STAGE)
-        rows = read_estimates(stage, alpha)
-        column = column._replace(first_stage=rows, instrumented=stage.outcome)
-    facts = column.facts | description.bandwidth_fact(fit.sections)
-    return [column._replace(facts=facts, cautions=[*cautions, *map(Joint, _tests(fit))])]
+        column = column._replace(
+            first_stage=read_estimates(stage, alpha), instrumented=stage.outcome
+        )
+    cautions += map(Joint, _tests(fit))
+    return column._replace(facts=column.facts | _bandwidth(fit), cautions=cautions)
 
 
-def _outcome_columns(fit: AssembledFit, alpha: float) -> list[TableColumn]:
+def outcome_columns(fit: AssembledFit, alpha: float) -> list[TableColumn]:
     columns, adjusted = [], fit.main.adjusted_pvalues
-    family = (
+    shared = lacking_outcomes(fit.specification)
+    shared.append(
         f"Adjusted p-values allow for the {len(adjusted)} tests (Romano–Wolf). "
         "Stars and intervals do not."
     )
     for position, outcome in enumerate(fit.specification.outcomes.values()):
-        (column,) = table_columns(AssembledFit(*fit.of_outcome(position)), alpha)
+        column = table_column(AssembledFit(*fit.of_outcome(position)), alpha)
         names = [f"{outcome}: {name}" for name in column.estimates.index]
         column.estimates["adjusted"] = adjusted[names].to_numpy()
-        shared = description.lacking_outcomes(fit.specification)
-        columns.append(column._replace(cautions=[*column.cautions, *shared, family]))
+        columns.append(column._replace(cautions=[*column.cautions, *shared]))
     return columns
 
 
+def _bandwidth(fit: AssembledFit) -> dict[str, str]:
+    widths = [h for s in fit.sections if s.smoother for h in s.smoother.bandwidths if h > 0]
+    return {"Bandwidth": value_range(widths, ".3g")} if widths else {}
+
+
 def _cautions(fit: AssembledFit, alpha: float) -> list[str]:
-    """Ask each estimand what a reader must know of its intervals."""
+    """Ask each estimand and each curve what a reader must know of its intervals."""
     cautions: list[str] = []
-    start = 0
-    for pool, sections in zip(fit.pools, fit.by_pool, strict=True):
-        labels = [label for section in sections for label in section.labels]
-        inference = fit.assembly.inference.subset(start + np.arange(len(labels)))
+    for pool, rows in zip(fit.pools, fit.rows, strict=True):
         cautions += [left_out_note(pool.left_out)] if pool.left_out else []
         if isinstance(pool.estimand, HasCautions):
+            labels, inference, _ = fit.assembly.take(rows)
             cautions += pool.estimand.cautions(labels, inference, alpha)
-        start += len(labels)
+    cautions += [note for s in fit.sections if s.smoother for note in _curve_notes(s.smoother)]
     return list(dict.fromkeys(cautions))
+
+
+def _curve_notes(smoother: Smoother) -> list[Note]:
+    axis, biases = smoother.axis, smoother.biases
+    notes = [
+        Note.of("The curve skips a stretch: ", axis.describe(s), ".") for s in axis.unidentified
+    ]
+    if biases is not None and biases.any():
+        rough = smoother.points[biases > 0]
+        allowance = (
+            "The curve may jump or turn sharply, so tests and intervals allow for a bias "
+            f"of up to {biases.max():.3g} at some points, with "
+        )
+        notes.append(Note.of(allowance, axis.span(rough.min(), rough.max()), "."))
+    if axis.mass_points:
+        each = f"Each {'mass point' if len(axis.rows) else 'value'} of "
+        alone = " is estimated from its own rows, with no smoothing."
+        notes.append(Note.of(each, VariableName(axis.name), alone))
+    return notes
 
 
 def _tests(fit: AssembledFit) -> list[str]:
     """Give the joint tests that suit these rows, each as a sentence."""
-    notes: list[str] = []
+    notes = [repr(test) for test in fit.tests()]
     zero, constant = partial(curves.test_zero, fit), partial(curves.test_constant, fit)
     groups = [label for label in fit.main._labels if label.group and label.point is None]
     tests: list[Callable[[], JointTest]] = []
@@ -114,7 +136,7 @@ def _tests(fit: AssembledFit) -> list[str]:
     for test in tests:
         with suppress(RieszError):  # the table stands without it, and the method says why
             notes.append(repr(test()))
-    return [repr(test) for own in subtables.tests(fit) for test in own.values()] + notes
+    return notes
 
 
 def _unlisted(section: Section) -> list[str]:

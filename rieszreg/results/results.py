@@ -5,42 +5,25 @@ from __future__ import annotations
 import sys
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from rieszreg.data.threads import blas_threads
 from rieszreg.estimand.contract import Pool
-from rieszreg.estimand.labels import (
-    BY_COHORT,
-    BY_EVENT_TIME,
-    BY_PERIOD,
-    DISTRIBUTIONS,
-    FIRST_STAGE,
-    GROUP_TIME,
-    SURVIVAL,
-    Subtable,
-)
 from rieszreg.inference.hypotheses import JointTest
-from rieszreg.report import canvas
 from rieszreg.report.interop import TableColumn
 from rieszreg.report.summary import Summary
-from rieszreg.results import curves, nuisances, reporting, subtables
-from rieszreg.results.assembly import assemble
+from rieszreg.results import curves, nuisances, reporting
 from rieszreg.results.attrition_bounds import AttritionBounds, lee_bounds
-from rieszreg.results.description import Description
+from rieszreg.results.designs import DesignResults
 from rieszreg.results.diagnostics import Diagnostics
-from rieszreg.results.distributions import distribution_bands, plot_distributions
 from rieszreg.results.fit import AssembledFit
-from rieszreg.results.parameters import Parameters
 from rieszreg.results.policy import Policy
-from rieszreg.results.prediction import RowEffects, averages_among, choose_one, predict
-from rieszreg.results.projection import Projection, project
-from rieszreg.results.ranges import link_choices
-from rieszreg.results.sensitivity import Benchmarks, Scenario, Sensitivity, analyse
+from rieszreg.results.prediction import RowEffects, predict
+from rieszreg.results.projection import Projection
+from rieszreg.results.sensitivity import Benchmarks, Scenario, Sensitivity
 from rieszreg.results.targeting import Targeting
-from rieszreg.results.trend_bounds import TrendBounds, trend_bounds
 from rieszreg.specification.specification import Specification
 
 if TYPE_CHECKING:
@@ -55,95 +38,25 @@ def callers_names() -> Mapping[str, Any]:
     return ChainMap(frame.f_locals, frame.f_globals)
 
 
-class Results(Parameters):
+class Results(DesignResults):
     """It holds the debiased estimates, with the cross-fitted functions behind them."""
 
     def __init__(self, specification: Specification, pools: list[Pool]) -> None:
-        self._fit = AssembledFit(specification, pools)
-        self._specification, self._pools = specification, pools
+        self._fit, self._pools = AssembledFit(specification, pools), pools
         main = self._fit.main
         super().__init__(main._labels, main._inference, main._scores, main._description)
 
     @property
     def plan(self) -> pd.DataFrame:
         """This lists each `choice` that the fit made itself, with its `reason` and `override`."""
-        members = (member for pool in self._pools for member in pool.described)
-        links = link_choices(members, self._specification.options.learners)
-        return self._fit.plan.with_choices(links).frame()
-
-    @property
-    def first_stage(self) -> Parameters:
-        """For `late`, `pliv` and a fuzzy `rd`: the instruments' or cut-off's effect on d."""
-        return subtables.stored(self._fit, FIRST_STAGE, "late, pliv or a fuzzy rd")
-
-    def test_overidentification(self) -> JointTest:
-        """Test that the instruments of `pliv` all point to one effect, by Hansen's J.
-
-        Returns:
-            A test, with its `statistic` and `pvalue`.
-
-        Examples:
-            >>> dml("y ~ pliv(d, z1, z2) | x", data).test_overidentification()
-        """
-        return subtables.only_overidentification_test(self._fit)
-
-    @property
-    def group_time(self) -> Parameters:
-        """For `did` with more than two periods: the effect for each cohort and period."""
-        return subtables.further(self._fit, GROUP_TIME)
-
-    @property
-    def by_cohort(self) -> Parameters:
-        """For `did`: each cohort's effect after adoption, and their mean weighted by size."""
-        return subtables.further(self._fit, BY_COHORT)
-
-    @property
-    def by_period(self) -> Parameters:
-        """For `did`: the effect on those treated in each period, and the mean of those rows."""
-        return subtables.further(self._fit, BY_PERIOD)
-
-    @property
-    def by_event_time(self) -> Parameters:
-        """For `did`: the effect at each time from adoption on, and the mean of those rows."""
-        return subtables.further(self._fit, BY_EVENT_TIME)
-
-    def test_pretrends(self) -> JointTest:
-        """For `did`: test that every effect before adoption is zero.
-
-        Returns:
-            A test, with its `statistic` and `pvalue`.
-
-        Examples:
-            >>> dml("y ~ did(d, time=year, unit=state) | 1", data).test_pretrends()
-        """
-        return subtables.only_pretrend_test(self._fit)
-
-    def trend_bounds(
-        self, multiples: Any = (0.5, 1, 2), at: Any = 0, alpha: float = 0.05
-    ) -> TrendBounds:
-        """For `did`: give intervals that hold if trends are not quite parallel.
-
-        Args:
-            multiples: Bounds on each period's departure from parallel after adoption, as multiples
-                of the largest before it.
-            at: The event time of the effect, or a list of them for their mean.
-            alpha: One minus the level.
-
-        Returns:
-            A frame with `lower` and `upper` for each multiple. It has `breakdown` and `plot()`.
-
-        Examples:
-            >>> result.trend_bounds([0.5, 1, 2], at=0).breakdown
-        """
-        return trend_bounds(self._fit, multiples, at, alpha)
+        return self._fit.plan.with_choices(nuisances.link_choices(self._fit)).frame()
 
     @property
     def by_outcome(self) -> dict[str, Results]:
         """This dict holds each outcome's own results, under its name. Nothing is refitted."""
-        outcomes = self._specification.outcomes.values()
-        if len(outcomes) == 1:
-            return {self.outcome: self}
-        return {name: Results(*self._fit.of_outcome(i)) for i, name in enumerate(outcomes)}
+        outcomes = enumerate(self._fit.description.outcomes)
+        each = {name: Results(*self._fit.of_outcome(i)) for i, name in outcomes}
+        return each or {self.outcome: self}
 
     @property
     def riesz(self) -> pd.Series | pd.DataFrame:
@@ -191,7 +104,7 @@ class Results(Parameters):
         Examples:
             >>> result.diagnostics().balance
         """
-        return Diagnostics(self._pools, self._fit.assembly, self._description)
+        return Diagnostics(self._fit)
 
     @blas_threads(1)
     def sensitivity(
@@ -222,8 +135,7 @@ class Results(Parameters):
         Examples:
             >>> result.sensitivity(cf_y=0.04, benchmark="income").bounds
         """
-        scenario = Scenario(cf_y, cf_d, rho, alpha, null)
-        return analyse(self._specification, self._pools, self.df, scenario, benchmark, refine)
+        return Sensitivity(self._fit, Scenario(cf_y, cf_d, rho, alpha, null), benchmark, refine)
 
     @blas_threads(1)
     def attrition_bounds(self) -> AttritionBounds:
@@ -251,18 +163,7 @@ class Results(Parameters):
         Examples:
             >>> result.project("age + educ").summary()
         """
-        pools = averages_among(self._pools)
-        scope = self._specification.formula.scope
-        scope = replace(scope, caller={**scope.caller, **callers_names()})
-        sections, regressors = [], {}
-        for name, pool in pools.items():
-            prefix = f"{name}: " if len(pools) > 1 else ""
-            section, regressors[name] = project(pool, terms, scope, prefix)
-            sections.append(section)
-        calls = ", ".join(dict.fromkeys(pool.estimand.call for pool in pools.values()))
-        assembly = assemble(sections, self._fit.assembly.variance)
-        title = f"Best linear projection of {calls}"
-        return Projection(self._fit.table(assembly, None, title), regressors)
+        return Projection(self._fit, terms, callers_names())
 
     @blas_threads(1)
     def predict(self, frame: Any = None, *, learner: Any = None) -> pd.Series | pd.DataFrame:
@@ -279,7 +180,7 @@ class Results(Parameters):
         Examples:
             >>> result.predict(data.head())
         """
-        return predict(RowEffects.among(self._pools, self._specification, None), frame, learner)
+        return predict(RowEffects.among(self._fit, None), frame, learner)
 
     @blas_threads(1)
     def targeting(
@@ -298,11 +199,7 @@ class Results(Parameters):
         Examples:
             >>> result.targeting(groups=5).plot()
         """
-        effects = RowEffects.among(self._pools, self._specification, effect)
-        effects[0].check_is_an_effect("targeting()")
-        if len(effects) > 1:
-            raise choose_one(effects, "targeting()")
-        return Targeting(effects[0], self._about(effects[0]), learner, groups)
+        return Targeting(RowEffects.among(self._fit, effect), learner, groups)
 
     @blas_threads(1)
     def policy(
@@ -327,13 +224,7 @@ class Results(Parameters):
         Examples:
             >>> result.policy(cost=8, using=["age", "income"]).rule
         """
-        effects = RowEffects.among(self._pools, self._specification, effect)
-        return Policy(effects, self._about(effects[0]), cost, depth, using)
-
-    def _about(self, effect: RowEffects) -> Description:
-        """Describe the fit for one effect, which has one outcome."""
-        outcome = effect.estimand.outcome.label
-        return self._fit.description.of_outcome(outcome) if outcome else self._fit.description
+        return Policy(RowEffects.among(self._fit, effect), cost, depth, using)
 
     def band(
         self,
@@ -409,7 +300,7 @@ class Results(Parameters):
         Examples:
             >>> second.plot(ax=first.plot(label="Men"), label="Women")
         """
-        rows = len(self.params) / len(self._specification.outcomes)
+        rows = len(self.params) / len(self._fit.specification.outcomes)
         binned = any(pool.estimand.design.is_local for pool in self._pools)
         height = 3.0 if binned or len(self._fit.on_curve) else 1.2 + 0.32 * rows
         drawn = [
@@ -418,111 +309,10 @@ class Results(Parameters):
         ]
         return drawn[0]
 
-    def _in_panels(self, ax: Axes | None, height: float) -> list[tuple[AssembledFit, Axes | None]]:
-        """Pair each outcome with axes of its own, since their units differ."""
-        made = canvas.panels(ax, list(self._specification.outcomes.values()), height)
-        if made is None:
-            return [(self._fit, ax)]
-        return [
-            (own._fit, panel) for own, panel in zip(self.by_outcome.values(), made, strict=True)
-        ]
-
-    def distribution(self, alpha: float = 0.05) -> pd.DataFrame:
-        """For `qte` and `qtt`: give each arm's P(Y ≤ point), with limits as in `band()`.
-
-        Args:
-            alpha: One minus the confidence level.
-
-        Returns:
-            A frame with a row for each arm and point.
-
-        Examples:
-            >>> dml("y ~ qte(d) | x", data).distribution()
-        """
-        return distribution_bands(self._pools, alpha)
-
-    def plot_distribution(
-        self,
-        alpha: float = 0.05,
-        ax: Axes | None = None,
-        *,
-        label: str | None = None,
-        color: Any = None,
-    ) -> Axes:
-        """For `qte` and `qtt`: draw each arm's distribution function with both bands.
-
-        Args:
-            alpha: One minus the confidence level.
-            ax: Axes to draw on. By default, new ones.
-            label: Its name in the legend, beside what the axes hold already.
-            color: Its colour.
-
-        Returns:
-            The matplotlib axes.
-
-        Examples:
-            >>> dml("y ~ qte(d) | x", data).plot_distribution()
-        """
-        return self._plot_arms(DISTRIBUTIONS, alpha, ax, label, color)
-
-    def survival(self, alpha: float = 0.05) -> pd.DataFrame:
-        """For `Surv(time, event)`: give each arm's P(T > point), with limits as in `band()`.
-
-        Args:
-            alpha: One minus the confidence level.
-
-        Returns:
-            A frame with a row for each arm and time.
-
-        Examples:
-            >>> dml("Surv(t, died) ~ ate(d) | x", data).survival()
-        """
-        return distribution_bands(self._pools, alpha, SURVIVAL)
-
-    def plot_survival(
-        self,
-        alpha: float = 0.05,
-        ax: Axes | None = None,
-        *,
-        label: str | None = None,
-        color: Any = None,
-    ) -> Axes:
-        """For `Surv(time, event)`: draw each arm's survival curve with both bands.
-
-        Args:
-            alpha: One minus the confidence level.
-            ax: Axes to draw on. By default, new ones.
-            label: Its name in the legend, beside what the axes hold already.
-            color: Its colour.
-
-        Returns:
-            The matplotlib axes.
-
-        Examples:
-            >>> dml("Surv(t, died) ~ ate(d) | x", data).plot_survival()
-        """
-        return self._plot_arms(SURVIVAL, alpha, ax, label, color)
-
-    def _plot_arms(
-        self, kind: Subtable, alpha: float, ax: Axes | None, label: str | None, color: Any
-    ) -> Axes:
-        pairs = self._in_panels(ax, height=3.0)
-        drawn = [plot_distributions(fit, alpha, own, label, color, kind) for fit, own in pairs]
-        return drawn[0]
-
     def _table_columns(self, alpha: float) -> list[TableColumn]:
-        return reporting.table_columns(self._fit, alpha)
+        if self._fit.description.outcomes:
+            return reporting.outcome_columns(self._fit, alpha)
+        return [reporting.table_column(self._fit, alpha)]
 
-    def summary(self, alpha: float = 0.05) -> Summary:
-        """Give the table, with `as_text()`, `as_html()`, `as_latex()` and `as_markdown()`.
-
-        Args:
-            alpha: One minus the confidence level.
-
-        Returns:
-            A `Summary`, which prints as text, HTML, LaTeX or Markdown.
-
-        Examples:
-            >>> print(result.summary())
-        """
-        return reporting.summary(self._fit, alpha)
+    def _complete(self, summary: Summary) -> None:
+        reporting.complete(summary, self._fit)

@@ -24,6 +24,7 @@ from rieszreg.report.canvas import Canvas
 from rieszreg.report.figures import plot_contours
 from rieszreg.report.numbers import format_level
 from rieszreg.report.summary import Summarized, Summary
+from rieszreg.results.fit import AssembledFit
 from rieszreg.specification.specification import Specification
 
 if TYPE_CHECKING:
@@ -67,31 +68,42 @@ class Sensitivity(Summarized):
     """
 
     def __init__(
-        self,
-        labels: list[str],
-        exposed: Exposure,
-        scenario: Scenario,
-        without: dict[str, Exposure],
-        notes: list[str],
+        self, fit: AssembledFit, scenario: Scenario, benchmark: Benchmarks, refine: bool
     ) -> None:
-        self._labels, self._exposed, self._scenario, self._notes = labels, exposed, scenario, notes
+        pools, shorter = _bounded_pools(fit.pools), {}
+        for entry in [] if benchmark is None else _listed(benchmark):
+            names = [str(name) for name in _listed(entry)]
+            shorter[" + ".join(names)] = _without(names, fit.specification)
+        labels = [label.text for pool in pools for label in pool.means(pool.score).labels]
+        df = fit.main.df[labels].to_numpy()
+        exposed = _exposure(pools, df, refine)
+        self._labels, self._exposed, self._scenario = labels, exposed, scenario
+        reasons = dict.fromkeys(_why_unbounded(pool.estimand) for pool in fit.pools)
+        self._notes = [f"Left out: {why}" for why in reasons if why]
+        if any(pool.score.instrumented for pool in pools):
+            self._notes.append(
+                "With instruments, the confounder is one of the instrument and the outcome, and "
+                "acts on the reduced form. A bound is infinite where it could explain the first "
+                "stage."
+            )
+        if any(len(pool.members) > 1 for pool in pools):
+            self._notes.append(
+                "A pooled row allows the same confounding in each comparison that it pools."
+            )
         size, alpha = strength(scenario.cf_y, scenario.cf_d, scenario.rho), scenario.alpha
-        limits = {
-            "estimate": exposed.estimate,
-            "lower": exposed.limit(-1, size, None),
-            "upper": exposed.limit(1, size, None),
-            "ci_lower": exposed.limit(-1, size, alpha),
-            "ci_upper": exposed.limit(1, size, alpha),
-        }
-        self.bounds = pd.DataFrame(limits, labels)
+        self.bounds = pd.DataFrame({"estimate": exposed.estimate}, labels)
+        for prefix, level in (("", None), ("ci_", alpha)):
+            self.bounds[prefix + "lower"] = exposed.limit(-1, size, level)
+            self.bounds[prefix + "upper"] = exposed.limit(1, size, level)
         rho, null = scenario.rho, scenario.null
         self.robustness_value = pd.Series(exposed.robustness(rho, null, None), labels)
         self.robustness_value_ci = pd.Series(exposed.robustness(rho, null, alpha), labels)
         self.sigma2, self.nu2 = pd.Series(exposed.sigma2, labels), pd.Series(exposed.nu2, labels)
-        each = {name: self._benchmark(short) for name, short in without.items()}
+        each = {name: self._benchmark(short, refine) for name, short in shorter.items()}
         self.benchmarks = pd.concat(each, names=["without", None]) if each else pd.DataFrame()
 
-    def _benchmark(self, short: Exposure) -> pd.DataFrame:
+    def _benchmark(self, shorter: Specification, refine: bool) -> pd.DataFrame:
+        short = _exposure(_bounded_pools(estimate(shorter)), self._exposed.df, refine)
         found = gains(self._exposed, short)
         with np.errstate(divide="ignore", invalid="ignore"):
             size = strength(found["cf_y"], found["cf_d"], self._scenario.rho)
@@ -193,37 +205,6 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if pd.api.types.is_list_like(value) else [value]
 
 
-def analyse(
-    specification: Specification,
-    pools: Sequence[Pool],
-    df: pd.Series,
-    scenario: Scenario,
-    benchmark: Benchmarks,
-    refine: bool,
-) -> Sensitivity:
-    """Bound each average, and refit without each benchmark."""
-    chosen = bounded_pools(pools)
-    entries = [] if benchmark is None else _listed(benchmark)
-    name_lists = [[str(name) for name in _listed(entry)] for entry in entries]
-    shorter = {" + ".join(names): _without(names, specification) for names in name_lists}
-    labels = [label.text for pool in chosen for label in pool.means(pool.score).labels]
-    freedom = df[labels].to_numpy()
-    without = {
-        name: exposure(bounded_pools(estimate(short)), freedom, refine)
-        for name, short in shorter.items()
-    }
-    reasons = dict.fromkeys(_why_unbounded(pool.estimand) for pool in pools)
-    notes = [f"Left out: {why}" for why in reasons if why]
-    if any(pool.score.instrumented for pool in chosen):
-        notes.append(
-            "With instruments, the confounder is one of the instrument and the outcome, and acts "
-            "on the reduced form. A bound is infinite where it could explain the first stage."
-        )
-    if any(len(pool.members) > 1 for pool in chosen):
-        notes.append("A pooled row allows the same confounding in each comparison that it pools.")
-    return Sensitivity(labels, exposure(chosen, freedom, refine), scenario, without, notes)
-
-
 def _why_unbounded(estimand: Estimand) -> str:
     """Give the reason why omitted-variable bounds do not apply, if they do not."""
     reason = estimand.wording.no_bounds
@@ -240,12 +221,7 @@ def _why_unbounded(estimand: Estimand) -> str:
     return filled(reason, call=estimand.call)
 
 
-def _bounded(member: Fitted) -> HasSensitivity:
-    assert isinstance(member.estimand, HasSensitivity)
-    return member.estimand
-
-
-def bounded_pools(pools: Sequence[Pool]) -> list[Pool]:
+def _bounded_pools(pools: Sequence[Pool]) -> list[Pool]:
     chosen = [p for p in pools if not p.heading.subtable and not _why_unbounded(p.estimand)]
     if not chosen:
         raise RieszError(f"sensitivity() has nothing to bound: {_why_unbounded(pools[0].estimand)}")
@@ -255,7 +231,8 @@ def bounded_pools(pools: Sequence[Pool]) -> list[Pool]:
 def _rows_of_scale(member: Fitted, tilt: np.ndarray, moments: np.ndarray) -> list[np.ndarray]:
     """Give the squared residuals with their `drift`, over (3, the study's rows), and rows that sum
     to √(Σ squares × Σ moments) in each group and have its noise, over (repeats, rows)."""
-    study, by = member.study, member.estimand.localization.by
+    study, estimand, by = member.study, member.estimand, member.estimand.localization.by
+    assert isinstance(estimand, HasSensitivity)
     group = np.zeros(study.sample.n, np.intp) if by is None else study.own(by.codes)
 
     def total(values: np.ndarray) -> np.ndarray:
@@ -264,10 +241,10 @@ def _rows_of_scale(member: Fitted, tilt: np.ndarray, moments: np.ndarray) -> lis
     score = member.score().times(tilt)
     mass = total(score.masses)
     estimate = total(averaged(score.numerator)) / np.where(mass != 0, mass, np.inf)
-    residuals = _bounded(member).unexplained(member, estimate) * (tilt > 0)
+    residuals = estimand.unexplained(member, estimate) * (tilt > 0)
     squares, drift = residuals**2, np.zeros((2, study.sample.n))
     if score.instrumented:
-        slope = _bounded(member).unexplained(member, estimate + 1) * (tilt > 0) - residuals
+        slope = estimand.unexplained(member, estimate + 1) * (tilt > 0) - residuals
         drift = np.array([averaged(2 * residuals * slope), averaged(slope**2)])
     moments, plain = moments * tilt**2, (member["representer"].outcome_weights * tilt) ** 2
     moments = np.where(total(moments) > 0, moments, plain)
@@ -277,7 +254,7 @@ def _rows_of_scale(member: Fitted, tilt: np.ndarray, moments: np.ndarray) -> lis
     return [np.vstack([averaged(squares), drift]), rows]
 
 
-def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
+def _exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
     """A pool's bias is at most the sum of its members', so their scales add up."""
     moments: dict[Estimand, np.ndarray] = {}
     estimates, scales, stages, sigma2 = [], [], [], []
@@ -286,14 +263,15 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
         scale, noise, count = np.zeros_like(score.numerator), np.zeros((3, n)), np.zeros(n)
         for member in pool.members:
             estimand, study, tilt = member.estimand, member.study, pool.scale(member)[0]
-            if estimand not in moments:
-                moments[estimand] = _bounded(member).second_moments(member, refine)
+            if isinstance(estimand, HasSensitivity) and estimand not in moments:
+                moments[estimand] = estimand.second_moments(member, refine)
             squares, rows = _rows_of_scale(member, tilt, moments[estimand])
             own = slice(None) if study.positions is None else study.positions
             scale[:, own] += rows
             noise[:, own] += squares
             count[own] += tilt > 0
         section, below = averages(pool), score.denominator
+        group, weighted = pool.estimand.localization.group_codes(n), pool.variance.weighted
         stage = Estimates(
             np.ones_like(section.estimates.by_repeat),
             [(None, sparse.csr_array((len(section.labels), n)))],
@@ -302,11 +280,13 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
             section = next(pool.estimand.sections(pool))
             assert section.denominators is not None
             # The noise of the first stage enters on its own, and so not through the scale.
-            stage, below = section.denominators.estimates, _group_means(pool, score.masses)[None]
+            mass, size = (np.bincount(group, weighted(each)) for each in (score.masses, np.ones(n)))
+            stage, below = section.denominators.estimates, (mass / size)[None, group]
         estimates.append(section.estimates.compact())
         stages.append(stage)
         scales.append(pool.means(Score(scale, below)).estimates.compact())
-        sigma2.append([_ratios(pool, each, count) for each in noise])
+        totals = np.array([np.bincount(group, weighted(each)) for each in (*noise, count)])
+        sigma2.append(totals[:-1, pool.groups] / totals[-1, pool.groups])
     every, k = estimates + scales + stages, len(df)
     estimate, size, first = np.concatenate([each.values for each in every]).reshape(3, k)
     covariance = pools[0].variance.spread(every).covariance.reshape(3, k, 3, k)
@@ -314,20 +294,3 @@ def exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
     covariance = np.einsum("akbk,ak,bk->abk", covariance, signs, signs)
     variance, *drift = np.hstack(sigma2)
     return Exposure(estimate, variance, np.abs(size), covariance, df, first, np.array(drift))
-
-
-def _group_totals(pool: Pool, values: np.ndarray) -> np.ndarray:
-    group = pool.estimand.localization.group_codes(len(values))
-    return np.bincount(group, pool.variance.weighted(values))
-
-
-def _ratios(pool: Pool, numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
-    """Divide two weighted sums, in each reported group."""
-    above, below = (_group_totals(pool, x)[pool.groups] for x in (numerator, denominator))
-    return above / below
-
-
-def _group_means(pool: Pool, values: np.ndarray) -> np.ndarray:
-    """Give each row the mean of its group."""
-    means = _group_totals(pool, values) / _group_totals(pool, np.ones(len(values)))
-    return means[pool.estimand.localization.group_codes(len(values))]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -14,45 +13,103 @@ from rieszreg.estimand.labels import Label, Section
 from rieszreg.estimand.means import mixing_of
 from rieszreg.exceptions import DataError, RieszError, suggest
 from rieszreg.inference.hypotheses import JointTest
+from rieszreg.inference.influence import Estimates
 from rieszreg.inference.intervals import Inference, upper_tail
+from rieszreg.inference.means import overall_mean
+from rieszreg.inference.mixing import hats
 from rieszreg.inference.notes import Advice, Note
-from rieszreg.inference.scores import averaged
-from rieszreg.inference.targeting import SHARES, Ranking, ranked_effects
+from rieszreg.inference.scores import Score, averaged
+from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import Split
-from rieszreg.limits import MIN_ARM
+from rieszreg.limits import MIN_ARM, ROUNDING
 from rieszreg.report.canvas import Canvas
 from rieszreg.report.plots import plot_curves, plot_forest
 from rieszreg.report.summary import Summary
 from rieszreg.results.assembly import assemble
-from rieszreg.results.description import Description
 from rieszreg.results.parameters import Parameters
-from rieszreg.results.prediction import RowEffects
+from rieszreg.results.prediction import RowEffects, choose_one
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MAX_GROUPS = 20
-AREA = "area under the curve"
+STEPS = 20  # of the curve, and no group is finer than a step
+SHARES = np.arange(1, STEPS) / STEPS
 _KINDS = ("curve", "groups")
 
 
-def _in_sequence(split: Split) -> tuple[Split, np.ndarray]:
-    """Train each fold on earlier ones alone, and mark the rows whose fold has any."""
-    earlier = np.tril(split.train)
-    ranked = earlier.sum(axis=1) > 0
-    return Split(split.fold, np.where(ranked[:, None], earlier, split.train)), ranked[split.fold]
+@dataclass(frozen=True)
+class Ranking:
+    """Each row and its ties span the shares from `start` to `stop` of their fold, highest first."""
+
+    start: np.ndarray
+    stop: np.ndarray
+
+    @classmethod
+    def of(cls, priority: np.ndarray, fold: np.ndarray, masses: np.ndarray) -> Ranking:
+        """Rank within folds, since each has a model of its own. All arrays are over the rows."""
+        start, stop = np.zeros(len(fold)), np.ones(len(fold))
+        for k in np.flatnonzero(np.bincount(fold, masses)):
+            rows = np.flatnonzero(fold == k)
+            tie = np.unique(-priority[rows], return_inverse=True)[1]
+            ends = np.append(0, np.bincount(tie, masses[rows]).cumsum())
+            start[rows], stop[rows] = ends[tie] / ends[-1], ends[tie + 1] / ends[-1]
+        return cls(start, stop)
+
+    def in_top(self, share: float) -> np.ndarray:
+        """Give each row's chance of being in the top share, if ties are broken at random."""
+        if share > 1 - ROUNDING:
+            return np.ones(len(self.start))
+        return np.clip((share - self.start) / np.maximum(self.stop - self.start, ROUNDING), 0, 1)
+
+    def group_effects(self, score: Score, variance: Variance, count: int) -> list[Estimates]:
+        """Estimate the mean effect in each of `count` equal groups, from the lowest ranked up."""
+        members = (
+            self.in_top(g / count) - self.in_top((g - 1) / count) for g in range(count, 0, -1)
+        )
+        return [overall_mean(score.times(each), variance, "A predicted group") for each in members]
+
+    def curve(self, score: Score, variance: Variance) -> list[Estimates]:
+        """Estimate TOC(q) = E[effect | top share q] − E[effect] at SHARES, and then its area.
+
+        The contrast's weights sum to zero, so any constant may be taken from the effects. Taking
+        the effect at the cut makes the influence allow for the noise in where the cut falls.
+        """
+        numerator, masses, step = averaged(score.numerator), score.masses, 1 / STEPS
+
+        def mean(terms: np.ndarray, contrast: np.ndarray) -> Estimates:
+            alpha = None if score.representer is None else score.representer * contrast
+            contrasted = replace(score, numerator=terms, representer=alpha)
+            return overall_mean(contrasted, variance, "The targeting curve")
+
+        points, area, area_contrast = [], np.zeros_like(score.numerator), np.zeros(variance.n)
+        for share in SHARES:
+            near = variance.weighted(self.in_top(share + step) - self.in_top(share - step))
+            contrast = self.in_top(share) / share - 1
+            terms = contrast * (score.numerator - masses * (near @ numerator) / (near @ masses))
+            points.append(mean(terms, contrast))
+            area += step * terms
+            area_contrast += step * contrast
+        return [*points, mean(area, area_contrast)]
 
 
 class Targeting(Parameters):
     """It holds the effect in each predicted group, and the area under the targeting curve.
 
-    The curve is TOC(q) = E[effect | the share q with the largest predictions] − E[effect].
+    The curve is TOC(q) = E[effect | the share q with the largest predictions] − E[effect]. The
+    summary gives the groups, the area and the test.
     """
 
-    def __init__(self, effect: RowEffects, about: Description, learner: Any, groups: int) -> None:
-        if not isinstance(groups, Integral) or not 2 <= groups <= MAX_GROUPS:
-            raise RieszError(f"groups={groups!r} must be a whole number from 2 to {MAX_GROUPS}.")
-        split, ranked = _in_sequence(effect.split)
+    def __init__(self, effects: list[RowEffects], learner: Any, groups: int) -> None:
+        effect = effects[0]
+        effect.check_is_an_effect("targeting()")
+        if len(effects) > 1:
+            raise choose_one(effects, "targeting()")
+        if not isinstance(groups, Integral) or not 2 <= groups <= STEPS:
+            raise RieszError(f"groups={groups!r} must be a whole number from 2 to {STEPS}.")
+        # Each fold is trained on earlier ones alone, and is ranked if it has any.
+        fold, earlier = effect.split.fold, np.tril(effect.split.train)
+        ranked = earlier.any(axis=1)[fold]
+        split = Split(fold, np.where(earlier.any(axis=1)[:, None], earlier, effect.split.train))
         variance, score = effect.pool.variance, effect.pool.score.times(ranked * 1.0)
         masses = variance.weighted(score.masses).clip(0)
         fewest = min(np.count_nonzero(ranked & rows) for rows in [masses > 0, *effect.pool.arms])
@@ -64,37 +121,39 @@ class Targeting(Parameters):
         # Rounding error must not rank rows whose predictions are equal.
         unit = 1e-7 * averaged(score.numerator).std()
         priority = np.round(effect.priorities(learner, split) / (unit or 1.0))
-        ranking = Ranking.of(priority, split.fold, masses)
+        ranking = Ranking.of(priority, fold, masses)
 
+        def estimate(each: Score) -> list[Estimates]:
+            each = each.times(ranked * 1.0)
+            return ranking.group_effects(each, variance, groups) + ranking.curve(each, variance)
+
+        if mixing := mixing_of(effect.pool):
+            rows = np.flatnonzero(ranked)
+            splines = hats((ranking.start + ranking.stop)[rows], rows, variance.n)
+            unmixed = mixing.unmixed(effect.pool.score, np.vstack([splines, ~ranked]))
+            found = list(map(unmixed.with_noise, estimate(unmixed.score), estimate(unmixed.missed)))
+        else:
+            found = estimate(effect.pool.score)
         ends = {1: " (lowest)", groups: " (highest)"}
         names = [f"group {g}{ends.get(g, '')}" for g in range(1, groups + 1)]
         labels = [Label(name, effect.name, name, local=True) for name in names]
         labels += [Label(f"top {share:.0%}", local=True) for share in SHARES]
-        labels.append(Label(AREA, local=True))
-        mixing = mixing_of(effect.pool)
-        estimates = ranked_effects(effect.pool.score, variance, ranking, ranked, groups, mixing)
-        sections = [Section([label], each) for label, each in zip(labels, estimates, strict=True)]
+        labels.append(Label("area under the curve", local=True))
+        sections = [Section([label], each) for label, each in zip(labels, found, strict=True)]
         assembly = assemble(sections, variance)
         self._curve: Inference = assembly.inference.subset(groups + np.arange(len(SHARES)))
 
         source = "the regression" if learner is None else type(learner).__name__
         facts = {"Predictions": source, "Rows ranked": f"{ranked.sum():,}"}
-        notes = [
-            *effect.population,
+        about = effect.described(f"Targeting by the predicted {effect.name}", facts)
+        about.notes.append(
             "Each fold is ranked by predictions learned on earlier folds alone. Those learned on "
-            "all rows should do at least as well.",
-        ]
+            "all rows should do at least as well."
+        )
         if (ranking.stop - ranking.start).min() == 1:
-            notes.append(
-                Note.of(
-                    "The predictions are the same for all rows.", Advice(" Try another learner=.")
-                )
-            )
-        title = f"Targeting by the predicted {effect.name}"
-        about = replace(about, title=title, facts=about.facts | facts, notes=notes)
-        rows = np.append(np.arange(groups), len(labels) - 1)
-        shown, scores = [labels[i] for i in rows], partial(assembly.scores, rows)
-        super().__init__(shown, assembly.inference.subset(rows), scores, about)
+            advice = Advice(" Try another learner=.")
+            about.notes.append(Note.of("The predictions are the same for all rows.", advice))
+        super().__init__(*assembly.take(np.r_[:groups, len(labels) - 1]), about)
 
     def band(self, alpha: float = 0.05) -> pd.DataFrame:
         """Give the curve at the shares 0.05 to 0.95, with simultaneous and pointwise limits.
@@ -116,18 +175,12 @@ class Targeting(Parameters):
         pvalue = float(upper_tail(statistic, df)) if self._inference.values[-1] else 1.0
         return JointTest("the effect is constant", "one-sided t", float(statistic), pvalue)
 
-    def summary(self, alpha: float = 0.05) -> Summary:
-        """Give the groups, the area and the test, with `as_text()`, `as_latex()` and the like.
-
-        Args:
-            alpha: One minus the confidence level.
-
-        Returns:
-            A `Summary`, which prints as text, HTML, LaTeX or Markdown.
-        """
-        table = self._inference.table(self._names, alpha)
-        panels = {"Effect by predicted group": table[:-1], "Targeting curve": table[-1:]}
-        return self._summary(panels, {}, [repr(self.test_constant())], alpha)
+    def _complete(self, summary: Summary) -> None:
+        table = summary.panels.pop("")
+        summary.panels.update(
+            {"Effect by predicted group": table[:-1], "Targeting curve": table[-1:]}
+        )
+        summary.notes.append(repr(self.test_constant()))
 
     def plot(
         self,

@@ -17,7 +17,6 @@ from rieszreg.inference.intervals import Inference
 from rieszreg.inference.trends import RelativeMagnitudes
 from rieszreg.report.canvas import Canvas
 from rieszreg.report.plots import plot_ranges
-from rieszreg.results import subtables
 from rieszreg.results.fit import AssembledFit
 
 if TYPE_CHECKING:
@@ -96,7 +95,7 @@ def _effect_and_drifts(own: Inference, name: str, points: list[Any], at: np.ndar
 def trend_bounds(fit: AssembledFit, multiples: Any, at: Any, alpha: float) -> TrendBounds:
     check_alpha(alpha)
     sizes, times = _numbers(multiples, "multiples", "[0.5, 1, 2]"), _numbers(at, "at", "at=0")
-    event_study, studies = subtables.further(fit, DRIFTS), defaultdict(list)
+    event_study, studies = fit.further(DRIFTS), defaultdict(list)
     for i, label in enumerate(event_study._labels):
         studies[label.family + f"[{label.group}]" * bool(label.group)].append(i)
     frames, breakdown = {}, {}

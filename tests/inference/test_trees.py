@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rieszreg.inference.targeting import Ranking
 from rieszreg.inference.trees import _Node, best_tree, reward_of
+from rieszreg.results.targeting import Ranking
 
 
 def exhaustive(codes, rewards, depth):

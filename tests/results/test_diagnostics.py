@@ -15,7 +15,7 @@ from rieszreg.datasets import (
     simulate_instrument,
     simulate_panel,
 )
-from rieszreg.results.nuisance_checks import KINDS
+from rieszreg.results.diagnostics import KINDS
 
 NAMES = ["x1", "x2", "x3", "x4"]
 CONTROLS = " + ".join(NAMES)

@@ -18,7 +18,7 @@ from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.factors import Factor
 from rieszreg.estimand import textbook
 from rieszreg.learners.nuisances import Regression
-from rieszreg.results.omitted_terms import parts_of_gap, plain_name
+from rieszreg.results.least_squares import parts_of_gap, plain_name
 
 CONTROLS = "x + w + C(k)"
 
@@ -249,7 +249,7 @@ def test_the_gap_is_tested_by_the_difference_of_the_influences(cluster):
     theirs = np.linalg.pinv(ols.model.exog)[1] * ols.resid
     apart = result._scores()[0] / len(data) - theirs
     totals = apart.groupby(data.unit).sum() if cluster else apart
-    (found,) = result._fit.least_squares._calls[0].comparison.disagreements
+    (found,) = result._fit.least_squares._compare(0)
     statistic = abs(ols.params["d"] - result.params.item()) / np.linalg.norm(totals)
     df = 399 if cluster else np.inf
     assert stats.t.isf(found.pvalue / 2, df) == pytest.approx(statistic, rel=0.005)
