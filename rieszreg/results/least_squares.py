@@ -190,7 +190,9 @@ def _imbalances(textbook: TextbookEstimates, group: int, multiples: np.ndarray) 
     return dictionary.select(totals)
 
 
-def _totals(functionals: list[tuple[float, Functional]], block: Block, passed: np.ndarray) -> np.ndarray:
+def _totals(
+    functionals: list[tuple[float, Functional]], block: Block, passed: np.ndarray
+) -> np.ndarray:
     """Sum over (multiples, moving, static), where a row passes its α and then its multiples."""
     alpha, *multiples = passed.T
     left = block.moving * alpha
