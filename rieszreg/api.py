@@ -9,7 +9,7 @@ from typing import Any, Never
 
 from rieszreg.data.threads import blas_threads
 from rieszreg.estimation.clustering import estimate_clustered
-from rieszreg.estimation.pipeline import after_trimming
+from rieszreg.estimation.trimming import trimmed
 from rieszreg.exceptions import RieszError, SizeError
 from rieszreg.learners.selectors import Balancing, Lava, Selector
 from rieszreg.results.portable import Portable
@@ -17,7 +17,7 @@ from rieszreg.results.results import Results, callers_names
 from rieszreg.specification.absorbing import absorbing
 from rieszreg.specification.binding import bind
 from rieszreg.specification.dependence import HAC, Conley
-from rieszreg.specification.options import MAX_COLUMNS, Options, unknown_option
+from rieszreg.specification.options import Options, unknown_option
 from rieszreg.specification.specification import Specification
 
 
@@ -46,7 +46,7 @@ class DML(Portable):
         riesz: Selector | None = None,
         regression: Any = None,
         context: Mapping[str, Any] | None = None,
-        max_columns: int = MAX_COLUMNS,
+        max_columns: int = 8_000,
         progress: bool | str = "auto",
         **unknown: Never,
     ) -> DML:
@@ -116,7 +116,7 @@ class DML(Portable):
         """Cross-fit the regression and the representer."""
         try:
             # The fit works on a copy, so that the model keeps none of what it caches.
-            specification = after_trimming(absorbing(replace(self._specification)))
+            specification = trimmed(absorbing(replace(self._specification)))
             return Results(*estimate_clustered(specification))
         except MemoryError as error:
             raise SizeError(

@@ -27,7 +27,6 @@ from rieszreg.learners.nuisances import Functional
 from rieszreg.limits import MAX_NUMERIC_ARMS, ROUNDING, TINY
 from rieszreg.solvers.effects import FixedEffects
 
-_ESTIMABLE = 1e-5  # the error with which standard normal effects must come back
 _FEWEST_SPARE = 0.25  # of the degrees of freedom, that the arms' own effects must leave the slopes
 
 
@@ -54,7 +53,7 @@ def sets_arms(functional: Functional, sample: Sample) -> bool:
     if len(functional.moves) != 1 or functional.direct:
         return False
     (name,) = functional.moves
-    pieces = functional.form(sample.subset(np.arange(2)).gather(functional.columns))
+    pieces = functional.form(sample.head(2).gather(functional.columns))
     arms = [piece.changes[name] for piece in pieces if piece.changes]
     if not all(map(np.isscalar, arms)):
         return False
@@ -80,11 +79,8 @@ def moves_between_arms(
         yield coefficient * np.ones(len(own)), (coefficient != 0) & (own != arm), int(arm)
 
 
-def _holds_several(codes: np.ndarray, units: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Mark the levels in which these rows come from more than one unit."""
-    example = np.zeros(codes.max() + 1, units.dtype)
-    example[codes[rows]] = units[rows]
-    return np.bincount(codes, rows & (units != example[codes])) > 0
+def _nest(a: np.ndarray, b: np.ndarray) -> bool:
+    return is_nested(a, b) or is_nested(b, a)
 
 
 @dataclass(eq=False)
@@ -145,11 +141,15 @@ class ArmEffects:
         fitted, known = self._fit(truth), np.ones(len(truth), bool)
         for coefficient, moved, arm in moves_between_arms(functional, rows):
             levels, asking = self._levels_in(arm), moved | ((coefficient != 0) & ~self._has_outcome)
-            comes_back = np.abs(fitted[levels].sum(axis=1) - truth) < _ESTIMABLE
+            comes_back = (fitted[levels].sum(axis=1) - truth) ** 2 < ROUNDING
             known &= ~asking | ((levels >= 0).all(axis=1) & comes_back)
-            for codes in self.pooled.codes if asking.any() else ():
-                if units is not None and not (is_nested(codes, units) or is_nested(units, codes)):
-                    known &= ~asking | _holds_several(codes, units, self.arm == arm)[codes]
+            if units is None or not asking.any():
+                continue
+            for codes in self.pooled.codes:
+                if not _nest(codes, units):
+                    own = codes[self.arm == arm]
+                    several = columns.varies_in_its_level(units[self.arm == arm], own)
+                    known &= ~asking | np.isin(codes, own[several])
         return known
 
     def _moves(
@@ -225,8 +225,7 @@ class ArmEffects:
         return n - self.crossed.count >= _FEWEST_SPARE * (n - self._shared.count)
 
     def nest_with(self, cluster: np.ndarray) -> bool:
-        finest = self.pooled.factors[0]
-        return is_nested(finest, cluster) or is_nested(cluster, finest)
+        return _nest(self.pooled.factors[0], cluster)
 
     @cached_property
     def _leverage(self) -> np.ndarray:
@@ -248,7 +247,7 @@ class ArmEffects:
         if any(map(self.nest_with, variance.clusters)):
             size = 1.0
         else:
-            size = np.sqrt(max(n - 1 - variance.absorbed, 1) / (n - 1))  # the variance undoes it
+            size = np.sqrt(variance.residual_share)  # the variance undoes it
             shown = np.minimum(h, 1 / np.maximum(np.bincount(level, weight != 0), 1)[level])
             own = own * np.sqrt((1 - shown) / np.maximum(1 - h, ROUNDING))
             is_whole = np.bincount(level, (h > 1 - ROUNDING) & (np.abs(alpha) > ROUNDING)) > 0

@@ -11,8 +11,8 @@ import numpy as np
 from rieszreg.estimand.contract import Pool
 from rieszreg.estimand.labels import Section
 from rieszreg.estimand.protocols import OwnPools, Prepares
+from rieszreg.estimation.checks import check_variation
 from rieszreg.estimation.pipeline import estimate
-from rieszreg.estimation.variation import check_variation
 from rieszreg.exceptions import DataError, MarkedClustersError
 from rieszreg.inference.scores import averaged
 from rieszreg.inference.variance import Variance

@@ -16,16 +16,13 @@ from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.pooling import is_left_out, pooled, without_thin_groups
 from rieszreg.estimand.protocols import Prepares
 from rieszreg.estimand.queries import is_average
-from rieszreg.estimation.checks import check_study
+from rieszreg.estimation.checks import check_study, check_variation
 from rieszreg.estimation.planning import plan_study, sharing_a_study
 from rieszreg.estimation.stratifying import stratified
-from rieszreg.estimation.trimming import trimmed
-from rieszreg.estimation.variation import check_variation
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.graph import Wanted, wanted_by
 from rieszreg.learners.nuisances import Regression
-from rieszreg.overlap.support import MATERIAL_SHARE, NEARLY_ALL
-from rieszreg.specification.dropping import without_singletons
+from rieszreg.overlap.support import MATERIAL_SHARE
 from rieszreg.specification.specification import Specification
 
 
@@ -55,16 +52,6 @@ def estimate(specification: Specification) -> list[Pool]:
                 own = {name: fits[nuisance] for name, nuisance in named}
                 fitted[given] = Fitted(estimand or given, studies[0], own)
     return [pool for call in calls for pool in pooled([fitted[e] for e in call], sample, variance)]
-
-
-def after_trimming(specification: Specification) -> Specification:
-    """Keep the rows that trim= asks for. They are chosen on the studies of the whole sample."""
-    if not specification.options.trim:
-        return specification
-    estimands = specification.estimands
-    variance = specification.variance(estimands)
-    checked = checked_studies(specification, estimands, variance, NEARLY_ALL)
-    return without_singletons(trimmed(specification, ((own[0], e) for own, e in checked)))
 
 
 def checked_studies(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -10,24 +9,23 @@ import numpy as np
 from scipy.special import expit
 
 from rieszreg.crossfit.splits import draw_splits
-from rieszreg.crossfit.study import Blocks, Study
+from rieszreg.crossfit.study import Study
 from rieszreg.dictionary.matrices import observations
-from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.pooling import is_left_out
+from rieszreg.estimation.pipeline import checked_studies
 from rieszreg.exceptions import OverlapError, RieszError
+from rieszreg.learners.blocks import Block
 from rieszreg.learners.folds import Split
 from rieszreg.limits import MIN_ROWS, ROUNDING
 from rieszreg.overlap.propensity import Index, relatedness
+from rieszreg.overlap.support import NEARLY_ALL
 from rieszreg.plan import Choice
+from rieszreg.specification.dropping import without_singletons
 from rieszreg.specification.specification import Specification
 
 
-def _held_out_odds(by_fold: list[Index], blocks: Blocks) -> np.ndarray:
-    parts = []
-    for block, fold in blocks:
-        odds = np.array([index(block.static) for index in by_fold])
-        parts.append(odds[fold, np.arange(block.n)])
-    return np.concatenate(parts)
+def _held_out_odds(by_fold: list[Index], block: Block, fold: np.ndarray) -> np.ndarray:
+    return np.array([index(block.static) for index in by_fold])[fold, np.arange(block.n)]
 
 
 def propensity(study: Study, split: Split, arm: np.ndarray) -> np.ndarray:
@@ -39,7 +37,7 @@ def propensity(study: Study, split: Split, arm: np.ndarray) -> np.ndarray:
         (related,), _ = relatedness(static, own[None].astype(float))
         weights = None if pilot.weights is None else pilot.weights[training]
         by_fold.append(Index.select(static, own, related).logistic(static, own, weights))
-    return expit(np.concatenate(list(study.map(partial(_held_out_odds, by_fold), split.fold))))
+    return expit(study.by_row(partial(_held_out_odds, by_fold), split.fold))
 
 
 def least_variance_cutoff(chances: np.ndarray) -> float:
@@ -52,14 +50,15 @@ def least_variance_cutoff(chances: np.ndarray) -> float:
     return float(np.floor(1000 * lowest[order[best]]) / 1000)
 
 
-def trimmed(
-    specification: Specification, studies: Iterable[tuple[Study, list[Estimand]]]
-) -> Specification:
-    """Keep the rows in which each arm is likely enough, and record the cut-off that was used."""
-    options = specification.options
+def trimmed(specification: Specification) -> Specification:
+    """Keep the rows that trim= asks for. They are chosen on the studies of the whole sample."""
+    options, every = specification.options, specification.estimands
+    if not options.trim:
+        return specification
     arms: dict[str, np.ndarray] = {}
     by_arm: list[np.ndarray] = []
-    for study, estimands in studies:
+    checked = checked_studies(specification, every, specification.variance(every), NEARLY_ALL)
+    for (study, *_), estimands in checked:
         if study.positions is not None:
             raise RieszError(
                 f"trim= has no meaning for {estimands[0].call}, whose comparisons each have a "
@@ -80,7 +79,7 @@ def trimmed(
             "average."
         )
     chances = np.array(by_arm)
-    cutoff = least_variance_cutoff(chances) if options.trim is True else float(options.trim or 0)
+    cutoff = least_variance_cutoff(chances) if options.trim is True else float(options.trim)
     kept = chances.min(axis=0) >= cutoff
     for label, arm in arms.items():
         count = np.count_nonzero(arm & kept)
@@ -93,4 +92,4 @@ def trimmed(
     if options.trim is True and cutoff:
         reason = "It gives the least variance, where the noise is constant."
         remaining = remaining.choosing(Choice("Trimmed at", f"{cutoff:g}", reason, "trim=0.05"))
-    return replace(remaining, options=replace(options, trim=cutoff or None))
+    return without_singletons(replace(remaining, options=replace(options, trim=cutoff or None)))

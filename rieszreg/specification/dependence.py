@@ -13,23 +13,16 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Values, show
+from rieszreg.data.missing import rows_with
 from rieszreg.data.sample import Sample
 from rieszreg.data.times import as_times, in_steps
 from rieszreg.exceptions import DataError, RieszError
-from rieszreg.inference.kernels import (
-    MOST_REACH,
-    Nearby,
-    Serial,
-    Spatial,
-    automatic_lags,
-    on_sphere,
-    regions,
-    stretches,
-)
+from rieszreg.inference import kernels
 from rieszreg.inference.notes import Advice, Note
 from rieszreg.inference.variance import Stratified, Variance
 from rieszreg.learners.folds import combine, is_nested
 from rieszreg.limits import MIN_ARM
+from rieszreg.specification.levels import level_of, within
 from rieszreg.specification.options import check_count
 
 _SITE, _STRATUM = columns.internal("site"), columns.internal("stratum")
@@ -38,12 +31,6 @@ _MOST_HIDDEN = 0.1  # of the variance, by the strata's own means
 
 def _of_kept(values: Values, sample: Sample) -> Values:
     return values if sample.kept is None else values[sample.kept]
-
-
-def _present(levels: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Keep the levels that occur, in their order, and renumber the codes."""
-    occurs = np.bincount(codes, minlength=len(levels)) > 0
-    return (levels, codes) if occurs.all() else (levels[occurs], occurs.cumsum()[codes] - 1)
 
 
 def _units_in(stratum: np.ndarray, unit: np.ndarray) -> np.ndarray:
@@ -55,9 +42,8 @@ def _units_in(stratum: np.ndarray, unit: np.ndarray) -> np.ndarray:
 def _between(values: Values, unit: np.ndarray, stratum: np.ndarray) -> float:
     """Give the share of a column's variance within strata that lies between units."""
     line = values.codes if columns.is_labels(values) else np.nan_to_num(columns.numbers(values))
-    of_unit, of_stratum = ((np.bincount(c, line) / np.bincount(c))[c] for c in (unit, stratum))
-    total = np.var(line - of_stratum)
-    return float(np.var(of_unit - of_stratum) / total) if total else 1.0
+    total = within(line, stratum).var()
+    return float(1 - within(line, unit).var() / total) if total else 1.0
 
 
 def _refuse_rows(bad: np.ndarray, values: Values, name: str, sample: Sample, remedy: str) -> None:
@@ -85,21 +71,18 @@ class Survey:
         cls, column: str, clusters: tuple[str, ...], parts: list[str], whole: Sample, sample: Sample
     ) -> tuple[Self, Sample, tuple[str, ...]]:
         """Also nest the clusters, whose columns are `parts`, where their numbers restart."""
-        given = whole.gather([column, *parts])
-        known = ~np.any([columns.is_missing(values) for values in given.values()], axis=0)
-        codes = [columns.identifier_codes(values[known], name) for name, values in given.items()]
-        stratum = np.zeros(whole.n, int)
-        stratum[known] = codes[0]
-        sizes = (
-            _units_in(codes[0], combine(codes, len(codes[0]))) if parts else np.bincount(codes[0])
-        )
+        whole.gather([column, *parts])  # in one pass over the partitions
+        is_known = rows_with(whole, [column, *parts])
+        known, stratum = whole.subset(np.flatnonzero(is_known)), np.zeros(whole.n, int)
+        stratum[is_known] = codes = level_of(known, [column])
+        sizes = _units_in(codes, level_of(known, [column, *parts])) if parts else np.bincount(codes)
         own = _of_kept(stratum, sample)
         for name in clusters:
-            unit = columns.identifier_codes(sample.column(name), name)
+            unit = level_of(sample, [name])
             if not is_nested(unit, own):
                 clusters = (f"{column.strip('()')}^{name.strip('()')}",)
                 sample = sample.assign({clusters[0]: combine([own, unit], sample.n)})
-        labels = given[column][known][np.unique(codes[0], return_index=True)[1]]
+        labels = known.column(column)[np.unique(codes, return_index=True)[1]]
         survey = cls(column.strip("()"), labels, sizes, bool(parts))
         return survey, sample.assign({_STRATUM: own}), clusters
 
@@ -186,7 +169,7 @@ class Kernel(ABC):
         """Group the sites."""
 
     @abstractmethod
-    def variance(self, base: Variance, sites: np.ndarray, **given: Any) -> Nearby: ...
+    def variance(self, base: Variance, sites: np.ndarray, **given: Any) -> kernels.Nearby: ...
 
     @property
     def column(self) -> str:
@@ -213,12 +196,12 @@ class Sites:
     blocks: np.ndarray
 
     def variance(self, base: Variance, sample: Sample) -> Variance:
-        sites, site = _present(self.sites, sample.column(_SITE))
+        site, present = pd.factorize(sample.column(_SITE), sort=True)
         # Numbered by their sites, blocks get the same folds in any order of the rows.
-        _, blocks = _present(np.arange(self.blocks.max() + 1), self.blocks[sample.column(_SITE)])
-        base = replace(base, clusters=(blocks,))
+        blocks = pd.factorize(self.blocks[present], sort=True)[0]
+        base, sites = replace(base, clusters=(blocks[site],)), self.sites[present]
         variance = self.kernel.variance(base, sites, site=site, column=self.kernel.column)
-        if variance.reach > MOST_REACH:
+        if variance.reach > kernels.MOST_REACH:
             raise DataError(
                 f"vcov={self.kernel} joins {variance.reach:.0%} of all pairs of rows, which leaves "
                 "too few independent ones to measure noise. Shorten its reach, or use more data."
@@ -264,20 +247,21 @@ class HAC(Kernel):
         times[~known] = times[known.argmax()]
         # Rows that are dropped still show the step of the series.
         distinct, site = np.unique(times, return_inverse=True)
-        return _present(in_steps(distinct), _of_kept(site, sample))
+        site, present = pd.factorize(_of_kept(site, sample), sort=True)
+        return in_steps(distinct)[present], site
 
     def _kernel(self, sites: np.ndarray) -> tuple[np.ndarray, int]:
         """Chosen lags count the periods that occur, and so suit irregular times too."""
         if self.lags is None:
-            return np.arange(len(sites), dtype=float), automatic_lags(len(sites))
+            return np.arange(len(sites), dtype=float), kernels.automatic_lags(len(sites))
         return sites, int(self.lags)
 
     def _blocks(self, sites: np.ndarray) -> np.ndarray:
-        return stretches(*self._kernel(sites))
+        return kernels.stretches(*self._kernel(sites))
 
-    def variance(self, base: Variance, sites: np.ndarray, **given: Any) -> Nearby:
-        times, lags = self._kernel(sites)
-        return base.recast(Serial, **given, times=times, lags=lags, corrected=self.lags is None)
+    def variance(self, base: Variance, sites: np.ndarray, **given: Any) -> kernels.Nearby:
+        (times, lags), corrected = self._kernel(sites), self.lags is None
+        return base.recast(kernels.Serial, **given, times=times, lags=lags, corrected=corrected)
 
 
 @dataclass(frozen=True)
@@ -307,10 +291,8 @@ class Conley(Kernel):
 
     def _sites(self, whole: Sample, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         degrees = []
-        for name, kind, low, high in (
-            (self.lat, "latitude", -90, 90),
-            (self.lon, "longitude", -180, 360),
-        ):
+        ranges = (self.lat, "latitude", -90, 90), (self.lon, "longitude", -180, 360)
+        for name, kind, low, high in ranges:
             values = _of_kept(whole.column(name), sample)
             amounts = np.asarray(pd.to_numeric(np.asarray(values), errors="coerce"), float)
             remedy = (
@@ -320,13 +302,13 @@ class Conley(Kernel):
             _refuse_rows(~((low <= amounts) & (amounts <= high)), values, name, sample, remedy)
             degrees.append(amounts)
         places, site = np.unique(degrees[0] + 1j * (degrees[1] % 360), return_inverse=True)
-        return on_sphere(places.real, places.imag), site
+        return kernels.on_sphere(places.real, places.imag), site
 
     def _blocks(self, sites: np.ndarray) -> np.ndarray:
-        return regions(sites, float(self.km))
+        return kernels.regions(sites, float(self.km))
 
-    def variance(self, base: Variance, sites: np.ndarray, **given: Any) -> Nearby:
-        return base.recast(Spatial, **given, points=sites, km=float(self.km))
+    def variance(self, base: Variance, sites: np.ndarray, **given: Any) -> kernels.Nearby:
+        return base.recast(kernels.Spatial, **given, points=sites, km=float(self.km))
 
 
 def check_options(vcov: Any, strata: Any, clusters: tuple[str, ...]) -> None:

@@ -17,7 +17,6 @@ from rieszreg.learners.estimators import check_learner
 from rieszreg.learners.selectors import Selector
 from rieszreg.limits import MAX_FOLDS
 
-MAX_COLUMNS = 8_000
 MAX_REPEATS = 1_000
 # What other packages call our options.
 _ELSEWHERE = dict.fromkeys(["vce", "cov_type", "cov_kwds", "groups"], "cluster")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -146,42 +147,41 @@ class Specification:
         return calls
 
     def variance(self, estimands: Sequence[Estimand]) -> Variance:
-        """Say how the rows were drawn. Those of one unit of an estimand are never independent."""
-        units = list(
-            dict.fromkeys(filter(None, (estimand.design.cluster for estimand in estimands)))
-        )
-        defaults = [
-            *(e.design.default_cluster for e in estimands if e.design.default_cluster),
-            *self.candidates,
-        ]
-        names = self.clusters or tuple((units or ([] if self.unclustered else defaults))[:1])
+        """Say how the rows were drawn."""
+        sample, dependence = self.sample, self.dependence
+        designs = [estimand.design for estimand in estimands]
+        units = list(dict.fromkeys(each.cluster for each in designs if each.cluster))
+        defaults = [each.default_cluster for each in designs if each.default_cluster]
+        unasked = units if self.unclustered else [*units, *defaults, *self.candidates]
+        names = self.clusters or unasked[:1]
         clusters = tuple(map(self._cluster_codes, names))
-        for unit in units:
-            own = self._cluster_codes(unit)
-            for name, cluster in zip(names, clusters, strict=True):
-                if is_nested(own, cluster):
-                    continue
-                if isinstance(self.dependence, Sites):
-                    raise DataError(
-                        f"vcov={self.dependence.kernel} sets apart the rows of one {unit}, which "
-                        f"{estimands[0].call} compares as one record. Leave vcov= out: errors are "
-                        f"then clustered by {unit!r}, which allows any serial correlation."
-                    )
-                raise DataError(
-                    f"cluster={name!r} splits the rows of one {unit}. Cluster by {unit!r}, or "
-                    "by variables that are constant within it."
-                )
-        named = tuple(self.sample.gather(names).items())
-        variance = Variance(self.sample.n, self.weight_values, clusters, self.sample.index, named)
-        if isinstance(self.dependence, Survey):
-            factors = self._factors(self.dependence.column)
-            if whole := self.dependence.as_clusters(variance, factors, self._sides(), self.sample):
-                return whole.absorbing(self.fixed_effects.values())
-        variance = variance.absorbing(self.fixed_effects.values())
-        if isinstance(self.dependence, Sites) and any(e.design.other_frames for e in estimands):
+        for unit, (name, cluster) in product(units, zip(names, clusters, strict=True)):
+            if not is_nested(self._cluster_codes(unit), cluster):
+                raise self._splits_a_unit(name, unit, estimands[0].call)
+        named = tuple(sample.gather(names).items())
+        variance = Variance(sample.n, self.weight_values, clusters, sample.index, named)
+        if isinstance(dependence, Sites) and any(each.other_frames for each in designs):
             note = "vcov= applies to the data alone. The other sample's rows count as independent."
             variance = replace(variance, notes=(note,))
-        return self.dependence.variance(variance, self.sample) if self.dependence else variance
+        if isinstance(dependence, Survey):
+            factors, sides = self._factors(dependence.column), self._sides()
+            if whole := dependence.as_clusters(variance, factors, sides, sample):
+                return whole.absorbing(self.fixed_effects.values())
+        variance = variance.absorbing(self.fixed_effects.values())
+        return dependence.variance(variance, sample) if dependence else variance
+
+    def _splits_a_unit(self, cluster: str, unit: str, call: str) -> DataError:
+        """The rows of one unit of an estimand are never independent."""
+        if isinstance(self.dependence, Sites):
+            return DataError(
+                f"vcov={self.dependence.kernel} sets apart the rows of one {unit}, which "
+                f"{call} compares as one record. Leave vcov= out: errors are "
+                f"then clustered by {unit!r}, which allows any serial correlation."
+            )
+        return DataError(
+            f"cluster={cluster!r} splits the rows of one {unit}. Cluster by {unit!r}, or "
+            "by variables that are constant within it."
+        )
 
     def _sides(self) -> Iterator[Iterable[columns.Values]]:
         yield self.treatments.values()
