@@ -23,7 +23,7 @@ from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.smoothing import Bandwidths, Smoother
 from rieszreg.inference.windows import Axis
 from rieszreg.limits import MIN_ARM
-from rieszreg.overlap.support import beyond, rows_per_cluster
+from rieszreg.overlap.support import beyond, rows_per_unit
 
 
 def _moves(representer: CrossFit, along: Expression) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -47,9 +47,8 @@ def leaves_the_data(representer: CrossFit, along: Expression) -> bool:
 def axis_of(pool: Pool, group: str) -> Axis:
     """Sort a group's rows along the curve's variable, as far as the arms meet there."""
     along, arms, moved = pool.along, pool.arms, changes(pool.estimand, pool.along)
-    varying = np.array([arm for arm in arms if not arm.all()])
     clusters = pool.variance.clusters
-    unit = max((rows_per_cluster(c, varying) for c in clusters if len(varying)), default=1.0)
+    unit = rows_per_unit(clusters, [arm for arm in arms if not arm.all()])
     name = along.label + (f" in {group}" if group else "")
     axis = Axis.of(name, pool.v, np.flatnonzero(pool.rows_of(group)), moved)
     axis = replace(axis, dated=pool.is_dated, arms=arms, clusters=clusters).where_arms_meet(unit)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, show
+from rieszreg.dictionary.matrices import takes_many_values
 from rieszreg.estimand.average import LinearFunctional
 from rieszreg.estimand.contract import Estimand, Fitted
 from rieszreg.estimand.design import Design, nuisances_of
@@ -23,10 +23,9 @@ from rieszreg.formula.expression import Expression
 from rieszreg.formula.text import readable
 from rieszreg.inference.notes import Advice, Note, VariableName
 from rieszreg.learners.nuisances import Functional, Piece
-from rieszreg.limits import FEW_VALUES, MIN_ROWS
+from rieszreg.limits import FEW_VALUES, MIN_ROWS, PILOT_ROWS
 
 _MASS_POINT_SHARE = 0.1
-_SHORT_MOVES = Design(stays_in_range=True)
 
 
 class Derivative(LinearFunctional):
@@ -46,7 +45,7 @@ class Derivative(LinearFunctional):
         """Point out a coarse treatment, which has no slope in the usual sense."""
         for name in self.nuisances.moves:
             values = columns.numbers(fitted.study.sample.column(name))
-            levels, counts = np.unique(values[:: len(values) // 20_000 + 1], return_counts=True)
+            levels, counts = np.unique(values[:: len(values) // PILOT_ROWS + 1], return_counts=True)
             share, causes, few = counts.max() / counts.sum(), [], _few_values(values)
             outcome = "its derivative can be very noisy"
             if few is not None:
@@ -74,24 +73,19 @@ def _few_values(values: np.ndarray) -> np.ndarray | None:
     return levels if len(levels) <= min(FEW_VALUES, len(values) / 2) else None
 
 
-def _step(data: Inputs, scale: Expression) -> float:
-    """Give half the width of a central difference. A step function needs a wide one."""
-    (name,) = scale.variables
-    values = data.numbers(name)
-    if ((values == values.min()) | (values == values.max())).all():
-        raise DataError(f"{name!r} has two values, so it has no derivative. Use ate({name}).")
-    spread = scale.numbers({name: values}, len(values)).std()
-    return float(spread * (0.5 * len(values) ** -0.25 if data.rough else 1e-5))
-
-
-def _partial(data: Inputs, scale: Expression, speed: float) -> Functional:
+def _partial(data: Inputs, scale: Expression, speed: float) -> Callable[[Rows], list[Piece]]:
     """Give speed × the derivative of f in `scale`, which is a column or a function of one."""
     (name,) = scale.variables
-    step = _step(data, scale)
-    positive, levels = bool(data.numbers(name).min() > 0), _few_values(data.numbers(name))
+    values = data.numbers(name)
+    if not takes_many_values(values):
+        raise DataError(f"{name!r} has two values, so it has no derivative. Use ate({name}).")
+    positive, levels = bool(values.min() > 0), _few_values(values)
 
     def on_scale(x: np.ndarray) -> np.ndarray:
         return scale.numbers({name: x}, len(x))
+
+    # It is half the width of a central difference. A step function needs a wide one.
+    step = on_scale(values).std() * (0.5 * len(values) ** -0.25 if data.rough else 1e-5)
 
     def around(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if levels is not None:  # a spline's slope at a value would rest on its shape between them
@@ -121,7 +115,7 @@ def _partial(data: Inputs, scale: Expression, speed: float) -> Functional:
         check_not_flat(slope)
         return [Piece(slope, {name: high}), Piece(-slope, {name: low})]
 
-    return Functional(form, (name,), scales={name: scale.text})
+    return form
 
 
 @worded(
@@ -138,19 +132,14 @@ def deriv(data: Inputs, variable: Any = None, /, **direction: Any) -> list[Estim
             f"{data.call} needs one variable or a direction: write deriv(p), deriv(log(p)) or "
             "deriv(x1=1, x2=-0.5)."
         )
+    if not all(isinstance(x, Real) and np.isfinite(float(x)) for x in direction.values()):
+        raise FormulaError(f"The direction in {data.call} must be numbers, as in deriv(x1=1).")
+    speeds = [(Expression.column(data.keyword_column(key)), x) for key, x in direction.items()]
     if variable is not None:
         if not isinstance(variable, Expression) or len(variable.variables) != 1:
             raise data.not_a_column(variable)
-        return [
-            Derivative(nuisances=nuisances_of(_partial(data, variable, 1.0)), design=_SHORT_MOVES)
-        ]
-    if not all(isinstance(x, Real) and np.isfinite(float(x)) for x in direction.values()):
-        raise FormulaError(f"The direction in {data.call} must be numbers, as in deriv(x1=1).")
-    parts = [
-        _partial(data, Expression.column(data.keyword_column(key)), speed)
-        for key, speed in direction.items()
-    ]
-    moves = tuple(part.moves[0] for part in parts)
-    total = Functional(lambda rows: [p for part in parts for p in part.form(rows)], moves)
-    total = replace(total, scales={n: text for part in parts for n, text in part.scales.items()})
-    return [Derivative(nuisances=nuisances_of(total), design=_SHORT_MOVES)]
+        speeds = [(variable, 1.0)]
+    forms = [_partial(data, scale, speed) for scale, speed in speeds]
+    scales = {name: scale.text for scale, _ in speeds for name in scale.variables}
+    total = Functional(lambda rows: [p for f in forms for p in f(rows)], (*scales,), scales=scales)
+    return [Derivative(nuisances=nuisances_of(total), design=Design(stays_in_range=True))]

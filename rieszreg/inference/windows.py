@@ -134,10 +134,10 @@ class Axis:
         rows = self.mass_points[value]
         return replace(self, rows=rows, values=np.full(len(rows), value))
 
-    def where_arms_meet(self, rows_per_unit: float) -> Axis:
+    def where_arms_meet(self, unit: float) -> Axis:
         """Rows beyond an arm's range only carry the fit's extrapolation into the windows."""
         arms = self._by_arm if len(self.rows) else []
-        found = [s for own in arms for s in without_an_arm(self.values, own, rows_per_unit)]
+        found = [s for own in arms for s in without_an_arm(self.values, own, unit)]
         if not found:
             return self
         low = max((s.high for s in found if s.low == self.values[0]), default=-np.inf)

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from rieszreg.data.columns import numbers
-from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.matrices import centred, dense, directions, observations, takes_many_values
-from rieszreg.limits import HELD_VALUES, ROUNDING, ROWS_FOR_A_RULE
+from rieszreg.limits import HELD_VALUES, MIN_ROWS, ROUNDING, ROWS_FOR_A_RULE
 from rieszreg.overlap.controls import PilotControls
-from rieszreg.overlap.propensity import MOST_COLUMNS, largest, relatedness, some_rows
+from rieszreg.overlap.propensity import MOST_COLUMNS, ROUGH_ROWS, largest, relatedness, some_rows
 from rieszreg.solvers.gram import pseudo_inverse
 from rieszreg.solvers.screening import rough_coefficients
 
 LEAST_VARIANCE = 1e-3  # the share of the treatment's variance that the controls must leave
-_ROWS = 2_000
 _EXACT = 1e-4  # the share of variance that rounding may leave
 _SHORT_STEP = 0.1  # as a share of all ranks; between unrelated values a step is a third
 _PROBE_ROWS = 600
-_ACCIDENTS = 10  # an exact fit on this many rows may be chance
 _MOST_TRIED = 10
 
 
@@ -55,7 +50,7 @@ def _additive(controls: PilotControls, amount: np.ndarray) -> Cause | None:
         if left < LEAST_VARIANCE:
             return Cause(f"the levels of the control {term.label!r}", left)
 
-    rows = some_rows(controls.n, _ROWS)
+    rows = some_rows(controls.n, ROUGH_ROWS)
     static, amount = observations(controls.static, rows), amount[rows] - amount[rows].mean()
     by_mean, by_spread = relatedness(static, amount[None])
     # Neighbours along a control that fixes the treatment have nearly its rank, whatever the curve.
@@ -66,12 +61,9 @@ def _additive(controls: PilotControls, amount: np.ndarray) -> Cause | None:
         noise = np.mean(np.abs(steps)) ** 2 * np.pi / 4  # robust to long steps in sparse tails
         # Rows of one cluster are neighbours too, so the steps that are taken must be short.
         short = np.abs(steps).sum() < _SHORT_STEP * len(distinct) * np.count_nonzero(steps)
-        if (
-            short
-            and noise < LEAST_VARIANCE * rank.var()
-            and np.count_nonzero(rank) >= ROWS_FOR_A_RULE
-        ):
-            return Cause(controls.describe(column), noise / rank.var())
+        left = noise / (rank.var() or 1.0)
+        if short and left < LEAST_VARIANCE and np.count_nonzero(rank) >= ROWS_FOR_A_RULE:
+            return Cause(controls.describe(column), left)
 
     columns = largest(by_mean[0], MOST_COLUMNS)
     if not len(columns):
@@ -79,7 +71,7 @@ def _additive(controls: PilotControls, amount: np.ndarray) -> Cause | None:
     values = centred(static[columns])
     if len(columns) + ROWS_FOR_A_RULE < len(rows):
         # In a balanced design the moments are rounding alone, which an exact solver would refuse.
-        slopes = pseudo_inverse(values @ values.T, ROUNDING) @ (values @ amount)
+        slopes = pseudo_inverse(values @ values.T) @ (values @ amount)
     else:
         (slopes,) = rough_coefficients(values, amount[None])
     left = _variance_left(amount - slopes @ values, 1 + int(np.count_nonzero(slopes)))
@@ -97,7 +89,7 @@ def _stored_product(controls: PilotControls, amount: np.ndarray) -> Cause | None
     Here f is a power or the log of the treatment, and g is another control or its reciprocal.
     The share is that of the control's variance, given g, that is left.
     """
-    stored = dict(item for term in controls.terms for item in _columns(term, controls))
+    stored = dict(controls.stored())
     products = {name: x for name, x in stored.items() if takes_many_values(x)}
     if not products:
         return None
@@ -118,7 +110,7 @@ def _stored_product(controls: PilotControls, amount: np.ndarray) -> Cause | None
         both = directions(_without(main * g, g))
         main = directions(_without(_without(main, g), both))
         left = given - (main @ c.T) ** 2 - (both @ c.T) ** 2
-        close = np.argwhere((given > ROUNDING) & (left < 10 * _EXACT * given))
+        close = np.argwhere((given > ROUNDING) & (left < LEAST_VARIANCE * given))
         for i, j in close[:_MOST_TRIED]:
             partner, values = partners[i]
             share = _share_left(products[names[j]], f, values)
@@ -129,24 +121,15 @@ def _stored_product(controls: PilotControls, amount: np.ndarray) -> Cause | None
     return None
 
 
-def _columns(term: Term, controls: PilotControls) -> Iterator[tuple[str, np.ndarray]]:
-    """A lone factor's columns, as they were stored."""
-    factor = term.factors[0]
-    if len(term.factors) == 1 and not (factor.is_bend or term.is_sparse or term.is_learned):
-        if factor.column is not None:
-            yield factor.label, numbers(controls.rows[factor.column])
-        else:
-            yield from zip(factor.names(), factor.matrix(controls.rows), strict=True)
-
-
 def _without(values: np.ndarray, units: np.ndarray) -> np.ndarray:
     return values - units * (values * units).sum(axis=1, keepdims=True)
 
 
 def _share_left(product: np.ndarray, f: np.ndarray, g: np.ndarray) -> float:
-    """The squared error of a fit on g, f and f·g, over that of a fit on g in all but a few rows."""
+    """The squared error of a fit on g, f and f·g, over that of a fit on g in all but a few rows,
+    since an exact fit on so few may be chance."""
     product, f, g = directions(np.array([product, f, g]))
     design = directions(np.array([g, f, f * g])).T
     errors = product - design @ np.linalg.lstsq(design, product, rcond=None)[0]
-    given = np.sort((product - g * (g @ product)) ** 2)[:-_ACCIDENTS].sum()
+    given = np.sort((product - g * (g @ product)) ** 2)[:-MIN_ROWS].sum()
     return float(errors @ errors / given) if given > 1e-14 else 1.0

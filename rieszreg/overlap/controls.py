@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from functools import cached_property
 
@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from rieszreg.crossfit.study import Study
-from rieszreg.data.columns import take
+from rieszreg.data.columns import numbers, take
 from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.learned import trending_units
 from rieszreg.dictionary.matrices import observations
@@ -31,17 +31,16 @@ class PilotControls:
             self.static = observations(self.static, positions)
         self._basis = study.dictionary.static
         self.terms = self._basis.terms
-        units = trending_units(self._basis, study.effects)
-        self._trends = [term for term in self.terms if not units.isdisjoint(term.variables)]
+        self._trending = trending_units(self._basis, study.effects)
 
     def without_trends(self) -> PilotControls:
         """Copy the controls, with zeros for the units' own lines. Those belong to the fixed
         effects: a law that stays in force always parts the arms along a unit's time."""
-        if not self._trends:
+        if not self._trending:
             return self
         others, kept = copy(self), np.ones(self._basis.width)
-        for term in self._trends:
-            kept[self._basis.positions(term)] = 0
+        for term in self.terms:
+            kept[self._basis.positions(term)] = self._trending.isdisjoint(term.variables)
         others.static = sparse.diags_array(kept, format="csc") @ self.static
         return others
 
@@ -69,7 +68,7 @@ class PilotControls:
         name = self.name(column)
         return f"the term {name!r}" if self.choices[column] else f"the control {name!r}"
 
-    def suspects(self, by_mean: np.ndarray, by_spread: np.ndarray) -> list[int]:
+    def suspects(self, by_mean: Iterable, by_spread: Iterable) -> list[int]:
         """Find the few controls and found terms most related to any target, in either way."""
         found = []
         for related in (*by_mean, *by_spread):
@@ -80,13 +79,24 @@ class PilotControls:
 
     def levels(self) -> Iterator[tuple[Term, np.ndarray]]:
         """Yield each term made of factors alone, with every row's cell."""
-        for term in self._basis.terms:
+        for term in self.terms:
             if term.has_levels and all(factor.levels is not None for factor in term.factors):
                 yield term, combine([factor.codes(self.rows) for factor in term.factors], self.n)
 
+    def stored(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield each lone factor's columns by name, as they were stored."""
+        for term in self.terms:
+            factor = term.factors[0]
+            if len(term.factors) > 1 or factor.is_bend or term.is_sparse or term.is_learned:
+                continue
+            if factor.column is not None:
+                yield factor.label, numbers(self.rows[factor.column])
+            else:
+                yield from zip(factor.names(), factor.matrix(self.rows), strict=True)
+
     def name(self, column: int) -> str:
         """Within a group, its own slope on a control is that control."""
-        for term in self._basis.terms:
+        for term in self.terms:
             if len(term.factors) > 1 and column in self._basis.positions(term):
                 varying = [
                     f for f in term.factors if f.levels is None or np.ptp(f.codes(self.rows))

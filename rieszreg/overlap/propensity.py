@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
+from scipy.special import expit
 
-from rieszreg.crossfit.study import Blocks, Study
+from rieszreg.crossfit.study import Study
 from rieszreg.dictionary.matrices import Matrix, centred, dense, observations
 from rieszreg.limits import ROUNDING, TINY
 from rieszreg.solvers.links import LOGIT
 from rieszreg.solvers.screening import rough_coefficients
 
-MOST_COLUMNS = 200
-_SELECTION_ROWS = 3_000
-_SUREST = 30.0  # log odds
+MOST_COLUMNS, ROUGH_ROWS = 200, 3_000  # on which a rough model is selected
 _RIDGE = 0.01  # on standardized columns: it only keeps a separated fit finite
 
 
@@ -60,10 +58,10 @@ class Index:
     def select(cls, static: Matrix, arm: np.ndarray, related: np.ndarray) -> Index:
         """Fit the post-lasso of an arm's dummy, on the columns most `related` to it."""
         candidates = largest(related, MOST_COLUMNS)
-        if len(arm) > _SELECTION_ROWS:
+        if len(arm) > ROUGH_ROWS:
             # Equal numbers from both sides, so that a rare arm is not lost.
             sides = (np.flatnonzero(arm), np.flatnonzero(~arm))
-            rows = np.concatenate([s[some_rows(len(s), _SELECTION_ROWS // 2)] for s in sides])
+            rows = np.concatenate([s[some_rows(len(s), ROUGH_ROWS // 2)] for s in sides])
             static, arm = observations(static, np.sort(rows)), arm[np.sort(rows)]
         chosen = dense(static[candidates])
         chosen -= chosen.mean(axis=1, keepdims=True)  # `centred` would copy them again
@@ -84,15 +82,11 @@ class Index:
         return replace(self, slopes=slopes, intercept=float(t[0] - slopes @ centre))
 
 
-def _on_blocks(index: Index, blocks: Blocks) -> np.ndarray:
-    return np.concatenate([index(block.static) for block, _ in blocks])
-
-
 def odds_against(study: Study, arm: np.ndarray) -> np.ndarray:
     """Give each row's odds of being outside an arm, from a post-lasso logit on the pilot."""
     pilot, own = study.pilot, arm[study.pilot_positions]
     (related,), _ = relatedness(pilot.static, own[None].astype(float))
     index = Index.select(pilot.static, own, related).logistic(pilot.static, own, pilot.weights)
-    log_odds = np.concatenate(list(study.map(partial(_on_blocks, index), arm)))
+    log_odds = study.by_row(lambda block: index(block.static))
     study.release()
-    return np.exp(-log_odds.clip(-_SUREST, _SUREST))
+    return expit(-log_odds) / np.maximum(expit(log_odds), ROUNDING)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import level_codes, numbers, show
 from rieszreg.exceptions import OverlapError
 from rieszreg.learners.nuisances import Functional
-from rieszreg.overlap.amounts import Cause, determined_by
-from rieszreg.overlap.arms import ArmSearch, SharedWork
+from rieszreg.overlap.amounts import determined_by
+from rieszreg.overlap.arms import ArmSearch, Gap, Needs
 from rieszreg.overlap.controls import PilotControls
-from rieszreg.overlap.support import NEARLY_ALL, Gap, Need
+from rieszreg.overlap.support import NEARLY_ALL, Need
 
 
 class Population:
@@ -25,27 +25,14 @@ class Population:
 
     def __init__(self, study: Study, rows: np.ndarray, material: float) -> None:
         self.study, self.rows, self.material = study, rows, material
-        self.controls = PilotControls(study, rows)
-        self._searches: dict[tuple[str, ...], ArmSearch] = {}
-        self._causes: dict[str, Cause | None] = {}
+        self.controls = controls = PilotControls(study, rows)
+        self.cause_of = cache(lambda name: determined_by(controls, numbers(controls.rows[name])))
 
     @cached_property
-    def _shared(self) -> SharedWork:
-        return SharedWork(self.controls.without_trends())
-
-    def search(self, needs: list[Need]) -> ArmSearch:
-        key = tuple(need.label for need in needs)
-        if key not in self._searches:
-            positions = self.study.pilot_positions[self.rows]
-            clusters = [cluster[positions] for cluster in self.study.clusters]
-            arms = np.array([need.members for need in needs])
-            self._searches[key] = ArmSearch(self._shared, arms, clusters)
-        return self._searches[key]
-
-    def cause_of(self, column: str) -> Cause | None:
-        if column not in self._causes:
-            self._causes[column] = determined_by(self.controls, numbers(self.controls.rows[column]))
-        return self._causes[column]
+    def search(self) -> ArmSearch:
+        positions = self.study.pilot_positions[self.rows]
+        clusters = [cluster[positions] for cluster in self.study.clusters]
+        return ArmSearch(self.controls.without_trends(), clusters)
 
 
 @dataclass(frozen=True)
@@ -87,7 +74,7 @@ class ArmsMeet:
             return
         mass = (tilt if self.mass is None else tilt * self.mass)[rows]
         material = self.material or population.material
-        found = list(population.search(needs).findings(needs, mass / (mass.sum() or 1), material))
+        found = list(population.search.findings(Needs(needs, mass / (mass.sum() or 1)), material))
         if found:
             widest = max(gap.share for gap in found)
             plainest = next(gap for gap in found if gap.share >= 0.9 * widest)

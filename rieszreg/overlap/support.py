@@ -1,12 +1,12 @@
-"""Rows that need an arm, and lie where it has none: along a variable, or in a level.
+"""The stretches of a variable in which an arm has no rows, or which a move takes past the data.
 
 Evidence is minus the log of the chance of such a gap, were arms assigned at random.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from rieszreg.limits import ROUNDING
 
 _END_EVIDENCE = 3.0
-_LEVEL_EVIDENCE = 7.0
+LEVEL_EVIDENCE = 7.0
 # Stretches between an arm's rows are many, so one counts only if it is long, or holds
 # every other row.
 _INNER_EVIDENCE, _LONG_SHARE = 25.0, 0.04
@@ -23,8 +23,7 @@ MATERIAL_SHARE = 0.15  # of the rows; a call is refused if so many lack an arm
 NEARLY_ALL = 0.97
 
 
-@dataclass(frozen=True)
-class Need:
+class Need(NamedTuple):
     """An arm, and the rows at which an effect asks for the regression in it."""
 
     label: str
@@ -32,7 +31,7 @@ class Need:
     asking: np.ndarray
 
 
-def _surprise(share: float) -> float:
+def surprise(share: float) -> float:
     """Give the evidence from one row that is outside an arm with this share of the rows."""
     return float(-np.log1p(-min(share, 1 - ROUNDING)))
 
@@ -49,26 +48,13 @@ class Stretch(NamedTuple):
         return (self.low <= values) & (values <= self.high)
 
 
-@dataclass(frozen=True)
-class Gap:
-    lacking: np.ndarray  # over (arms, rows)
-    share: float
-    evidence: float
-    where: str = ""  # completes "... % of the rows lie"
-    threshold_in: str = ""  # a control, if the arms lie on either side of one of its values
-
-
-def _gap(lacking: list[np.ndarray], needs: Sequence[Need], mass: np.ndarray, found: float) -> Gap:
-    asked = np.array(lacking) & [need.asking for need in needs]
-    return Gap(asked, float(mass @ asked.any(axis=0)), found)
-
-
 def without_an_arm(
-    values: np.ndarray, own: np.ndarray, rows_per_unit: float, for_a_curve: bool = True
+    values: np.ndarray, own: np.ndarray, unit: float, for_a_curve: bool = True
 ) -> Iterator[Stretch]:
     """Yield the stretches beyond an arm's range, and the long gaps within it.
 
-    All `values`, and the arm's `own`, are sorted. A curve's windows reach across short stretches.
+    All `values`, and the arm's `own`, are sorted, and `unit` is their `rows_per_unit`. A curve's
+    windows reach across short stretches.
     """
     n, edges = len(values), np.concatenate([[-np.inf], own, [np.inf]])
     # An inner stretch that is long enough to count holds one of these evenly spaced values.
@@ -77,41 +63,19 @@ def without_an_arm(
     starts = values.searchsorted(edges[places], "right")
     stops = values.searchsorted(edges[places + 1])
     rows = stops - starts
-    evidence = rows * _surprise(len(own) / n) / rows_per_unit
+    evidence = rows * surprise(len(own) / n) / unit
     at_end = (places == 0) | (places == len(own))
     found = (evidence >= _INNER_EVIDENCE) & (rows >= _LONG_SHARE * n)
     if for_a_curve:
         found |= at_end & (rows >= _LONG_END * n)
     else:
         # Where an arm thins out, it leaves gaps that its share on the far side makes likely.
-        below, above = (
-            places / np.maximum(starts, 1),
-            (len(own) - places) / np.maximum(n - stops, 1),
-        )
-        found &= (rows * np.minimum(below, above) >= _LEVEL_EVIDENCE) | (rows >= MATERIAL_SHARE * n)
+        below = places / np.maximum(starts, 1)
+        above = (len(own) - places) / np.maximum(n - stops, 1)
+        found &= (rows * np.minimum(below, above) >= LEVEL_EVIDENCE) | (rows >= MATERIAL_SHARE * n)
         found |= (at_end | (rows >= n - len(own))) & (evidence >= _END_EVIDENCE)
     for i in np.flatnonzero(found):
         yield Stretch(values[starts[i]], values[stops[i] - 1], "one arm has no rows", evidence[i])
-
-
-def along(
-    line: np.ndarray,
-    ordered: np.ndarray,
-    needs: Sequence[Need],
-    mass: np.ndarray,
-    rows_per_unit: float,
-) -> Gap:
-    """Find the rows that lack an arm along one variable, which `ordered` holds sorted.
-
-    `mass` sums to one.
-    """
-    lacking, evidence = np.zeros((len(needs), len(line)), bool), 0.0
-    for rows, need in zip(lacking, needs, strict=True):
-        own = np.sort(line[need.members])
-        for stretch in without_an_arm(ordered, own, rows_per_unit, for_a_curve=False):
-            rows |= stretch.holds(line)
-            evidence += stretch.evidence
-    return _gap(list(lacking), needs, mass, evidence)
 
 
 def beyond(moved: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -131,25 +95,10 @@ def moved_outside(
                 yield Stretch(values[start], values[stop - 1], "the move leaves the data")
 
 
-def in_levels(
-    codes: np.ndarray, needs: Sequence[Need], mass: np.ndarray, rows_per_unit: float
-) -> Gap:
-    """Small levels hold one arm by chance, so they count only if nearly all levels do."""
-    sizes = np.bincount(codes)
-    empty = [np.bincount(codes, need.members) == 0 for need in needs]
-    further_units = np.maximum(sizes / rows_per_unit - 1, 0)
-    evidence = [_surprise(need.members.mean()) * further_units for need in needs]
-
-    def counting(least: float) -> Gap:
-        counted = [none & (each >= least) for none, each in zip(empty, evidence, strict=True)]
-        total = sum(each @ levels for each, levels in zip(evidence, counted, strict=True))
-        return _gap([levels[codes] for levels in counted], needs, mass, total)
-
-    every = counting(0.0)
-    return every if every.share >= NEARLY_ALL else counting(_LEVEL_EVIDENCE)
-
-
-def rows_per_cluster(cluster: np.ndarray, arms: np.ndarray) -> float:
-    """Count the rows that are worth one independent draw of `arms`, over (arms, rows)."""
-    centred = arms - arms.mean(axis=1, keepdims=True)
-    return max(1.0, *(np.sum(np.bincount(cluster, c) ** 2) / (c @ c) for c in centred))
+def rows_per_unit(clusters: Iterable[np.ndarray], arms: Iterable[np.ndarray]) -> float:
+    """Count the rows that are worth one independent draw of an arm, in the worst case."""
+    most = 1.0
+    for cluster, arm in product(clusters, arms):
+        centred = arm - arm.mean()
+        most = max(most, np.sum(np.bincount(cluster, centred) ** 2) / (centred @ centred))
+    return most

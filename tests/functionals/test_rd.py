@@ -394,9 +394,10 @@ def test_a_threshold_rule_points_to_rd(data):
         dml("y ~ ate(above) | score + x", data)
     with pytest.raises(FormulaError, match=r"rd\(score, cutoff="):
         dml("y ~ ate(score >= 0) | score + x", data)
-    with pytest.raises(OverlapError) as copied:
-        dml("y ~ ate(above) | copy + x", data.assign(copy=data.above))
-    assert "rd(" not in str(copied.value)
+    for copy in (data.above, data.above * data.w):  # a side with one value has no line
+        with pytest.raises(OverlapError) as copied:
+            dml("y ~ ate(above) | copy + x", data.assign(copy=copy))
+        assert "rd(" not in str(copied.value)
 
 
 # Figures and diagnostics
