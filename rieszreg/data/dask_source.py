@@ -16,7 +16,7 @@ from dask.utils import parse_bytes
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values
-from rieszreg.data.sources import Source
+from rieszreg.data.sample import Source
 from rieszreg.exceptions import DataError, RieszError
 from rieszreg.limits import PROBE_ROWS
 

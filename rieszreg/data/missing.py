@@ -12,8 +12,7 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values
-from rieszreg.data.sample import Sample
-from rieszreg.data.sources import Source
+from rieszreg.data.sample import Sample, Source
 from rieszreg.exceptions import DataError
 from rieszreg.limits import MANY_ROWS
 

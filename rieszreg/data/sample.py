@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,9 +14,42 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values
-from rieszreg.data.sources import Source
 from rieszreg.exceptions import DataError
 from rieszreg.limits import MOST_NAMED
+
+
+class Source(ABC):
+    """Its names are those of a frame's columns, and of any index levels that stand in for one."""
+
+    partitions: int
+    index: pd.Index | None = None  # None where the rows are not in memory
+    text: frozenset[str] = frozenset()  # once restricted, the names stored as text, even if digits
+
+    def __init__(self, labels: Iterable[Any], levels: Sequence[Any] = ()) -> None:
+        stored = list(map(str, labels))
+        named = [level for level in levels if isinstance(level, str) and level not in stored]
+        self.index_names = [level for level in named if named.count(level) == 1]
+        self.names = stored + self.index_names
+
+    @abstractmethod
+    def map(
+        self, function: Callable[..., Any], names: Sequence[str], arguments: Mapping[int, Any]
+    ) -> Iterator[Any]:
+        """Yield function(clean columns, argument) for each listed partition, in order."""
+
+    @abstractmethod
+    def restricted(self, names: Sequence[str], spare: Sequence[str] = ()) -> Source:
+        """Keep only these columns, and those spare ones that can be read."""
+
+    def _unambiguous(self, names: Sequence[str], spare: Sequence[str]) -> list[str]:
+        counts = Counter(self.names)
+        for name in names:
+            if counts[name] > 1:
+                raise DataError(
+                    f"The data have {counts[name]} columns named {name!r}. Rename or drop the "
+                    "duplicates, as in data.loc[:, ~data.columns.duplicated()]."
+                )
+        return [name for name in dict.fromkeys([*names, *spare]) if counts[name] == 1]
 
 
 @dataclass(frozen=True)

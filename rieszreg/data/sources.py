@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from statistics import multimode
@@ -17,46 +15,13 @@ import pyarrow as pa
 from pandas.api.types import infer_dtype, is_list_like
 
 from rieszreg.data.columns import Rows, Values, clean, may_be_text
+from rieszreg.data.sample import Source
 from rieszreg.data.threads import in_order
 from rieszreg.exceptions import DataError
 
 PARTITION_ROWS = 1 << 17
 _COPIED_CELLS = 1 << 22
 _COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
-
-
-class Source(ABC):
-    """Its names are those of a frame's columns, and of any index levels that stand in for one."""
-
-    partitions: int
-    index: pd.Index | None = None  # None where the rows are not in memory
-    text: frozenset[str] = frozenset()  # once restricted, the names stored as text, even if digits
-
-    def __init__(self, labels: Iterable[Any], levels: Sequence[Any] = ()) -> None:
-        stored = list(map(str, labels))
-        named = [level for level in levels if isinstance(level, str) and level not in stored]
-        self.index_names = [level for level in named if named.count(level) == 1]
-        self.names = stored + self.index_names
-
-    @abstractmethod
-    def map(
-        self, function: Callable[..., Any], names: Sequence[str], arguments: Mapping[int, Any]
-    ) -> Iterator[Any]:
-        """Yield function(clean columns, argument) for each listed partition, in order."""
-
-    @abstractmethod
-    def restricted(self, names: Sequence[str], spare: Sequence[str] = ()) -> Source:
-        """Keep only these columns, and those spare ones that can be read."""
-
-    def _unambiguous(self, names: Sequence[str], spare: Sequence[str]) -> list[str]:
-        counts = Counter(self.names)
-        for name in names:
-            if counts[name] > 1:
-                raise DataError(
-                    f"The data have {counts[name]} columns named {name!r}. Rename or drop the "
-                    "duplicates, as in data.loc[:, ~data.columns.duplicated()]."
-                )
-        return [name for name in dict.fromkeys([*names, *spare]) if counts[name] == 1]
 
 
 class MemorySource(Source):
