@@ -1,8 +1,8 @@
 """Real data that need no network, and simulations whose truths are known."""
 
 from rieszreg.datasets.real import load_401k
-from rieszreg.datasets.simulation import Simulation
 from rieszreg.datasets.simulators import (
+    Simulation,
     simulate_binary,
     simulate_continuous,
     simulate_instrument,

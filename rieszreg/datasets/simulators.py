@@ -1,27 +1,94 @@
 """A simulator for each design, with its truths in closed form or by quadrature."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit, ndtr, ndtri, softmax
 
-from rieszreg.datasets.simulation import (
-    Seed,
-    Simulation,
-    Sparsity,
-    assemble,
-    check_count,
-    coefficients,
-    draw_controls,
-    normal_density,
-    normal_grid,
-)
-from rieszreg.exceptions import RieszError
+from rieszreg.exceptions import RieszError, suggest
 
 Curve = Callable[[np.ndarray], np.ndarray]
+Seed = int | np.random.Generator
+Sparsity = Literal["sparse", "dense"]
 
-NEVER = 0  # the cohort of those who are never treated
+_SPARSE_TERMS = 4
+_NEVER = 0  # the cohort of those who are never treated
+
+
+@dataclass(frozen=True, eq=False)
+class Simulation:
+    """This holds a sample and its truths, for `dml(sim.formula, sim.data, **sim.options)`.
+
+    Attributes:
+        data: What a researcher would observe.
+        truth: Population values by name: numbers, and curves as vectorised functions.
+        formula: A formula for the first entry of `truth`.
+        options: Any further arguments that `dml` needs.
+        oracle: What a researcher would not observe, such as the true regression and Riesz
+            representer, indexed like `data`.
+    """
+
+    data: pd.DataFrame = field(repr=False)
+    truth: dict[str, Any]
+    formula: str
+    options: dict[str, Any] = field(default_factory=dict)
+    oracle: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
+
+
+def _assemble(
+    functional: str, controls: np.ndarray, observed: dict, truth: dict, oracle: dict
+) -> Simulation:
+    """Put the `observed` columns before the (n, p) controls, which are named x1 to xp."""
+    names = [f"x{j + 1}" for j in range(controls.shape[1])]
+    data = pd.DataFrame(observed | dict(zip(names, controls.T, strict=True)))
+    formula = f"y ~ {functional} | {' + '.join(names)}"
+    return Simulation(data, truth, formula, oracle=pd.DataFrame(oracle))
+
+
+def _check_count(name: str, value: int, least: int = 1) -> None:
+    """Refuse a value that is no whole number, or is below `least`."""
+    if not isinstance(value, Integral) or value < least:
+        raise RieszError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
+
+
+def _draw_controls(
+    seed: Seed, n: int, p: int, sparsity: Sparsity = "sparse"
+) -> tuple[np.random.Generator, np.ndarray, np.ndarray]:
+    """Give the generator, (n, p) independent standard normals x, and b′x, which is one too."""
+    _check_count("n", n)
+    _check_count("p", p)
+    rng = np.random.default_rng(seed)
+    controls = rng.standard_normal((n, p))
+    return rng, controls, controls @ _coefficients(p, sparsity)
+
+
+def _coefficients(p: int, sparsity: Sparsity = "sparse") -> np.ndarray:
+    """Give a vector of unit length: the first few entries alone, or all p, fading slowly."""
+    position = np.arange(p)
+    shapes = {"sparse": np.maximum(_SPARSE_TERMS - position, 0), "dense": (position + 1) ** -0.5}
+    if sparsity not in shapes:
+        raise RieszError(f"Unknown sparsity {sparsity!r}. {suggest(str(sparsity), shapes)}")
+    return shapes[sparsity] / np.linalg.norm(shapes[sparsity])
+
+
+def _normal_density(value: np.ndarray) -> np.ndarray:
+    """Give the density of the standard normal."""
+    return np.exp(-(value**2) / 2) / np.sqrt(2 * np.pi)
+
+
+def _normal_grid(points: int = 201) -> tuple[np.ndarray, np.ndarray]:
+    """Give nodes and weights for means over a standard normal.
+
+    An even grid reaches rounding error on smooth functions, and unlike Gauss–Hermite nodes it
+    stays accurate on kinks and steep logits.
+    """
+    nodes = np.linspace(-8, 8, points)
+    density = _normal_density(nodes)
+    return nodes, density / density.sum()
 
 
 def linear_effect(x1: np.ndarray) -> np.ndarray:
@@ -67,10 +134,9 @@ def simulate_binary(
         >>> drawn = simulate_binary(500)
         >>> dml(drawn.formula, drawn.data)
     """
-    rng = np.random.default_rng(seed)
-    controls = draw_controls(rng, n, p)
+    rng, controls, index = _draw_controls(seed, n, p, outcome)
     confounder, noise = rng.standard_normal((2, n))
-    slopes = selection * coefficients(p, propensity)
+    slopes = selection * _coefficients(p, propensity)
     chance = expit(controls @ slopes + hidden * confounder)
     d = rng.binomial(1, chance)
 
@@ -79,7 +145,7 @@ def simulate_binary(
         return effect(x1) + np.zeros_like(x1)  # a constant effect may come back as one number
 
     gain = cate(controls[:, 0])
-    regression = d * gain + 2 * controls @ coefficients(p, outcome) + hidden * confounder
+    regression = d * gain + 2 * index + hidden * confounder
     oracle = {
         "propensity": chance,
         "regression": regression,
@@ -88,13 +154,13 @@ def simulate_binary(
         "confounder": confounder,
     }
     truth = {**_average_effects(cate, slopes, hidden), "cate": cate}
-    return assemble("ate(d)", controls, {"y": regression + noise, "d": d}, truth, oracle)
+    return _assemble("ate(d)", controls, {"y": regression + noise, "d": d}, truth, oracle)
 
 
 def _average_effects(cate: Curve, slopes: np.ndarray, hidden: float) -> dict[str, float]:
     # Given x1, the rest of the logit is a single normal, so two dimensions suffice.
-    x1, x1_weights = normal_grid(2001)
-    rest, rest_weights = normal_grid(65)
+    x1, x1_weights = _normal_grid(2001)
+    rest, rest_weights = _normal_grid(65)
     rest_scale = np.hypot(np.linalg.norm(slopes[1:]), hidden)
     treated_share = expit(slopes[0] * x1[:, None] + rest_scale * rest) @ rest_weights
     populations = {"ate": 1, "att": treated_share, "atu": 1 - treated_share}
@@ -130,16 +196,13 @@ def simulate_continuous(
         >>> drawn = simulate_continuous(500)
         >>> dml(drawn.formula, drawn.data)
     """
-    rng = np.random.default_rng(seed)
-    controls = draw_controls(rng, n, p)
+    rng, controls, index = _draw_controls(seed, n, p)
     surprise, noise = rng.standard_normal((2, n))
-    loadings = coefficients(p)
-    index = controls @ loadings
     d = selection * index + surprise
     regression = _dose(d) + d * controls[:, 0] / 2 + 2 * index
 
     variance = 1 + selection**2
-    x1_per_dose = selection * loadings[0] / variance  # E[x1 | d] is this times d
+    x1_per_dose = selection * _coefficients(p)[0] / variance  # E[x1 | d] is this times d
 
     def slope(level: np.ndarray) -> np.ndarray:
         return 1 - np.sin(level) + x1_per_dose * np.asarray(level) / 2
@@ -153,7 +216,7 @@ def simulate_continuous(
         "transport_representer": np.expm1(shift * surprise - shift**2 / 2),
     }
     truth = {"deriv": 1.0, "transport": transport, "dose": _dose, "slope": slope}
-    return assemble("deriv(d)", controls, {"y": regression + noise, "d": d}, truth, oracle)
+    return _assemble("deriv(d)", controls, {"y": regression + noise, "d": d}, truth, oracle)
 
 
 def _dose(level: np.ndarray) -> np.ndarray:
@@ -192,13 +255,11 @@ def simulate_partially_linear(
         >>> drawn = simulate_partially_linear(500)
         >>> dml(drawn.formula, drawn.data)
     """
-    rng = np.random.default_rng(seed)
-    controls = draw_controls(rng, n, p)
-    index = controls @ coefficients(p)
+    rng, controls, index = _draw_controls(seed, n, p)
     if binary:
         treatment_mean = expit(selection * index)
         d = rng.binomial(1, treatment_mean)
-        nodes, weights = normal_grid()
+        nodes, weights = _normal_grid()
         residual_variance = weights @ (expit(selection * nodes) * expit(-selection * nodes))
     else:
         treatment_mean = selection * index
@@ -210,10 +271,8 @@ def simulate_partially_linear(
         "regression": regression,
         "representer": (d - treatment_mean) / residual_variance,
     }
-    truth = {"plr": float(effect)}
-    return assemble(
-        "plr(d)", controls, {"y": regression + rng.standard_normal(n), "d": d}, truth, oracle
-    )
+    y = regression + rng.standard_normal(n)
+    return _assemble("plr(d)", controls, {"y": y, "d": d}, {"plr": float(effect)}, oracle)
 
 
 def simulate_instrument(
@@ -248,10 +307,9 @@ def simulate_instrument(
     """
     if not 0 < strength <= 1:
         raise RieszError(f"strength is the share of compliers, in (0, 1], but is {strength!r}.")
-    rng = np.random.default_rng(seed)
-    controls = draw_controls(rng, n, p)
+    rng, controls, index = _draw_controls(seed, n, p)
     confounder, noise = rng.standard_normal((2, n))
-    index, x1 = controls @ coefficients(p), controls[:, 0]
+    x1 = controls[:, 0]
     chance = expit(0.6 * index)
     z = rng.binomial(1, chance)
 
@@ -264,9 +322,9 @@ def simulate_instrument(
     y = d * gain + 2 * index - confounder + noise
 
     # Both of these are means of a truncated normal.
-    complier_reluctance = -np.sqrt(2) * np.diff(normal_density(quantiles))[0] / strength
+    complier_reluctance = -np.sqrt(2) * np.diff(_normal_density(quantiles))[0] / strength
     room = thresholds[z] - x1
-    mean_gain = (1 - x1 / 2) * ndtr(room) + normal_density(room) / 2
+    mean_gain = (1 - x1 / 2) * ndtr(room) + _normal_density(room) / 2
     oracle = {
         "propensity": chance,
         "regression": mean_gain + 2 * index,
@@ -276,7 +334,7 @@ def simulate_instrument(
         "complier": (thresholds[0] <= reluctance) & (reluctance < thresholds[1]),
     }
     truth = {"late": float(1 - complier_reluctance / 2), "first_stage": float(strength)}
-    return assemble("late(d, z)", controls, {"y": y, "d": d, "z": z}, truth, oracle)
+    return _assemble("late(d, z)", controls, {"y": y, "d": d, "z": z}, truth, oracle)
 
 
 def _inverse_propensity(treated: np.ndarray, propensity: np.ndarray) -> np.ndarray:
@@ -327,44 +385,34 @@ def simulate_panel(
         >>> drawn = simulate_panel(500)
         >>> dml(drawn.formula, drawn.data)
     """
-    starts = _adoption_periods(periods, cohorts)
-    check_count("n", n)
-    rng = np.random.default_rng(seed)
+    _check_count("n", n)
+    _check_count("periods", periods, least=2)
+    allowed = range(2, periods + 1)
+    asked = set(allowed if cohorts is None else cohorts)
+    if not asked or not asked.issubset(allowed):
+        raise RieszError(f"cohorts must list periods from 2 to {periods}, but is {cohorts!r}.")
+    starts = np.array(sorted(asked), dtype=int)
     people = n * periods if cross_sections else n
-    controls = draw_controls(rng, people, p)
-    index = controls @ coefficients(p)
+    rng, controls, index = _draw_controls(seed, people, p)
     chances = _cohort_chances(selection * index, len(starts))
     choice = rng.multinomial(1, chances).argmax(axis=1)
     level = rng.standard_normal(people)
 
     time = np.tile(np.arange(1, periods + 1), n)
     person = np.arange(people) if cross_sections else np.repeat(np.arange(n), periods)
-    cohort = np.append(NEVER, starts)[choice[person]]
+    cohort = np.append(_NEVER, starts)[choice[person]]
     s = index[person]
-    d = ((cohort != NEVER) & (time >= cohort)).astype(int)
+    d = ((cohort != _NEVER) & (time >= cohort)).astype(int)
     gain = d * _effect(s, time - cohort, growth)
-    regression = (cohort != NEVER) + s + time * (0.2 + s / 2) + gain
+    regression = (cohort != _NEVER) + s + time * (0.2 + s / 2) + gain
     y = regression + level[person] + rng.standard_normal(len(time))
 
     key, labels = ("group", cohort) if cross_sections else ("unit", person + 1)
-    oracle = {
-        "cohort": cohort,
-        "propensity": chances[person, choice[person]],
-        "regression": regression,
-        "effect": gain,
-    }
+    propensity = chances[person, choice[person]]
+    oracle = {"cohort": cohort, "propensity": propensity, "regression": regression, "effect": gain}
     truth = _truths(starts, periods, selection, growth)
     observed = {key: labels, "time": time, "y": y, "d": d}
-    return assemble(f"did(d, time=time, {key}={key})", controls[person], observed, truth, oracle)
-
-
-def _adoption_periods(periods: int, cohorts: Sequence[int] | None) -> np.ndarray:
-    check_count("periods", periods, least=2)
-    allowed = range(2, periods + 1)
-    starts = set(allowed if cohorts is None else cohorts)
-    if not starts or not starts.issubset(allowed):
-        raise RieszError(f"cohorts must list periods from 2 to {periods}, but is {cohorts!r}.")
-    return np.array(sorted(starts), dtype=int)
+    return _assemble(f"did(d, time=time, {key}={key})", controls[person], observed, truth, oracle)
 
 
 def _cohort_chances(pull: np.ndarray, count: int) -> np.ndarray:
@@ -378,7 +426,7 @@ def _effect(index: np.ndarray, exposure: np.ndarray, growth: float) -> np.ndarra
 
 
 def _truths(starts: np.ndarray, periods: int, selection: float, growth: float) -> dict[str, Any]:
-    nodes, weights = normal_grid()
+    nodes, weights = _normal_grid()
     chances = _cohort_chances(selection * nodes, len(starts))[:, 1:]
     shares = weights @ chances
     mean_index = (weights * nodes) @ chances / shares

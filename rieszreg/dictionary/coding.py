@@ -13,7 +13,7 @@ from rieszreg.data.columns import show
 from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.factors import Factor
 from rieszreg.exceptions import FormulaError, listing
-from rieszreg.formula.contrasts import Treatment, code
+from rieszreg.formula.contrasts import code
 
 
 def contrast_coded(factor: Factor) -> Factor:
@@ -21,7 +21,7 @@ def contrast_coded(factor: Factor) -> Factor:
     assert factor.levels is not None
     levels = list(factor.levels)
     try:
-        matrix, names = code(Treatment if factor.contrast is None else factor.contrast, levels)
+        matrix, names = code(factor.contrast, levels)
     except Exception as error:
         raise FormulaError(
             f"The contrasts of {factor.label} do not fit its levels ({error}). The levels are "

@@ -53,11 +53,12 @@ class Scope:
         that is called: a variable named `scale`, or `from math import log`, does not."""
         if name in self.context and (callable(self.context[name]) or not called):
             return self.context[name]
-        transform = TRANSFORMS.get(name)
-        if name in self.caller and (transform is None or not called or self._wrote(name)):
-            return self.caller[name]
-        if transform is not None:
-            return transform
+        own = self.caller.get(name)
+        written = inspect.isfunction(own) and own.__module__ == self.caller.get("__name__")
+        if name in self.caller and (written or not called or name not in TRANSFORMS):
+            return own
+        if name in TRANSFORMS:
+            return TRANSFORMS[name]
         if hasattr(builtins, name):
             return getattr(builtins, name)
         if called and name in ("lag", "lead", "diff"):
@@ -69,10 +70,6 @@ class Scope:
                 "Pass a function of your own through context=."
             )
         raise self.unknown_column(readable(name))
-
-    def _wrote(self, name: str) -> bool:
-        function = self.caller[name]
-        return inspect.isfunction(function) and function.__module__ == self.caller.get("__name__")
 
     def unknown_column(self, name: str) -> FormulaError:
         hint = suggest(name, self.columns)
@@ -187,16 +184,15 @@ class _Binder(ast.NodeTransformer):
         return pairs[0] if len(pairs) == 1 else self.call(partial(_join, operator.and_), *pairs)
 
     def comparison(self, left: ast.expr, sign: ast.cmpop, right: ast.expr) -> ast.expr:
-        match sign:
-            case ast.Eq() | ast.NotEq():
-                self.note_comparison(left, right)
-                self.note_comparison(right, left)
-            case ast.In() | ast.NotIn():
-                is_c = self.object_of(getattr(right, "func", right)) is TRANSFORMS["c"]
-                for item in getattr(right, "args" if is_c else "elts", [right]):
-                    self.note_comparison(left, item)
-                found = self.call(_is_in, left, right)
-                return found if isinstance(sign, ast.In) else self.call(_none_of, found)
+        if isinstance(sign, ast.In | ast.NotIn):
+            is_c = self.object_of(getattr(right, "func", right)) is TRANSFORMS["c"]
+            for item in getattr(right, "args" if is_c else "elts", [right]):
+                self.note_comparison(left, item)
+            found = self.call(_is_in, left, right)
+            return found if isinstance(sign, ast.In) else self.call(_none_of, found)
+        if isinstance(sign, ast.Eq | ast.NotEq):
+            self.note_comparison(left, right)
+            self.note_comparison(right, left)
         return ast.Compare(self.call(_comparable, left), [sign], [self.call(_comparable, right)])
 
     def note_comparison(self, column: ast.expr, constant: ast.expr) -> None:

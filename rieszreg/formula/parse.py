@@ -1,7 +1,5 @@
 """`outcome ~ functionals | controls | fixed effects`, cut into its parts."""
 
-from __future__ import annotations
-
 import ast
 import re
 from dataclasses import dataclass
@@ -43,11 +41,11 @@ class Formula:
 
 def parse_formula(text: str) -> Formula:
     """Split normalized text into the outcome, the calls and the controls."""
-    sides = [piece for _, piece in split(text, "~")]
+    sides = split(text, "~")
     if len(sides) != 2 or not sides[0]:
         instruments = ", and instruments as in 'y ~ pliv(d, z1, z2) | x1 + x2'" * (len(sides) > 2)
         raise FormulaError(f"{excerpt(text)} needs an outcome and one '~'. {_SHAPE}{instruments}.")
-    parts = [piece for _, piece in split(sides[1], "|")]
+    parts = split(sides[1], "|")
     if len(parts) > 3:
         raise FormulaError(
             f"{excerpt(text)} has more than two '|'. {_SHAPE}, with any fixed effects after a "
@@ -58,7 +56,7 @@ def parse_formula(text: str) -> Formula:
             f"{excerpt(text)} lacks the '|' and the controls after the functional. {_SHAPE}, "
             "or end it with '| 1' for no controls."
         )
-    calls = tuple(_parse_call(piece) for _, piece in split(parts[0], "+"))
+    calls = tuple(map(_parse_call, split(parts[0], "+")))
     absorbed = _parse_fixed_effects(parts[2]) if len(parts) == 3 else ()
     return Formula(_outcomes(sides[0]), calls, parts[1], absorbed)
 
@@ -67,11 +65,10 @@ def _parse_fixed_effects(text: str) -> tuple[tuple[str, ...], ...]:
     if text in ("0", "1"):  # fixest's way to write none
         return ()
     effects = []
-    for _, term in split(text, "+"):
-        parts = [re.sub(r"^(?:C|factor)\((\w+)\)$", r"\1", p) for _, p in split(term, "^", ":")]
-        if not all(re.fullmatch(r"[^\W\d][\w.]*(\(.*\))?", part) for part in parts) or (
-            len(split(term, "*", "/", "-", ",")) > 1
-        ):
+    for term in split(text, "+"):
+        parts = [re.sub(r"^(?:C|factor)\((\w+)\)$", r"\1", part) for part in split(term, "^", ":")]
+        are_columns = all(re.fullmatch(r"[^\W\d][\w.]*(\(.*\))?", part) for part in parts)
+        if not are_columns or len(split(term, "*", "/", "-", ",")) > 1:
             raise FormulaError(
                 f"Cannot read the fixed effects {excerpt(text)}. List columns, as in "
                 "'y ~ plr(d) | x | firm + year', or write state^year for an effect of each pair. "
@@ -85,7 +82,7 @@ def _outcomes(text: str) -> tuple[str, ...]:
     """Several outcomes are joined by +, or listed in c() or cbind() as in R."""
     head, inner = as_call(text)
     listed = inner if head in ("c", "cbind") else text
-    outcomes = tuple(piece for _, piece in split(listed, "+" if listed == text else ",", ","))
+    outcomes = tuple(split(listed, "+" if listed == text else ",", ","))
     if not all(outcomes):
         raise FormulaError(f"An outcome is missing in {excerpt(text)}. Write y1 + y2 for two.")
     if len(outcomes) > 1 and any(len(split(each, "-")) > 1 and each[0] != "-" for each in outcomes):
@@ -100,19 +97,18 @@ def _grouping_variables(text: str) -> list[str]:
     head, inner = as_call(text)
     if head in ("", "c", "interaction") or (text[:1] == "[" and text[-1] == "]"):
         pieces = split(text[1:-1] if head is None else inner, ",")
-        return [name for _, piece in pieces if piece for name in _grouping_variables(piece)]
-    pieces = split(text, ":", "%in%")
-    if {mark for mark, _ in pieces} == {"", ":"}:
-        return [name for _, piece in pieces for name in _grouping_variables(piece)]
+        return [name for piece in pieces if piece for name in _grouping_variables(piece)]
+    pieces = split(text, ":")
+    if len(pieces) > 1 and len(split(text, "%in%")) == 1:  # x %in% 2:7 holds a range
+        return [name for piece in pieces for name in _grouping_variables(piece)]
     # A sum is refused inside a comparison too, since a + b > 1 may mean a and b > 1.
     marks = ("+", "*", "^") if isinstance(parse_python(text), ast.BinOp) else ("+",)
-    terms = [piece for _, piece in split(text, *marks) if names_in(piece)]
+    terms = [piece for piece in split(text, *marks) if names_in(piece)]
     if len(terms) > 1:
+        written, listed = readable(text), readable(", ".join(terms))
         raise FormulaError(
-            readable(
-                f"by={text} could mean combinations or arithmetic. Write by=[{', '.join(terms)}] "
-                f"for a row for each combination, or by=I({text}) to group by its value."
-            )
+            f"by={written} could mean combinations or arithmetic. Write by=[{listed}] for a row "
+            f"for each combination, or by=I({written}) to group by its value."
         )
     return [text]
 
@@ -122,7 +118,7 @@ def _with_groups_listed(text: str) -> str:
     head, inner = as_call(text)
     if not head:
         return text
-    arguments = [piece for _, piece in split(inner, ",")]
+    arguments = split(inner, ",")
     for position, argument in enumerate(arguments):
         keyword = re.match(r"(\w+)\s*=(?!=)\s*", argument)
         if keyword[1] == "by" if keyword else (head, position) == ("gate", 1):

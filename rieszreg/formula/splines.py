@@ -1,7 +1,5 @@
 """Spline bases that continue as straight lines beyond their boundary knots."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from rieszreg.limits import ROUNDING

@@ -1,15 +1,10 @@
 """The algebra of control terms: `+ - * / : **`, `.`, `flex(...)` and `keep(...)`.
 
-formulaic's parser is not used here: it reads `x^2` and `x1-x10` as just the first variable, and
-one call costs as much as a small fit.
-
 formulaic reads x^2 and x1-x10 as just the first variable, misses variables inside transforms, lets
 `.` take in the treatment and the weights, and miscodes a bool or categorical column once it is set
 to one value. A call to it also costs as much as a small fit. So terms are expanded here, and only
 poly, cr and cc come from it.
 """
-
-from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
@@ -17,7 +12,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from rieszreg.exceptions import FormulaError, SizeError
-from rieszreg.formula.text import as_call, excerpt, readable, split
+from rieszreg.formula.text import as_call, excerpt, operands, readable, split
 
 BEND = "~"  # before a factor's text, it stands for the factor's non-linear spline columns
 
@@ -82,7 +77,7 @@ class _Algebra:
     def sum(self, text: str) -> Terms:
         terms: Terms = {}
         previous = ""
-        pieces = split(text, "+", "-")
+        pieces = operands(text, "+", "-")
         for i, (sign, piece) in enumerate(pieces, 1):
             if not piece and sign != "-" and i < len(pieces):
                 continue  # the next term has a sign of its own, as in "x + -1"
@@ -110,7 +105,7 @@ class _Algebra:
         if text.isidentifier():
             return self.atom(text)
         terms: Terms = {}
-        for operator, piece in split(text, "*", "/"):
+        for operator, piece in operands(text, "*", "/"):
             if not piece:
                 raise FormulaError(f"A term is missing in {excerpt(context)}. Check its operators.")
             more = self.nesting(piece)
@@ -122,9 +117,9 @@ class _Algebra:
         return terms
 
     def nesting(self, text: str) -> Terms:
-        (_, inner), *outer = split(text, "%in%")
+        inner, *outer = split(text, "%in%")
         terms = self.interaction(inner)
-        for _, piece in outer:
+        for piece in outer:
             if re.match(r"c\s*\(|\[|\d", piece):
                 raise FormulaError(
                     f"Between terms, %in% nests one in another. Write I({readable(text)}) for a "
@@ -135,7 +130,7 @@ class _Algebra:
 
     def interaction(self, text: str) -> Terms:
         terms: Terms = {(): False}
-        for _, piece in split(text, ":"):
+        for piece in split(text, ":"):
             terms = self.cross(terms, self.power(piece), text)
         return terms
 
@@ -148,11 +143,11 @@ class _Algebra:
         return terms
 
     def power(self, text: str) -> Terms:
-        (_, base), *exponents = split(text, "**", "^")
+        base, *exponents = split(text, "**", "^")
         terms = self.atom(base)
         if not exponents:
             return terms
-        exponent = exponents[0][1]
+        exponent = exponents[0]
         if len(terms) < 2 or len(exponents) > 1 or not re.fullmatch(r"[1-9]\d{0,5}", exponent):
             raise FormulaError(
                 f"In a formula, {excerpt(text)} is not a power: outside I(), ** and ^ cross the "
@@ -187,7 +182,7 @@ class _Algebra:
         return {(text,): False}
 
     def arguments(self, text: str) -> Terms:
-        pieces = [piece for _, piece in split(text, ",")]
+        pieces = split(text, ",")
         if any(re.match(r"\w+\s*=(?!=)", piece) for piece in pieces):
             raise FormulaError(f"flex() and keep() take only terms, but got {excerpt(text)}.")
         return self.sum(" + ".join(pieces))

@@ -1,7 +1,5 @@
 """Reading formula text: awkward column names, brackets, and R's operators as Python."""
 
-from __future__ import annotations
-
 import ast
 import keyword
 import re
@@ -25,15 +23,9 @@ _STATA_PREFIX = re.compile(r"c|i|ib\d+")
 _KEYWORD_SIGN = re.compile(r"\s*=(?!=)")
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 # Python's own would read `x^2 + 1` as `x^(2 + 1)`, and `x > 0 & b` as `x > (0 & b)`.
-_REPLACEMENTS = {
-    "^": "**",
-    "&": " and ",
-    "|": " or ",
-    "!": " not ",
-    "%in%": " @ _in_ @ ",
-    "%%": " @ _modulo_ @ ",
-    "%/%": " @ _quotient_ @ ",
-}
+_PERCENT = {"%in%": "_in_", "%%": "_modulo_", "%/%": "_quotient_"}
+_REPLACEMENTS = {"^": "**", "&": " and ", "|": " or ", "!": " not "}
+_REPLACEMENTS |= {sign: f" @ {name} @ " for sign, name in _PERCENT.items()}
 _OPERATOR = re.compile(
     rf"{STRING}|[&|^]|!(?!=)|%in%\s*(?P<first>-?\d+)\s*:\s*(?P<last>-?\d+)|%(?:in|/)?%"
 )
@@ -127,8 +119,13 @@ def names_in(text: str) -> dict[str, bool]:
     return names
 
 
-def split(text: str, *operators: str) -> list[tuple[str, str]]:
-    """Cut at the operators outside brackets, into pairs of (operator before, piece)."""
+def split(text: str, *operators: str) -> list[str]:
+    """Cut at the operators outside brackets."""
+    return [piece for _, piece in operands(text, *operators)]
+
+
+def operands(text: str, *operators: str) -> list[tuple[str, str]]:
+    """Give each piece of `split` with the operator before it."""
     pieces, before, start = [], "", 0
     awaited: list[str] = []
     for match in _MARK.finditer(text):
@@ -157,7 +154,7 @@ def as_call(text: str) -> tuple[str | None, str]:
     if match is None:
         return None, text
     try:
-        split(match[2])
+        operands(match[2])
     except FormulaError:
         return None, text  # as in "(a)(b)"
     return match[1], match[2]
@@ -182,9 +179,7 @@ class _PercentOperators(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)
         match node.left:
-            case ast.BinOp(
-                left, ast.MatMult(), ast.Name("_in_" | "_modulo_" | "_quotient_" as name)
-            ):
+            case ast.BinOp(left, ast.MatMult(), ast.Name(name)) if name in _PERCENT.values():
                 if (
                     isinstance(left, ast.BinOp)
                     and isinstance(left.op, ast.Mult | ast.Div)

@@ -4,8 +4,6 @@ A transform with a `_state` argument learns its knots or centre on the first row
 reuses them afterwards. That is formulaic's convention, so its transforms work here too.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +19,7 @@ import pandas as pd
 from rieszreg.data import columns
 from rieszreg.data.columns import numbers, show
 from rieszreg.exceptions import DataError, FormulaError, SizeError, listing
-from rieszreg.formula.contrasts import Diff, Helmert, Poly, Sum, Treatment
+from rieszreg.formula.contrasts import CONTRASTS, Coding
 from rieszreg.formula.splines import NaturalSpline, b_splines
 
 State = dict[str, Any]
@@ -283,24 +281,24 @@ def qcut(x: Any, q: Any, labels: Any = None, *, _state: State) -> Any:
 def _intervals(edges: np.ndarray) -> list[str]:
     for digits in range(3, 11):
         ends = [show(float(f"{edge:.{digits}g}")) for edge in edges]
-        if len(set(ends)) == len(ends) and np.allclose(
-            np.diff(np.array(ends, float)), np.diff(edges), rtol=0.05, atol=0
-        ):
+        widths = np.diff(np.array(ends, float))
+        if np.allclose(widths, np.diff(edges), rtol=0.05, atol=0):
             break
     return [f"{low} to {high}" for low, high in zip(ends, ends[1:] or ends, strict=False)]
 
 
+_CONTRASTS_IN_R = ("Treatment", "Sum", "Helmert", "Poly")
+_FROM_NUMPY = ("log2", "log10", "log1p", "exp", "exp2", "sqrt", "sin", "cos", "floor")
 TRANSFORMS: dict[str, Any] = {
     "np": np,
     "pd": pd,
     "I": lambda x: x,
     "C": categories,
-    "contr": SimpleNamespace(treatment=Treatment(), sum=Sum(), helmert=Helmert(), poly=Poly()),
+    "contr": SimpleNamespace(**{name.lower(): Coding(name) for name in _CONTRASTS_IN_R}),
     "c": combine,
     "Inf": np.inf,
     "TRUE": True,
     "FALSE": False,
-    "log": log,
     "ln": np.log,
     "exp10": lambda x: 10.0**x,
     "asinh": np.arcsinh,
@@ -309,10 +307,8 @@ TRANSFORMS: dict[str, Any] = {
     "pmax": lambda *values: reduce(np.maximum, values),
     "cr": _cubic_spline("cr"),
     "cc": _cubic_spline("cc"),
-    **{f.__name__: f for f in (factor, ifelse, Treatment, Sum, Helmert, Diff, Poly)},
-    **{f.__name__: f for f in (standardize, center, scale, bs, ns, poly, te, cut, qcut)},
-    **{
-        name: getattr(np, name)
-        for name in ("log2", "log10", "log1p", "exp", "exp2", "sqrt", "sin", "cos", "floor")
-    },
+    **CONTRASTS,
+    **{f.__name__: f for f in (log, ifelse, factor, cut, qcut)},
+    **{f.__name__: f for f in (standardize, center, scale, bs, ns, poly, te)},
+    **{name: getattr(np, name) for name in _FROM_NUMPY},
 }

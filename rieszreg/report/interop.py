@@ -1,7 +1,5 @@
 """Read results of other packages, and let their table makers read ours."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """From the results that a user passes to a table's columns, and the lines that run across them."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,9 +26,11 @@ def columns_of(results: Any, titles: Strings, alpha: float) -> list[TableColumn]
     entries, given = _titled(results), as_list(titles, "titles")
     if len(given) == len(entries):
         entries = [(title, entry) for title, (_, entry) in zip(given, entries, strict=True)]
-    columns, positions = [], count(1)
+    columns = []
+    positions = count(1)
     for title, entry in entries:
-        span, own = Span(title) if title else "", []
+        span = Span(title) if title else ""
+        own = []
         for subtitle, result in _titled(entry):
             for column in read_columns(result, next(positions), alpha):
                 own.append(column._replace(title=subtitle, span=span))
@@ -88,11 +88,12 @@ class Line:
     estimands: dict[int, str] = field(default_factory=dict)  # where the label does not say them
 
 
-class Layout:
+class TableLayout:
     """Columns fill panels of one `width`. Rows with one label share a line, in order of arrival."""
 
     def __init__(self, columns: list[TableColumn], namer: Namer, panels: int = 1) -> None:
-        self.columns, self.namer, self.width = columns, namer, len(columns) // panels
+        self.columns, self.namer = columns, namer
+        self.width = len(columns) // panels
         self.outcomes = [namer.expression(column.outcome) for column in columns]
         first = self.outcomes[: self.width]
         self.common_outcomes = first if first * panels == self.outcomes else []  # to every panel

@@ -1,7 +1,5 @@
 """From the name of a row in `params` to a label that a paper's reader can follow."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple

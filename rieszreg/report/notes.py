@@ -7,12 +7,12 @@ from string import ascii_uppercase
 
 from rieszreg.inference.notes import Advice, Joint, VariableName, pieces_of
 from rieszreg.report.escape import joined, listed
-from rieszreg.report.layout import Layout
+from rieszreg.report.layout import TableLayout
 from rieszreg.report.names import any_of
 from rieszreg.report.numbers import format_level
 
 
-def errors_note(layout: Layout, intervals: bool, alpha: float) -> str:
+def errors_note(layout: TableLayout, intervals: bool, alpha: float) -> str:
     """Explain what stands below the estimates."""
     kinds = []
     for column in layout.columns:
@@ -27,7 +27,7 @@ def errors_note(layout: Layout, intervals: bool, alpha: float) -> str:
     return joined([listed([start, parts], lead), "."])
 
 
-def caution_notes(layout: Layout) -> list[str]:
+def caution_notes(layout: TableLayout) -> list[str]:
     """Give each caution once, after the columns that it concerns."""
     places = _places([_cautions(layout, i) for i in range(len(layout.columns))], layout.width)
     # Those on the whole table come first, and the rest keep the order of the columns.
@@ -35,7 +35,7 @@ def caution_notes(layout: Layout) -> list[str]:
     return [listed([place[:1].upper() + place[1:], caution], ": ") for caution, place in ordered]
 
 
-def _cautions(layout: Layout, position: int) -> Iterator[str]:
+def _cautions(layout: TableLayout, position: int) -> Iterator[str]:
     """Give the cautions on the rows that a column shows, in a reader's words."""
     column, namer = layout.columns[position], layout.namer
     shown = {row.Index for row in layout.shown(position).values()}

@@ -3,7 +3,6 @@
 import csv
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +11,10 @@ import pandas as pd
 from rieszreg.exceptions import RieszError, listing
 from rieszreg.report.escape import escape_csv, escape_latex, escape_markdown, one_line
 from rieszreg.report.numbers import Number
-from rieszreg.report.tabular import TEXT_WIDTH, Cell, Tabular, page_html, wrap
+from rieszreg.report.tabular import TEXT_WIDTH, Cell, Row, Tabular, page_html, wrap
 
 _SUFFIXES = [".tex", ".html", ".md", ".txt", ".csv", ".xlsx"]
+_ERRORS_NOTE = re.compile(r"^(Standard errors|[\d.]+% confidence intervals) in \w+")
 _LINES_PER_PAGE = 40
 _NOTE_WIDTH = 90  # characters of small type on a line
 
@@ -106,7 +106,7 @@ class Table:
     def _repr_html_(self) -> str:
         return self.as_html()
 
-    def _sheet_rows(self) -> list[Sequence[Cell]]:
+    def _sheet_rows(self) -> list[Row]:
         blanks = [""] * (len(self._tabular.align) - 1)
         caption = [[self.caption, *blanks]] if self.caption else []
         return [*caption, *self._tabular.rows, *([note, *blanks] for note in self.notes)]
@@ -149,11 +149,7 @@ def _plain_parts(cell: Cell) -> dict[str, str]:
     """Take a cell apart for a CSV file. A key says what a part is, where its row does not."""
     if not isinstance(cell, Number):
         text = re.sub(r"^\((\d+)\)$", r"Column \1", str(cell))
-        text = re.sub(
-            r"^(Standard errors|[\d.]+% confidence intervals) in \w+",
-            r"\1 are below the estimates",
-            text,
-        )
+        text = _ERRORS_NOTE.sub(r"\1 are below the estimates", text)
         return {"": escape_csv(text)} if text else {}
     # A spreadsheet would run -inf as a formula.
     text = re.sub(r",(?=\d)", "", cell.text).replace("-inf", "−inf")

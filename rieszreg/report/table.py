@@ -6,7 +6,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Integral, Real
 from string import ascii_uppercase
 from typing import TYPE_CHECKING, Any
@@ -18,7 +17,7 @@ from rieszreg.report import numbers
 from rieszreg.report.canvas import Canvas
 from rieszreg.report.escape import joined, listed
 from rieszreg.report.interop import FIXED_EFFECTS
-from rieszreg.report.layout import Layout, Strings, as_list, columns_of, columns_of_panels
+from rieszreg.report.layout import Strings, TableLayout, as_list, columns_of, columns_of_panels
 from rieszreg.report.names import Namer
 from rieszreg.report.notes import caution_notes, errors_note
 from rieszreg.report.numbers import Number, format_number
@@ -88,14 +87,14 @@ def table(
     Examples:
         >>> table([ols, result], labels={"union": "Union member"}).save("main.tex")
     """
-    check_alpha(alpha)
-    _check_format(intervals, digits, caption, label)
-    style, namer = _Style(_star_cutoffs(stars), intervals, digits, alpha), Namer(labels)
+    _check_label(label, caption)
+    style, namer = _Style(stars, intervals, digits, alpha), Namer(labels)
     columns = (columns_of_panels if panels else columns_of)(results, titles, alpha)
     headings = list(map(str, results)) if panels else [""]
-    layout = Layout(columns, namer, len(headings))
+    layout = TableLayout(columns, namer, len(headings))
     layout.choose(keep, drop, order)
-    width, known = layout.width, _chosen_facts(layout, facts)
+    width = layout.width
+    known = _chosen_facts(layout, facts)
     # A fact goes in each panel where they differ, as the number of observations may.
     varying = [name for name in known if known[name] != known[name][:width] * len(headings)]
 
@@ -149,7 +148,7 @@ def coefplot(
         >>> coefplot({"OLS": ols, "Debiased": result}, keep="union")
     """
     check_alpha(alpha)
-    layout = Layout(columns_of(results, titles, alpha), Namer(labels))
+    layout = TableLayout(columns_of(results, titles, alpha), Namer(labels))
     layout.choose(keep, drop, order)
     outcomes, lines = layout.outcomes, layout.lines
     if keep is None:
@@ -167,16 +166,29 @@ def coefplot(
     return ax
 
 
-@dataclass(frozen=True)
 class _Style:
     """How estimates are written."""
 
-    cutoffs: list[float]
-    intervals: bool
-    digits: int | None
-    alpha: float
+    def __init__(self, stars: Any, intervals: bool, digits: int | None, alpha: float) -> None:
+        check_alpha(alpha)
+        if not pd.api.types.is_bool(intervals):
+            remedy = "Pass True or False; alpha sets the level."
+            raise RieszError(f"intervals is {intervals!r}. {remedy}")
+        whole = isinstance(digits, Integral) and not isinstance(digits, bool)
+        if digits is not None and not (whole and 0 <= digits <= 15):
+            raise RieszError(f"digits is {digits!r}. Pass a whole number from 0 to 15, or None.")
+        if stars is None or pd.api.types.is_bool(stars):
+            stars = [0.1, 0.05, 0.01] if stars else []
+        cutoffs = list(stars) if isinstance(stars, Iterable) else [stars]
+        if not all(isinstance(cutoff, float) and 0 < cutoff < 1 for cutoff in cutoffs):
+            raise RieszError(
+                f"stars is {stars!r}. Pass True, False, or p-values between 0 and 1 "
+                "such as (0.05, 0.01, 0.001)."
+            )
+        self.cutoffs = sorted(set(cutoffs), reverse=True)
+        self.intervals, self.digits, self.alpha = intervals, digits, alpha
 
-    def rows(self, layout: Layout, own: range) -> Rows:
+    def rows(self, layout: TableLayout, own: range) -> Rows:
         """Format the lines that have an estimate in these columns."""
         rows: Rows = []
         outcomes = [layout.columns[i].outcome for i in own]
@@ -191,11 +203,14 @@ class _Style:
         above: list[Cell] = [Number("")] * len(outcomes)
         below: dict[str, list[Cell]] = defaultdict(lambda: [""] * len(outcomes))
         plain = below[""]
+        suited: dict[int, int | None] = {}
+        for outcome in set(outcomes):  # only estimates for one outcome have the same units
+            alike = [i for i in found if outcomes[i] == outcome]
+            estimates = [found[i].estimate for i in alike]
+            shared = numbers.shared_decimals(estimates, [found[i].se for i in alike])
+            suited |= zip(alike, shared, strict=True)
         for i, row in found.items():
-            alike = [j for j in found if outcomes[j] == outcomes[i]]  # they have the same units
-            estimates, errors = [found[j].estimate for j in alike], [found[j].se for j in alike]
-            suited = numbers.shared_decimals(estimates, errors)[alike.index(i)]
-            decimals = suited if self.digits is None else self.digits
+            decimals = suited[i] if self.digits is None else self.digits
             stars = 0 if _unbounded(row) else sum(row.pvalue < cutoff for cutoff in self.cutoffs)
             above[i] = Number(format_number(row.estimate, decimals), stars)
             if not self.intervals and not math.isnan(row.se):
@@ -212,7 +227,7 @@ class _Style:
             del below[""]
         return [[name, *cells] for name, cells in [(label, above), *below.items()]]
 
-    def stars_notes(self, layout: Layout) -> list[str]:
+    def stars_notes(self, layout: TableLayout) -> list[str]:
         """Explain the stars, and why an estimate may lack them."""
         levels = [f"{'*' * count} p < {cutoff:g}" for count, cutoff in enumerate(self.cutoffs, 1)]
         notes = [", ".join(levels)]
@@ -225,7 +240,7 @@ def _unbounded(row: Any) -> bool:
     return math.isinf(row.lower) or math.isinf(row.upper)
 
 
-def _tidy(layout: Layout) -> pd.DataFrame:
+def _tidy(layout: TableLayout) -> pd.DataFrame:
     records = []
     for position in range(len(layout.columns)):
         for name, *values in layout.shown(position).values():
@@ -237,17 +252,18 @@ def _heading(title: str, width: int) -> list[Cell]:
     return [Span(title), *[""] * width]
 
 
-def _header(layout: Layout) -> Rows:
+def _header(layout: TableLayout) -> Rows:
     columns, outcomes = layout.columns[: layout.width], layout.common_outcomes
     titles = [column.title for column in columns]
     # Beside titles, one outcome for all is left to the facts.
     if outcomes and not (any(titles) and len(set(outcomes)) == 1):
         titles = [title or outcome for title, outcome in zip(titles, outcomes, strict=True)]
-    spans, counts = [column.span for column in columns], [f"({i + 1})" for i in range(len(columns))]
+    spans = [column.span for column in columns]
+    counts = [f"({i + 1})" for i in range(layout.width)]
     return [["", *row] for row in (spans, counts, titles) if any(row)]
 
 
-def _first_stage(layout: Layout, own: range, style: _Style) -> Rows:
+def _first_stage(layout: TableLayout, own: range, style: _Style) -> Rows:
     """Give the first stages under a heading. If it can name one treatment, the rows need not."""
     columns, namer = layout.columns, layout.namer
     treatments = {columns[i].instrumented for i in own if columns[i].first_stage is not None}
@@ -269,10 +285,10 @@ def _first_stage(layout: Layout, own: range, style: _Style) -> Rows:
         rows = rows.rename(shortened)
         stages.append(column._replace(estimates=rows, outcome=column.instrumented))
     title = listed(["First stage", namer.expression(shared)], ": ")
-    return [_heading(title, len(own)), *style.rows(Layout(stages, namer), own)]
+    return [_heading(title, len(own)), *style.rows(TableLayout(stages, namer), own)]
 
 
-def _facts(layout: Layout) -> dict[str, list[str]]:
+def _facts(layout: TableLayout) -> dict[str, list[str]]:
     """Give every known fact in its usual order, with its value in each column."""
     columns, others = layout.columns, []
     effects: dict[frozenset[str], str] = {}
@@ -298,7 +314,7 @@ def _factors(effect: str) -> frozenset[str]:
     return frozenset(part.strip() for part in effect.removesuffix(FIXED_EFFECTS).split("^"))
 
 
-def _chosen_facts(layout: Layout, facts: Strings) -> dict[str, list[str]]:
+def _chosen_facts(layout: TableLayout, facts: Strings) -> dict[str, list[str]]:
     known = _facts(layout)
     if facts is None:
         if layout.common_outcomes and not any(column.title for column in layout.columns):
@@ -339,24 +355,7 @@ def _extra_cell(value: Any) -> Cell:
     return "" if value is None else str(value)
 
 
-def _star_cutoffs(stars: Any) -> list[float]:
-    if stars is None or pd.api.types.is_bool(stars):
-        return [0.1, 0.05, 0.01] if stars else []
-    cutoffs = list(stars) if isinstance(stars, Iterable) else [stars]
-    if not all(isinstance(cutoff, float) and 0 < cutoff < 1 for cutoff in cutoffs):
-        raise RieszError(
-            f"stars is {stars!r}. Pass True, False, or p-values between 0 and 1 "
-            "such as (0.05, 0.01, 0.001)."
-        )
-    return sorted(set(cutoffs), reverse=True)
-
-
-def _check_format(intervals: Any, digits: Any, caption: str | None, label: str | None) -> None:
-    if not pd.api.types.is_bool(intervals):
-        raise RieszError(f"intervals is {intervals!r}. Pass True or False; alpha sets the level.")
-    whole = isinstance(digits, Integral) and not isinstance(digits, bool)
-    if digits is not None and not (whole and 0 <= digits <= 15):
-        raise RieszError(f"digits is {digits!r}. Pass a whole number from 0 to 15, or None.")
+def _check_label(label: str | None, caption: str | None) -> None:
     if label and not (isinstance(label, str) and re.fullmatch(r"[\w:./+ -]+", label, re.ASCII)):
         raise RieszError(
             f"label is {label!r}, which LaTeX cannot use as a key. "

@@ -25,6 +25,7 @@ class Span:
 
 
 Cell = str | Number | Span
+Row = Sequence[Cell]
 
 TEXT_WIDTH = 78
 _RULE = "1px solid currentColor"
@@ -56,13 +57,13 @@ _NEVER_WRAPPED = {"left": 16, "center": 8, "right": 8}
 class Tabular:
     """Cells stand in three sections, with a rule between each. The first column holds labels."""
 
-    header: Sequence[Sequence[Cell]]
-    body: Sequence[Sequence[Cell]]
+    header: Sequence[Row]
+    body: Sequence[Row]
     align: Sequence[str]
-    footer: Sequence[Sequence[Cell]] = ()
+    footer: Sequence[Row] = ()
 
     @property
-    def rows(self) -> list[Sequence[Cell]]:
+    def rows(self) -> list[Row]:
         """These are the rows of all three sections."""
         return [*self.header, *self.body, *self.footer]
 
@@ -74,7 +75,7 @@ class Tabular:
     def lines(
         self,
         render: Callable[[Cell, str], str],
-        spanning: Callable[[Sequence[Cell]], str | None],
+        spanning: Callable[[Row], str | None],
         gap: str,
         end: str,
         rule: str,
@@ -146,11 +147,8 @@ class Tabular:
         for i in range(1, len(self.body)):
             if i >= size * len(starts) and self._opens_an_entry(i):
                 starts.append(i)
-        *earlier, last = (self.body[a:b] for a, b in pairwise([*starts, len(self.body)]))
-        return [
-            *(replace(self, body=body, footer=()) for body in earlier),
-            replace(self, body=last),
-        ]
+        earlier = [replace(self, body=self.body[a:b], footer=()) for a, b in pairwise(starts)]
+        return [*earlier, replace(self, body=self.body[starts[-1] :])]
 
     def _opens_an_entry(self, i: int) -> bool:
         """Tell whether a row of the body heads a panel, or has its standard errors below it."""
@@ -198,20 +196,20 @@ def wrap(text: str, width: int, indent: str = "") -> list[str]:
     return wrapper.wrap(one_line(text))
 
 
-def _has_span(row: Sequence[Cell]) -> bool:
+def _has_span(row: Row) -> bool:
     return any(isinstance(cell, Span) for cell in row)
 
 
-def _runs(row: Sequence[Cell]) -> list[tuple[Cell, int]]:
+def _runs(row: Row) -> list[tuple[Cell, int]]:
     """Give each cell of a row with the number of columns that it fills."""
     return [(cell, len(list(run))) for cell, run in groupby(row)]
 
 
-def _panel_text(row: Sequence[Cell]) -> str | None:
+def _panel_text(row: Row) -> str | None:
     return one_line(row[0]) if isinstance(row[0], Span) else None
 
 
-def _spanning_html(row: Sequence[Cell]) -> str:
+def _spanning_html(row: Row) -> str:
     if isinstance(row[0], Span):
         style = f"text-align:left;font-style:italic;padding:0.4em 0.8em;border-top:{_RULE}"
         return f'<td colspan="{len(row)}" style="{style}">{escape_html(row[0])}</td>'
@@ -222,7 +220,7 @@ def _spanning_html(row: Sequence[Cell]) -> str:
     return "".join(cells)
 
 
-def _spanning_latex(row: Sequence[Cell]) -> str:
+def _spanning_latex(row: Row) -> str:
     if isinstance(row[0], Span):
         title = escape_latex(row[0].text)
         return rf"\multicolumn{{{len(row)}}}{{@{{}}l}}{{\wrapleft{{\itshape {title}}}}} \\"
