@@ -23,7 +23,11 @@ class DataError(RieszError):
     """A column holds values that the formula cannot use."""
 
 
-class MarkedClustersError(DataError):
+class ClustersError(DataError):
+    """Too few clusters carry an estimate to measure its noise."""
+
+
+class MarkedClustersError(ClustersError):
     """The instruments tell the clusters apart, so those cannot measure the noise."""
 
 
@@ -37,6 +41,15 @@ class SizeError(RieszError):
 
 class RieszWarning(UserWarning):
     """The fit is valid as it stands, but may not be what was meant."""
+
+
+class FewClusters(str):
+    """A reason to leave out a row of a table, which lies in the clusters."""
+
+
+def refusal(reason: str) -> DataError:
+    """Make an error of the reason to leave out a row, where no other row is left."""
+    return ClustersError(reason) if isinstance(reason, FewClusters) else DataError(reason)
 
 
 def suggest(name: str, known: Iterable[object]) -> str:

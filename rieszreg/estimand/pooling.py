@@ -20,7 +20,7 @@ from rieszreg.estimand.protocols import CountsRows, OwnPools
 from rieszreg.estimand.queries import changes, weighted
 from rieszreg.estimand.scales import without_a_ratio
 from rieszreg.estimand.thin import for_each_group, why_too_few, within
-from rieszreg.exceptions import DataError
+from rieszreg.exceptions import DataError, refusal
 from rieszreg.inference.means import why_unmeasurable
 from rieszreg.inference.variance import Variance
 
@@ -123,5 +123,5 @@ def pooled(fitted: list[Fitted], sample: Sample, variance: Variance) -> list[Poo
     reasons = {pool.label(g).text: why for pool in pools for g, why in pool.thin.items()}
     if not kept:
         otherwise = f"{first.call} has too few rows at those points. Change at=."
-        raise DataError(next(iter(reasons.values()), otherwise))
+        raise refusal(next(iter(reasons.values()), otherwise))
     return [replace(kept[0], left_out=reasons), *kept[1:]] if reasons else kept

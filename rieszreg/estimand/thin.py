@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from rieszreg.exceptions import DataError, OverlapError, first_of
+from rieszreg.exceptions import DataError, FewClusters, OverlapError, first_of
 from rieszreg.inference.notes import Advice
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
 
@@ -42,7 +42,7 @@ def why_too_few(
             )
         for count in (_count_clusters(rows, cluster) for cluster in clusters):
             if count < MIN_ARM_CLUSTERS:
-                return (
+                return FewClusters(
                     f"Too few clusters in an arm: {arm} occurs in {count}{where}, and needs "
                     f"{MIN_ARM_CLUSTERS}. {remedy}"
                 )

@@ -12,7 +12,7 @@ from rieszreg.data import columns
 from rieszreg.dictionary.matrices import dense, observations
 from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.pooling import too_few
-from rieszreg.exceptions import DataError, OverlapError, listing
+from rieszreg.exceptions import ClustersError, DataError, OverlapError, listing, refusal
 from rieszreg.inference.variance import Variance
 from rieszreg.limits import MIN_ARM_CLUSTERS, ROUNDING, ROWS_FOR_A_RULE
 from rieszreg.overlap.requirements import ArmsMeet, Population
@@ -33,7 +33,7 @@ def check_study(
     for estimand in estimands:
         if not any(other.localization is estimand.localization for other in left):
             estimand.check(study)  # a mistake in the call is the likelier cause
-            raise DataError(next(iter(thin[estimand].values())))
+            raise refusal(next(iter(thin[estimand].values())))
     for estimand in left:
         estimand.check(study)
     if study.dictionary.static.width == 1:
@@ -154,7 +154,7 @@ def _check_count(rows: np.ndarray, variance: Variance, label: str, what: str) ->
         )
     for count, name in zip(variance.counts_among(rows), variance.cluster_names, strict=True):
         if count < MIN_ARM_CLUSTERS:
-            raise DataError(
+            raise ClustersError(
                 f"Too few clusters for {label}: {what} in only {count} of the clusters by "
                 f"{name}, and inference needs {MIN_ARM_CLUSTERS}. So few clusters cannot show how "
                 "noisy the estimate is. Use data with more such clusters. For one or two treated "

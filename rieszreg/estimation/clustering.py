@@ -13,7 +13,7 @@ from rieszreg.estimand.labels import Section
 from rieszreg.estimand.protocols import OwnPools, Prepares
 from rieszreg.estimation.checks import check_variation
 from rieszreg.estimation.pipeline import estimate
-from rieszreg.exceptions import DataError, MarkedClustersError
+from rieszreg.exceptions import ClustersError, DataError, MarkedClustersError
 from rieszreg.inference.scores import averaged
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import is_nested
@@ -31,8 +31,8 @@ def estimate_clustered(specification: Specification) -> Fit:
     """Fit, and record in the plan which of the candidates is used."""
     try:
         specification, pools = _with_largest_errors(specification)
-    except DataError as error:
-        if isinstance(specification.dependence, Sites) and "clusters" in str(error):
+    except ClustersError as error:
+        if isinstance(specification.dependence, Sites):
             raise type(error)(
                 f"{error} Here the clusters are the blocks of neighbouring rows that vcov= makes. "
                 "A smaller lags= or km= makes them finer."

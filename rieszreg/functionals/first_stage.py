@@ -16,7 +16,7 @@ from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.instruments import Instrument, width_of
 from rieszreg.estimand.pooling import too_few
 from rieszreg.estimand.thin import for_each_group
-from rieszreg.exceptions import DataError, MarkedClustersError, OverlapError, listing
+from rieszreg.exceptions import ClustersError, DataError, MarkedClustersError, OverlapError, listing
 from rieszreg.functionals.partially_linear import TREATMENT
 from rieszreg.inference.combinations import FEW_INSTRUMENTS, Combination
 from rieszreg.inference.influence import Estimates
@@ -207,7 +207,7 @@ def _check_is_spread(squares: np.ndarray, rows: np.ndarray, variance: Variance, 
     """Refuse an instrument whose variation lies in too few units to measure their noise."""
     for way in variance.ways:
         if found := variance.dominant(squares, rows, way, 2):
-            raise DataError(
+            raise ClustersError(
                 f"{where} rests on one or two rows or clusters, too few to measure its noise: "
                 f"{found[0]} holds {found[1]:.0%} of the instrument's variation. Check the "
                 "instrument for a code such as 999999, or use data in which it varies more widely."

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rieszreg.exceptions import DataError
+from rieszreg.exceptions import ClustersError, DataError
 from rieszreg.inference.influence import Correction, Estimates, Spread, Way, bessel, corrections_of
 from rieszreg.inference.notes import Advice
 from rieszreg.inference.scores import Score
@@ -175,7 +175,7 @@ class Corrector:
             self._check_rows(label, rows, leverage)
         for way in range(len(variance.clusters)):
             if found := variance.dominant(leverage, rows, way, 1):
-                raise DataError(
+                raise ClustersError(
                     f"{label} rests on one cluster, too few to measure its noise: {found[0]} has "
                     f"{found[1]:.1%} of the weight. Add clusters like it, leave it out, or cluster "
                     "at a finer level if its parts are independent."

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rieszreg.exceptions import DataError
+from rieszreg.exceptions import ClustersError, DataError, FewClusters
 from rieszreg.inference.corrections import Corrector, left_by
 from rieszreg.inference.influence import Correction, Estimates, sparse_rows
 from rieszreg.inference.scores import Score, averaged
@@ -47,7 +47,7 @@ def why_unmeasurable(
             _total(masses[rows], labels[code])
             corrector.leverage(labels[code], rows, weights[rows])
         except DataError as error:
-            reasons[code] = str(error)
+            reasons[code] = FewClusters(error) if isinstance(error, ClustersError) else str(error)
     return reasons
 
 

@@ -317,3 +317,14 @@ def test_given_folds_may_split_blocks():
 def test_too_few_blocks_are_explained():
     with pytest.raises(DataError, match="A smaller lags= or km="):
         dml("y ~ ate(late) | x", DATA.assign(late=DATA.t > 450), vcov=HAC("t"))
+
+
+def test_more_folds_than_blocks_are_explained():
+    with pytest.raises(DataError, match=r"more folds .* A smaller lags= or km="):
+        dml(FORMULA, DATA, vcov=HAC("unit"), folds=100)
+
+
+def test_an_error_that_only_mentions_clusters_gets_no_advice_on_blocks():
+    with pytest.raises(DataError, match="'clusters' is the outcome") as caught:
+        dml(f"{FORMULA} + clusters", DATA.assign(clusters=2 * DATA.y), vcov=HAC("t"))
+    assert "lags=" not in str(caught.value)

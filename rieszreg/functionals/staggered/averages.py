@@ -14,6 +14,7 @@ from scipy import sparse
 
 from rieszreg.estimand.localization import Localization
 from rieszreg.estimand.thin import MERGE
+from rieszreg.exceptions import FewClusters
 from rieszreg.functionals.staggered.comparisons import CellFit, Comparisons
 from rieszreg.functionals.staggered.periods import NEVER
 from rieszreg.functionals.staggered.timing import Cell
@@ -156,7 +157,7 @@ class Averages:
             if group in self.uncompared:
                 thin[group] = self.uncompared[group]
             elif len(own) < MIN_ARM or any(c < MIN_ARM_CLUSTERS for c in records.counts_among(own)):
-                thin[group] = (
+                thin[group] = FewClusters(
                     f"Too few clusters or rows: {names[code]} averages over too few treated rows, "
                     f"and needs {MIN_ARM} in {MIN_ARM_CLUSTERS} clusters. "
                     + (MERGE if group else self.remedy)

@@ -36,7 +36,7 @@ from rieszreg.estimand.protocols import FurtherTable, Tabulate
 from rieszreg.estimand.queries import with_wording
 from rieszreg.estimand.scales import check_outcome
 from rieszreg.estimand.thin import MERGE, left_out_note
-from rieszreg.exceptions import DataError, SizeError, listing
+from rieszreg.exceptions import ClustersError, DataError, SizeError, listing, refusal
 from rieszreg.functionals.staggered.averages import Averages, Shares
 from rieszreg.functionals.staggered.comparisons import Comparisons, columns_and_splits
 from rieszreg.functionals.staggered.panel import Uncached, event_heading
@@ -152,7 +152,7 @@ class Staggered(LinearFunctional, Uncached):
         kept = [cell for cell in cells if counts[cell] >= MIN_ARM_CLUSTERS]
         if not any(cell.event_time >= 0 for cell in kept):
             found = max(count for cell, count in counts.items() if cell not in kept)
-            raise DataError(
+            raise ClustersError(
                 f"Too few clusters in an arm: {self.call} compares the treated with {found}, and "
                 f"needs {MIN_ARM_CLUSTERS}. {self.wording.with_few_clusters}"
             )
@@ -197,9 +197,9 @@ class Staggered(LinearFunctional, Uncached):
         every, local = event_study(self.cells), self.localization
         overall, *others = self._pools({h: every[h] for h in self.headings if h in every}, sample)
         if overall.estimates is None:
-            raise DataError(next(iter(overall.thin.values())))
+            raise refusal(next(iter(overall.thin.values())))
         if local.at is not None and not local.along and not any(p.estimates for p in others):
-            raise DataError(
+            raise ClustersError(
                 f"{self.call} has too few treated rows or clusters at those points. Change at=."
             )
         return [overall, *others]
