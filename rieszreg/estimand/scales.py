@@ -13,13 +13,13 @@ import numpy as np
 
 from rieszreg.estimand import curves
 from rieszreg.estimand.contract import Estimand, Pool
+from rieszreg.estimand.curves import Localized, Unmoved
 from rieszreg.estimand.labels import Section
 from rieszreg.estimand.means import averages
 from rieszreg.estimand.protocols import ComparesMeans
 from rieszreg.estimand.queries import with_design, with_wording
 from rieszreg.estimand.thin import left_out_note
 from rieszreg.exceptions import DataError, FormulaError, listing, span
-from rieszreg.inference.curves import Localized, Unmoved
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.scales import SCALES, Mean, RatioScale, compared, weighted_sum
 from rieszreg.inference.scores import Score, averaged

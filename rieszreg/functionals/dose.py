@@ -22,7 +22,6 @@ from rieszreg.estimand.labels import Heading, Section
 from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.wording import worded
 from rieszreg.functionals.discrete import mean_at
-from rieszreg.inference.curves import Unmoved
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.smoothing import Smoother
@@ -33,7 +32,7 @@ _NODE_SHARES = np.r_[0, 0.005, 0.02, np.linspace(0.05, 0.95, 13), 0.98, 0.995, 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traced(Unmoved):
+class Traced(curves.Unmoved):
     """The score holds a mean that the pieces trace at some nodes. That mean is estimated too,
     which adds variance (Takatsu and Westling, 2025)."""
 

@@ -76,7 +76,6 @@ class Discontinuity(Estimand):
     """
 
     cut: Cut
-    running: np.ndarray  # the score of each row
     at_cutoff: Functional | None  # it takes the regression to η, if there are controls
     controls: tuple[str, ...]
     given_smoothness: float | None
@@ -110,7 +109,8 @@ class Discontinuity(Estimand):
         eta, effects = fit.applied[self.at_cutoff], fitted.study.effects
         if effects is not None and not self.controls:
             eta = eta - effects.within(eta)  # the folds' noise goes, and the rest cancels in a jump
-        near = np.abs(self.running - self.cut.cutoff) <= self.cut.pilot_width(1)
+        cutoff, width = self.cut.cutoff, self.cut.pilot_width(1)
+        near = self.cut.axis.between(cutoff - width, cutoff + width).rows
         return Score(fit.outcome - eta + eta[:, near].mean(), None, outcome=fit.outcome)
 
     def pools(self, fitted: Fitted, sample: Sample, variance: Variance) -> Sequence[CutPool]:
@@ -367,10 +367,10 @@ def _zones(cut: Cut) -> tuple[np.ndarray, np.ndarray]:
     middle = (ordered.searchsorted(ordered) + ordered.searchsorted(ordered, "right")) / 2
     rank[cut.axis.rows] = (middle - below) / n
     for sign, side, near in zip((-1, 1), cut.sides, cut.within(radius).sides, strict=True):
-        outward, count = side.rows[::sign], max(len(near.rows), _FEWEST_IN_A_ZONE)
+        outward, values = side.rows[::sign], sign * side.values[::sign]
+        count = min(max(len(near.rows), _FEWEST_IN_A_ZONE), len(outward))
+        count = values.searchsorted(values[count - 1], "right")
         zone[outward] = sign
-        values = ordered[below:] if sign > 0 else -ordered[:below][::-1]
-        count = values.searchsorted(values[min(count, len(values)) - 1], "right")
         if len(outward) >= count + _FEWEST_IN_A_ZONE:
             zone[outward[count:]] = 2 * sign
     return zone, rank
@@ -411,7 +411,7 @@ def _read_cutoff(cutoff: Any, score: Expression, values: Values, call: str) -> f
     return value
 
 
-def _read_score(data: Inputs, score: Any, cutoff: Any) -> tuple[np.ndarray, Cut]:
+def _read_score(data: Inputs, score: Any, cutoff: Any) -> Cut:
     if not isinstance(score, Expression):
         raise data.not_a_column(score)
     values = score.values(data.sample.gather(score.variables), data.sample.n)
@@ -427,7 +427,7 @@ def _read_score(data: Inputs, score: Any, cutoff: Any) -> tuple[np.ndarray, Cut]
             f"the data have {axis.span(v.min(), v.max())}. Give the threshold with cutoff=."
         )
     cut.check(np.inf, MIN_ROWS, 2, "Check cutoff=, and the rows lost to missing values.")
-    return v, cut
+    return cut
 
 
 def _corrects(bias: Any, smoothness: Any, call: str) -> bool:
@@ -478,7 +478,7 @@ def rd(
     With a `treatment`, it is divided by the same jump in the treatment.
     """
     corrects = _corrects(bias, smoothness, data.call)
-    running, cut = _read_score(data, score, cutoff)
+    cut = _read_score(data, score, cutoff)
     own = [*score.variables, *([] if treatment is None else [data.name(treatment)])]
     controls = tuple(name for name in data.controls if name not in own)
     left_out = _following_the_score(cut, data.sample, controls) if controls else []
@@ -488,7 +488,7 @@ def rd(
         zone, rank = f"zone({score.label})", f"rank({score.label})"
         derived[zone], derived[rank] = _zones(cut)
         at_cutoff = Functional.of(*(Piece(0.5, {zone: side, rank: 0.0}) for side in (-1, 1)))
-        if len(running) > sum(_MOST_TRAINING.values()):
+        if data.sample.n > sum(_MOST_TRAINING.values()):
             derived[_TRAINING], given = _training_rows(derived[zone]), Given(rows=_TRAINING)
     if left_out:
         note = (
@@ -498,7 +498,6 @@ def rd(
         )
     fields: dict[str, Any] = {
         "cut": cut,
-        "running": running,
         "at_cutoff": at_cutoff,
         "controls": controls,
         "given_smoothness": check_smoothness(smoothness),
