@@ -20,7 +20,7 @@ from rieszreg.estimand.labels import Heading, Label, Section
 from rieszreg.estimand.localization import Localization
 from rieszreg.formula.expression import Expression
 from rieszreg.inference.means import group_means, overall_mean
-from rieszreg.inference.scores import Score, added_up, decoupled
+from rieszreg.inference.scores import Score, added_up
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import Nuisance, Regression
@@ -160,12 +160,7 @@ class Fitted:
 
     @cached_property
     def _moments(self) -> Sequence[Score]:
-        local, n = self.estimand.localization, self.study.sample.n
-        scores = self.estimand.moments(self)
-        if not any(score.coupling for score in scores):
-            return scores
-        weights = self.study.weights * (1.0 if local.tilt is None else local.tilt)
-        return decoupled(scores, weights, local.group_codes(n))
+        return self.estimand.moments(self)
 
     @property
     def arms(self) -> dict[str, np.ndarray]:

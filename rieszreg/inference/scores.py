@@ -1,10 +1,10 @@
-"""A score: the rows' contributions to a ratio of two sums."""
+"""A score: the rows' contributions to a ratio of two sums, or to a system of them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,6 @@ class Score:
     outcome: np.ndarray | None = None
     representer: np.ndarray | None = None
     instrumented: bool = False  # the denominator is a noisy first stage, and no row's weight
-    # In a system, the row of A in ψ = b − A·θ: what multiplies each other θ, under its position.
-    coupling: Mapping[int, np.ndarray] = field(default_factory=dict)
 
     def mean_denominator(self) -> np.ndarray | None:
         return None if self.denominator is None else averaged(self.denominator)
@@ -58,20 +56,36 @@ def added_up(scores: Sequence[Score], positions: Sequence[Any], n: int) -> Score
     return Score(numerator, denominator, {}, outcome, representer, scores[0].instrumented)
 
 
-def decoupled(scores: Sequence[Score], weights: np.ndarray, group: np.ndarray) -> list[Score]:
-    """Solve a system within each group, and give each θ as a plain mean with the same influence."""
-    b = np.array([score.numerator for score in scores])
-    a = np.zeros((len(scores), *b.shape))
-    for j, score in enumerate(scores):
-        a[j, j] = 1.0 if score.denominator is None else score.denominator
-        for k, values in score.coupling.items():
-            a[j, k] = values
-    solved = np.zeros(b.shape)
-    for code in np.unique(group[weights > 0]):
-        rows = group == code
-        shares = weights[rows] / weights[rows].sum()
-        inverse = np.linalg.pinv((a[..., rows] @ shares).mean(axis=2))
-        theta = inverse @ (b[..., rows] @ shares).mean(axis=1)
-        centred = b[..., rows] - np.tensordot(theta, a[..., rows], (0, 1))
-        solved[..., rows] = theta[:, None, None] + np.tensordot(inverse, centred, 1)
-    return [Score(numerator, None) for numerator in solved]
+class Solved(NamedTuple):
+    """It holds the θ for which ψ = b − A·θ has a weighted mean of zero, in each group."""
+
+    terms: np.ndarray  # over (equations, b and each column of A, repeats, rows), times `inverse`
+    group: np.ndarray  # of each row
+    inverse: np.ndarray  # of each group's mean A, or zeros if it has no weight
+    theta: np.ndarray  # over (groups, parameters)
+
+    @classmethod
+    def of(cls, terms: np.ndarray, weights: np.ndarray, group: np.ndarray) -> Solved:
+        """The `terms` are overwritten."""
+        found = []
+        for code in range(group.max() + 1):
+            rows = group == code if group.any() else slice(None)
+            means = (terms[..., rows] @ weights[rows]).mean(axis=2) / (weights[rows].sum() or 1.0)
+            inverse = inverted(means[:, 1:])
+            terms[..., rows] = np.tensordot(inverse, terms[..., rows], 1)
+            found.append((inverse, inverse @ means[:, 0]))
+        return cls(terms, group, *map(np.array, zip(*found, strict=True)))
+
+    def times(self, j: int, multiples: np.ndarray) -> np.ndarray:
+        """Give the j-th line of A times a vector for each group, over (repeats, rows)."""
+        return np.einsum("nk,krn->rn", multiples[self.group], self.terms[j, 1:])
+
+    def score(self, j: int) -> Score:
+        """Give the j-th parameter as a plain mean with the same influence."""
+        return Score(self.theta[self.group, j] + self.terms[j, 0] - self.times(j, self.theta), None)
+
+
+def inverted(matrix: np.ndarray) -> np.ndarray:
+    """Give a pseudo-inverse, whatever the units of the columns."""
+    size = np.sqrt(np.abs(np.where(matrix.diagonal(), matrix.diagonal(), 1.0)))
+    return np.linalg.pinv(matrix / size / size[:, None]) / size / size[:, None]

@@ -19,7 +19,6 @@ from rieszreg.limits import ROUNDING, TINY
 
 _STARTS = 60
 _POLISHED = 3
-_FAR = 1e6  # standard errors
 
 
 def on_tangent(gaps: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -143,6 +142,7 @@ class Restrictions:
     def limits(self, critical: float) -> tuple[float, float]:
         """Give the ends of the values of a single combination that the test accepts."""
         centre, length = self._centres[0], self._lengths[0]
+        far = np.log(1 / ROUNDING) / 2  # any further, and the estimate's own variance is rounding
 
         def excess(reach: float, side: float) -> float:
             return np.sqrt(self.least(centre + side * length * np.expm1(reach))) - critical
@@ -150,9 +150,9 @@ class Restrictions:
         def end(side: float) -> float:
             low, high = 0.0, np.log1p(2 * critical)
             if excess(high, side) <= 0:
-                low, high = high, np.log(_FAR)
+                low, high = high, far
             return centre + side * length * np.expm1(brentq(excess, low, high, (side,), xtol=1e-7))
 
-        if min(excess(np.log(_FAR), side) for side in (-1, 1)) <= 0:
+        if min(excess(far, side) for side in (-1, 1)) <= 0:
             return -np.inf, np.inf
         return end(-1), end(1)

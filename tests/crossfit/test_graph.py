@@ -12,7 +12,7 @@ from rieszreg.estimand.average import LinearFunctional
 from rieszreg.estimand.design import OUTCOME, Design, nuisances_of
 from rieszreg.estimand.registry import REGISTRY, Entry
 from rieszreg.functionals.discrete import difference
-from rieszreg.inference.scores import Score, decoupled
+from rieszreg.inference.scores import Solved
 from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import AS_OBSERVED, Given, Regression, Representer
 from rieszreg.solvers.links import LOG, LOGIT
@@ -65,13 +65,9 @@ def test_fits_on_some_rows_are_averaged_over_all(data, monkeypatch, options):
 
 def test_a_system_of_moments_is_least_squares(data):
     y, design = data["count"].to_numpy(), data[["d", "x"]].to_numpy().T
-    scores = [
-        Score((own * y)[None], own[None] ** 2, coupling={1 - j: own * design[1 - j]})
-        for j, own in enumerate(design)
-    ]
-    solved = np.array(
-        [s.numerator[0] for s in decoupled(scores, np.ones(4000), np.zeros(4000, int))]
-    )
+    terms = design[:, None, None] * np.vstack([y, design])[:, None]
+    system = Solved.of(terms, np.ones(4000), np.zeros(4000, int))
+    solved = np.array([system.score(j).numerator[0] for j in range(2)])
     peer = sm.OLS(y, design.T).fit(cov_type="HC0")
     assert_allclose(solved.mean(axis=1), peer.params)
     assert_allclose(np.cov(solved, ddof=0) / 4000, peer.cov_params())

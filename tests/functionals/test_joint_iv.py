@@ -18,6 +18,7 @@ from scipy.signal import lfilter
 from rieszreg import HAC, FormulaError, OverlapError, RieszError, dml, table
 from rieszreg.inference.combinations import Combination
 from rieszreg.inference.systems import Restrictions, System
+from rieszreg.inference.variance import Variance
 
 CALL = "pliv([d1, d2], z1, z2, z3)"
 
@@ -134,7 +135,7 @@ def test_the_dependence_between_rows_is_a_sum_over_pairs():
     variables = np.vstack([d.sum(axis=0) + rng.standard_normal(600), d])
     z[8:] = rng.standard_normal((22, 8)) @ z[:8]  # so few are not shrunk
     hat = z.T @ np.linalg.pinv(z @ z.T, 1e-10) @ z * (1 - np.eye(600))
-    root = Combination(z, d, variables, []).dependence()
+    root = Combination(z, d, variables, Variance(600), np.arange(600)).dependence()
     for j in range(2):
         pairs = variables[0][:, None] * hat * d[j]
         assert root[j, 0] @ root[j, 0] >= 0.99 * np.sum(pairs * pairs.T) * (1 - 2 / 8)

@@ -16,6 +16,7 @@ from sklearn.linear_model import LinearRegression
 
 from rieszreg import DataError, FormulaError, Lasso, RieszError, SizeError, dml, table
 from rieszreg.inference.combinations import Combination
+from rieszreg.inference.variance import Variance
 
 F = "First-stage F (effective)"
 
@@ -159,7 +160,8 @@ def test_the_index_and_its_dependence_are_sums_over_other_clusters(seed, count, 
     z, (y, d) = rng.standard_normal((count, 240)), rng.standard_normal((2, 240))
     cluster, y = np.arange(240) // size, y + d
     hat, same = z.T @ np.linalg.solve(z @ z.T, z), cluster[:, None] == cluster
-    combination = Combination(z, d[None], np.array([y, d]), [cluster] if size > 1 else [])
+    variance = Variance(240, clusters=(cluster,) if size > 1 else ())
+    combination = Combination(z, d[None], np.array([y, d]), variance, np.arange(240))
     assert_allclose(combination.index()[0], np.where(same, hat / count, hat) @ d, atol=1e-5)
     members = np.eye(240 // size)[cluster]
     pairs = [members.T @ (v[:, None] * np.where(same, 0, hat) * d) @ members for v in (y, d)]
