@@ -135,7 +135,8 @@ class Corrector:
             if way is None and in_arms:
                 # A heavy row also sways its arm's regression, which the other folds rely on.
                 own = np.maximum(own, np.minimum(sum(arm / arm.sum() for arm in in_arms), 0.5))
-            if not is_textbook and own.max() > _SLIGHT and (way is not None or self._by_row):
+            is_slight = own.max() <= _SLIGHT + ROUNDING  # as with just 100 equal units
+            if not (is_textbook or is_slight) and (way is not None or self._by_row):
                 units = np.flatnonzero(own)
                 factor = np.sqrt(1 - 1 / max(len(units), 2)) / np.maximum(1 - own[units], ROUNDING)
                 factors[way] = (np.arange(count)[rows][units] if way is None else units), factor

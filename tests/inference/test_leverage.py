@@ -111,3 +111,14 @@ def test_the_summary_names_a_row_that_decides_the_estimate(data):
     assert "row p77 moves ate(d)" in text(dml("y ~ ate(d) | x", wild.iloc[5:]))
     assert "row p77, in the cluster firm = 7," in text(dml("y ~ ate(d) | x", wild, cluster="firm"))
     assert "On its own" not in text(dml("y ~ ate(d) | x", data))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8, 20])
+@pytest.mark.parametrize("unit", [1.0, 0.3, 7.1])
+def test_rounding_does_not_decide_whether_a_hundred_equal_clusters_are_corrected(size, unit):
+    cluster = np.arange(300 * size) // size
+    values = np.random.default_rng(0).standard_normal((1, len(cluster)))
+    score = Score(values, np.full(values.shape, unit))
+    variance = Variance(len(cluster), clusters=(cluster,))
+    estimates = group_means(score, variance, cluster % 3, ["a", "b", "c"])
+    assert not any(each.factors for each in estimates.corrections)
