@@ -1,17 +1,22 @@
-"""Columns that the formula did not ask for: bends, and what others leave of a column."""
+"""What the controls' values call for, unasked: bends, a penalty, and columns that are powers or
+near combinations of others."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
+from rieszreg.data import columns
+from rieszreg.data.columns import Rows
 from rieszreg.dictionary.matrices import centred, directions, in_batches, lengths
 from rieszreg.limits import ROUNDING, TINY
 from rieszreg.search.find import FEWEST_SEARCHED
+from rieszreg.search.space import FEW_CONTROLS
 from rieszreg.solvers.gram import Symmetric
 from rieszreg.solvers.screening import RowsOnDemand, critical_value, post_lasso, rough_coefficients
 
-BEND_ALL = 12
 MOST_BENDS = 20
 STRONGEST_CONFOUNDERS = 3
 _LITTLE_LEFT = 0.2  # as a share of a column's variance
@@ -19,6 +24,8 @@ _CORRELATED = 0.65
 _ROUNDS = 4
 _UNDERSMOOTHING = 10
 _MOST_EXACT = 2 / 3  # controls for each row, at which a slight penalty can be left out
+_PROBE_ROWS = 32
+_STORED_ERROR = 1e-4  # Stata stores a generated column in single precision
 _LEFTOVER = (0.01, 0.95)  # the least and most of a residual's variance that is taken for signal
 
 
@@ -30,7 +37,7 @@ def choose_bends(
     A few controls all bend. Of many, or on few rows, those bend whose square is related to a
     residual, and those that best predict a treatment, since a bend in them biases the most.
     """
-    if len(candidates) <= BEND_ALL and controls.shape[1] >= FEWEST_SEARCHED:
+    if len(candidates) <= FEW_CONTROLS and controls.shape[1] >= FEWEST_SEARCHED:
         return np.arange(len(candidates))
     outcomes, treatments = centred(np.atleast_2d(outcomes)), centred(treatments)
     both = np.concatenate([controls, treatments])
@@ -121,3 +128,31 @@ def _closest_correlations(standardized: np.ndarray) -> np.ndarray:
     products = rough @ rough.T
     np.fill_diagonal(products, 0.0)
     return np.abs(products, out=products).max(axis=1) / standardized.shape[1]
+
+
+def stored_powers(rows: Rows, names: Sequence[str]) -> dict[str, str]:
+    """Map each column that is a multiple of another's square, cube or fourth power to that one."""
+    names = [n for n in names if not columns.is_labels(rows[n]) and rows[n].dtype.kind in "iuf"]
+    if len(names) < 2:
+        return {}
+    step = max(columns.length(rows) // _PROBE_ROWS, 1)
+    probe = np.array([rows[name][::step] for name in names], float)
+    # Any two dummies that agree on the probe would look like powers of each other.
+    varied = np.flatnonzero(np.count_nonzero(np.diff(np.sort(probe)), axis=1) > 1)
+    probe = _shrunk(probe[varied])
+    stored, power, bases = directions(probe).astype(np.float32), probe, {}
+    for degree in (2, 3, 4):  # the highest wins, so that age⁴ belongs to age rather than to age²
+        power = power * probe
+        cosines = directions(power).astype(np.float32) @ stored.T
+        alike = np.flatnonzero(np.abs(cosines, out=cosines) > 1 - 1e-5)
+        for a, b in varied[np.array(np.divmod(alike, len(varied))).T]:
+            column, made = _shrunk(rows[names[b]]), _shrunk(rows[names[a]]) ** degree
+            left = column - made * (column @ made) / (made @ made)
+            if np.abs(left).max() <= _STORED_ERROR * np.ptp(column):
+                bases[names[b]] = names[a]
+    return bases
+
+
+def _shrunk(values: np.ndarray) -> np.ndarray:
+    values = columns.numbers(values)
+    return values / np.abs(values).max(axis=-1, keepdims=True)

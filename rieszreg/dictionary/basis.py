@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from itertools import combinations, product
+from itertools import combinations, product, takewhile
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.dictionary.additions import near_dependences
 from rieszreg.dictionary.factors import Factor
-from rieszreg.dictionary.matrices import Matrix, lengths, observations, stack, times
+from rieszreg.dictionary.matrices import Matrix, lengths, observations, one_hot, stack, times
 from rieszreg.limits import ROUNDING
 from rieszreg.solvers.gram import pseudo_inverse
 
@@ -61,36 +61,37 @@ class Term:
     def names(self) -> list[str]:
         return [":".join(parts) for parts in product(*(f.names() for f in self.factors))]
 
-    def matrix(self, rows: Rows, centres: Mapping[Factor, np.ndarray] | None = None) -> np.ndarray:
-        if len(self.factors) == 1:
-            return self.factors[0].matrix(rows)
-        return _row_products([f.matrix(rows) - (centres or {}).get(f, 0.0) for f in self.factors])
+    def matrix(self, rows: Rows) -> np.ndarray:
+        matrices = [factor.matrix(rows) for factor in self.factors]
+        return reduce(lambda a, b: (a[:, None] * b).reshape(-1, a.shape[1]), matrices)
 
-    def sparse_matrix(self, rows: Rows, centres: Mapping[Factor, np.ndarray]) -> Matrix:
+    def sparse_matrix(self, rows: Rows) -> Matrix:
         widest = max((f for f in self.factors if f.levels is not None), key=lambda f: f.width)
-        dummies = widest.matrix(rows, sparse=True)
-        others = [f.matrix(rows) - centres.get(f, 0.0) for f in self.factors if f is not widest]
-        if not others:
+        assert widest.levels is not None
+        dummies = one_hot(widest.codes(rows), len(widest.levels))
+        dummies = dummies if widest.coding is None else widest.coding @ dummies
+        others = Term(tuple(factor for factor in self.factors if factor is not widest))
+        if not others.factors:
             return dummies
-        matrix = stack([times(dummies, other) for other in _row_products(others)])
-        widths = [f.width for f in self.factors if f is not widest] + [widest.width]
-        order = np.arange(self.width).reshape(widths)
+        matrix = stack([times(dummies, other) for other in others.matrix(rows)])
+        order = np.arange(self.width).reshape([f.width for f in (*others.factors, widest)])
         return matrix[np.moveaxis(order, -1, self.factors.index(widest)).ravel()]
 
 
-def _row_products(matrices: list[np.ndarray]) -> np.ndarray:
-    return reduce(lambda a, b: (a[:, None] * b).reshape(-1, a.shape[1]), matrices)
+def _centred(factor: Factor, pilot: Rows) -> Factor:
+    centre = factor.matrix(pilot).mean(axis=1, keepdims=True)
+    return replace(factor, evaluate=lambda rows: factor.evaluate(rows) - centre)
 
 
 @dataclass
 class _Placed:
     """Where a term's columns are, and how they are centred and cleared of lower-order terms."""
 
-    term: Term
+    term: Term  # as it is evaluated
     span: slice
     parents: list[Term] = field(default_factory=list)
     centre: np.ndarray | float = 0.0
-    against: np.ndarray | None = None
+    against: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     slopes: np.ndarray | None = None
     rotation: np.ndarray | None = None
 
@@ -111,62 +112,67 @@ class Basis:
         absorbed: Collection[str] = (),
     ) -> None:
         self._pilot, self.tidy, self._whole = pilot, tidy, whole
+        self._absorbed = absorbed
         self._placed: dict[Term, _Placed] = {}
         self._by_variable: dict[str, list[Term]] = defaultdict(list)
         self._values = np.ones((1, columns.length(pilot)))
         self._useful = np.ones(1, bool)
         ordered = sorted(dict.fromkeys(term for term in terms if term.factors), key=Term.order)
-        self._sparse = [term for term in ordered if term.is_sparse]
-        self._centres = {term: self._centres_in(term) if tidy else {} for term in self._sparse}
-        for term in ordered:
-            self._centres |= self._centred_trend(term, absorbed)
+        self._sparse = {term: term for term in ordered if term.is_sparse}
+        self._sparse = {term: self._as_evaluated(term) for term in self._sparse}
+        self.is_sparse = bool(self._sparse)
         self.extend([term for term in ordered if not term.is_sparse])
 
-    def _centres_in(self, term: Term) -> dict[Factor, np.ndarray]:
+    def _as_evaluated(self, term: Term) -> Term:
         """A county's dummy times the year is nearly the dummy itself, unless the year is centred.
-        That keeps the span only where the lower-order terms are there too."""
+        That keeps the span only beside the lower-order terms, or the absorbed county."""
         numeric = [factor for factor in term.factors if factor.levels is None]
-        held = {frozenset(other.factors) for other in self._sparse} if numeric else set()
-        removed = (part for i in range(len(numeric)) for part in combinations(numeric, i + 1))
-        if any(frozenset(term.factors).difference(part) not in held for part in removed):
-            return {}
-        return {f: f.matrix(self._pilot).mean(axis=1, keepdims=True) for f in numeric}
-
-    def _centred_trend(
-        self, term: Term, absorbed: Collection[str]
-    ) -> dict[Term, dict[Factor, np.ndarray]]:
-        """Centre the year in a trend for each absorbed level, whose effects keep the span."""
-        numeric = [factor for factor in term.factors if factor.levels is None]
-        levels = frozenset(name for f in term.factors if f not in numeric for name in f.variables)
-        spanned = any(levels <= {name, *name.split("^")} for name in absorbed)
-        if len(numeric) != 1 or not levels or not spanned:
-            return {}
-        return {term: {f: f.matrix(self._pilot).mean(axis=1, keepdims=True) for f in numeric}}
+        if not (numeric and term.has_levels):
+            return term
+        levels = {name for f in term.factors if f not in numeric for name in f.variables}
+        spanned = len(numeric) == 1 and any(levels <= {a, *a.split("^")} for a in self._absorbed)
+        if self.tidy and term.is_sparse and not spanned:
+            held = {frozenset(other.factors) for other in self._sparse}
+            removed = (part for i in range(len(numeric)) for part in combinations(numeric, i + 1))
+            spanned = all(frozenset(term.factors).difference(part) in held for part in removed)
+        if not spanned:
+            return term
+        return Term(tuple(_centred(f, self._pilot) if f in numeric else f for f in term.factors))
 
     def add_remainders(self) -> None:
         """Where other columns nearly determine one, add what they leave of it."""
         live = np.flatnonzero(self._live)[1:]
-        single = {p.span.start: p for p in self._placed.values() if p.term.width == 1}
-        single = {j: p for j, p in single.items() if not p.term.factors[0].is_tail}
+        single = {p.span.start: term for term, p in self._placed.items() if term.width == 1}
+        single = {j: term for j, term in single.items() if not term.factors[0].is_tail}
         candidates = np.flatnonzero(np.isin(live, list(single)))
         if len(live) < 2 or not len(candidates):
             return
         against = {}
         for column, others in near_dependences(self._values[live], candidates).items():
-            placed = single[live[column]]
-            first, *rest = placed.term.factors
+            first, *rest = single[live[column]].factors
             term = Term((replace(first, label=f"remainder of {first.label}"), *rest))
-            own = live[:0] if placed.against is None else placed.against
-            against[term] = np.union1d(live[others], own)
+            against[term] = np.union1d(live[others], self._placed[single[live[column]]].against)
         if against:
             self.extend(list(against), against)
 
     def extend(self, terms: list[Term], against: Mapping[Term, np.ndarray] | None = None) -> None:
         """Add terms, cleared of the columns in `against`, or else of their lower-order parts."""
-        first = len(self._values)
-        added = self._append(terms)
+        first, more = len(self._values), sum(term.width for term in terms)
+        self._values = np.concatenate([self._values, np.empty((more, self._values.shape[1]))])
+        self._useful = np.append(self._useful, np.ones(more, bool))
+        new, spans, stop = self._values[first:], [], 0
+        with np.errstate(over="ignore", invalid="ignore"):
+            for term in terms:
+                start, stop = stop, stop + term.width
+                placed = _Placed(self._as_evaluated(term), slice(first + start, first + stop))
+                self._placed[term] = placed
+                new[start:stop] = placed.term.matrix(self._pilot)
+                spans.append(slice(start, stop))
+        largest = np.maximum(new.max(axis=1), -new.min(axis=1))
+        largest = np.maximum.reduceat(largest, [span.start for span in spans])
+        for term, value in zip(terms, largest.tolist(), strict=True):
+            columns.check_magnitude(value, term.label)
         if self.tidy:
-            new = self._values[first:]
             centres = new.mean(axis=1, keepdims=True)
             new -= centres
             size = lengths(new)
@@ -174,90 +180,71 @@ class Basis:
             self._useful[first:] = ~flat
             if not self._whole:  # a dummy that is constant on the pilot may vary in the other rows
                 self._useful[first:] |= (centres[:, 0] == 0) | (centres[:, 0] == 1)
-            for term, placed in zip(terms, added, strict=True):
-                own = slice(placed.span.start - first, placed.span.stop - first)
+            for term, own in zip(terms, spans, strict=True):
+                placed = self._placed[term]
                 placed.centre = centres[own]
-                placed.against = self._lower_order(placed) if against is None else against[term]
-                if placed.against is not None or term.width > 1:
+                if against is not None:
+                    placed.against = against[term]
+                elif not term.is_learned:  # the search chose those to stand alone
+                    self._find_parents(term)
+                if len(placed.against) or term.width > 1:
                     self._clear(placed, size[own], flat[own])
-        self._live = self._useful & ~self._repeats() if self.tidy else self._useful
+        self._original = self._originals()
+        self._live = self._useful & (self._original == np.arange(first + more))
         self._position = np.cumsum(self._live) - 1
-        self._width = int(self._live.sum())
+        self.dense_width = int(self._live.sum())
 
-    def _append(self, terms: list[Term]) -> list[_Placed]:
-        """Put the terms' columns, as they stand, after the others."""
-        start = len(self._values)
-        more = sum(term.width for term in terms)
-        self._values = np.concatenate([self._values, np.empty((more, self._values.shape[1]))])
-        self._useful = np.append(self._useful, np.ones(more, bool))
-        added = []
-        with np.errstate(over="ignore", invalid="ignore"):
-            for term in terms:
-                placed = self._placed[term] = _Placed(term, slice(start, start + term.width))
-                start += term.width
-                self._values[placed.span] = term.matrix(self._pilot, self._centres.get(term))
-                added.append(placed)
-        new = self._values[len(self._values) - more :]
-        sizes = np.maximum(new.max(axis=1), -new.min(axis=1))
-        starts = [placed.span.start - added[0].span.start for placed in added]
-        for term, size in zip(terms, np.maximum.reduceat(sizes, starts).tolist(), strict=True):
-            columns.check_magnitude(size, term.label)
-        return added
-
-    def _lower_order(self, placed: _Placed) -> np.ndarray | None:
-        """Note a term's parents, and return their columns."""
-        term = placed.term
-        if term.is_learned:  # the search chose it to stand alone
-            return None
+    def _find_parents(self, term: Term) -> None:
+        placed = self._placed[term]
         earlier = dict.fromkeys(t for name in sorted(term.roots) for t in self._by_variable[name])
         placed.parents = [t for t in earlier if t.roots <= term.roots]
         for name in term.roots:
             self._by_variable[name].append(term)
-        if not placed.parents:
-            return None
-        spans = [self._placed[parent].span for parent in placed.parents]
-        against = np.concatenate([np.arange(span.start, span.stop) for span in spans])
-        return against[self._useful[against]]
+        if placed.parents:
+            against = np.r_[tuple(self._placed[parent].span for parent in placed.parents)]
+            placed.against = against[self._useful[against]]
 
     def _clear(self, placed: _Placed, size: np.ndarray, flat: np.ndarray) -> None:
         """Take from a term's centred columns what its parents and its earlier columns explain."""
         term, block = placed.term, self._values[placed.span]
-        if placed.against is not None:
-            placed.slopes = _slopes(self._values[placed.against], block)
-            block -= placed.slopes @ self._values[placed.against]
+        if len(placed.against):
+            lower = self._values[placed.against]
+            placed.slopes = block @ lower.T @ pseudo_inverse(lower @ lower.T)
+            block -= placed.slopes @ lower
         if term.width > 1 and not (term.has_levels or term.is_learned):
             placed.rotation = _gram_schmidt(block, size)
-        if placed.against is not None or placed.rotation is not None:
+        if placed.slopes is not None or placed.rotation is not None:
             self._useful[placed.span] &= flat | (lengths(block) > ROUNDING * size)
 
-    def _repeats(self) -> np.ndarray:
-        """Columns that are a multiple of an earlier one, found by their random projections."""
-        values = self._values
+    def _originals(self) -> np.ndarray:
+        """Give the first column of which each is a multiple, found by their random projections."""
+        values, original = self._values, np.arange(len(self._values))
+        if not self.tidy:
+            return original
         size = lengths(values)
         candidates = np.flatnonzero(self._useful & (size > 0))
         probe = np.random.default_rng(0).standard_normal(values.shape[1])
         key = np.abs(values @ probe)[candidates] / size[candidates]
         order = np.argsort(key)
-        self._original = np.arange(len(values))
         for i in np.flatnonzero(np.diff(key[order]) < 1e-7):
-            a, b = self._original[candidates[order[i : i + 2]]]
+            a, b = original[candidates[order[i : i + 2]]]
             if abs(values[a] @ values[b]) > (1 - 1e-12) * size[a] * size[b]:
-                self._original[self._original == max(a, b)] = min(a, b)
-        return self._original != np.arange(len(values))
+                original[original == max(a, b)] = min(a, b)
+        return original
 
     def narrowed(self, kept: np.ndarray) -> Basis:
         """Copy the basis with just the marked dense columns, for `matrix` to evaluate no others."""
         narrow = copy(self)
+        narrow.dense_width = int(kept.sum())
+        narrow._placed = dict(self._placed)
         narrow._live = self._live.copy()
         narrow._live[self._live] = kept
-        narrow._width = int(kept.sum())
-        needed, placements = narrow._live.copy(), []
-        for placed in reversed(self._placed.values()):
+        needed = narrow._live.copy()
+        for term, placed in reversed(self._placed.items()):
             if needed[placed.span].any():
-                placements.append(placed)
-                if placed.against is not None:
-                    needed[placed.against] = True
-        narrow._placed = {placed.term: placed for placed in reversed(placements)}
+                needed[placed.against] = True
+            else:
+                del narrow._placed[term]
         return narrow
 
     def forget_pilot(self) -> None:
@@ -274,19 +261,15 @@ class Basis:
 
     @property
     def width(self) -> int:
-        return self._width + sum(term.width for term in self._sparse)
-
-    @property
-    def dense_width(self) -> int:
-        return self._width
-
-    @property
-    def is_sparse(self) -> bool:
-        return bool(self._sparse)
+        return self.dense_width + sum(term.width for term in self._sparse)
 
     @property
     def terms(self) -> list[Term]:
         return [*self._placed, *self._sparse]
+
+    @property
+    def factors(self) -> list[Factor]:
+        return [factor for term in self.terms for factor in term.factors]
 
     def terms_in(self, variables: frozenset[str]) -> list[Term]:
         """The dense terms of one factor that are made from just these variables."""
@@ -305,10 +288,9 @@ class Basis:
         if not term.factors:
             return np.zeros(1, int)
         if term.is_sparse:
-            before = self._sparse[: self._sparse.index(term)]
-            return self._width + sum(t.width for t in before) + np.arange(term.width)
-        span = self._placed[term].span
-        own = self._original[span] if self.tidy else np.arange(span.start, span.stop)
+            before = takewhile(lambda other: other != term, self._sparse)
+            return self.dense_width + sum(t.width for t in before) + np.arange(term.width)
+        own = self._original[self._placed[term].span]
         return self._position[own[self._live[own]]]
 
     def own_positions(self, term: Term) -> np.ndarray:
@@ -334,17 +316,14 @@ class Basis:
         values = self.dense_part(rows, n, order)
         if not self._sparse:
             return [values]
-        rest = stack([term.sparse_matrix(rows, self._centres[term]) for term in self._sparse])
+        rest = stack([term.sparse_matrix(rows) for term in self._sparse.values()])
         return [values, rest if order is None else observations(rest, order)]
 
     def dense_part(self, rows: Rows, n: int, order: np.ndarray | None = None) -> np.ndarray:
         values = np.empty((len(self._live), n))
         values[0] = 1.0
         for placed in self._placed.values():
-            block, raw = (
-                values[placed.span],
-                placed.term.matrix(rows, self._centres.get(placed.term)),
-            )
+            block, raw = values[placed.span], placed.term.matrix(rows)
             if order is None:
                 np.subtract(raw, placed.centre, out=block)
             else:  # the default mode would write through a buffer
@@ -353,11 +332,7 @@ class Basis:
                 block -= placed.slopes @ values[placed.against]
             if placed.rotation is not None:
                 block[:] = placed.rotation @ block
-        return values[self._live] if self._width < len(values) else values
-
-
-def _slopes(columns: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    return targets @ columns.T @ pseudo_inverse(columns @ columns.T, ROUNDING)
+        return values[self._live] if self.dense_width < len(values) else values
 
 
 def _gram_schmidt(block: np.ndarray, size: np.ndarray) -> np.ndarray:

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
 from rieszreg.data import columns
-from rieszreg.dictionary.additions import choose_bends, leftover_precision
+from rieszreg.dictionary.additions import choose_bends, leftover_precision, stored_powers
 from rieszreg.dictionary.basis import Basis, Term
-from rieszreg.dictionary.coding import contrast_coded, full_rank_terms
-from rieszreg.dictionary.dictionary import Dictionary
-from rieszreg.dictionary.factors import Factor, FactorMaker, bend
-from rieszreg.dictionary.grid import Grid
-from rieszreg.dictionary.learned import RowStructure, Targets, learn_terms
-from rieszreg.dictionary.matrices import centred, one_hot, takes_many_values
-from rieszreg.dictionary.powers import stored_powers
-from rieszreg.dictionary.tails import Tails, excess_terms, find_tails, tail_dummies, unclipped
+from rieszreg.dictionary.dictionary import Dictionary, Grid, Layout
+from rieszreg.dictionary.factors import Factor, FactorMaker, bend, contrast_coded
+from rieszreg.dictionary.learned import learn_terms
+from rieszreg.dictionary.matrices import centred, one_hot
+from rieszreg.dictionary.tails import Tails, find_tails, tail_terms, unclipped
 from rieszreg.exceptions import FormulaError, listing
 from rieszreg.formula.expression import Expression
-from rieszreg.formula.terms import BEND, Terms, factors_of, too_many_columns, unbent
+from rieszreg.formula.terms import BEND, factors_of, too_many_columns, unbent
 from rieszreg.limits import MAX_DENSE_COLUMNS, MIN_ROWS_PER_COLUMN
-from rieszreg.search.space import FEWEST_ROWS
+from rieszreg.search.space import FEWEST_ROWS, is_binary
 
 STYLES = ("auto", "additive", "linear", "as_written")
 CONTROL_KNOTS = 5
@@ -35,43 +33,20 @@ ROWS_PER_LISTED = 4  # with fewer, least squares on the listed controls costs to
 ONE = Term()
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A layout states what a dictionary must hold."""
-
-    terms: Terms
-    intercept: bool
-    expressions: Mapping[str, Expression]  # for each factor's text
-    style: str
-    limit: int
-    arms: tuple[str, ...] = ()  # discrete treatments
-    scales: Mapping[str, Expression] = field(default_factory=dict)  # continuous treatments
-    groups: tuple[str, ...] = ()  # columns whose dummies join, unpenalized
-    smooth: tuple[str, ...] = ()  # columns that join with a spline
-    outcomes: tuple[str, ...] = ()
-    structure: RowStructure = field(default_factory=RowStructure)
-    confounded: bool = True  # whether the controls must account for the treatments too
-    own_slopes: bool = False  # whether each arm needs its own slope in every listed control
-
-    @cached_property
-    def treatments(self) -> frozenset[str]:
-        return frozenset([*self.arms, *self.scales])
-
-
 class _Builder:
-    def __init__(self, layout: Layout, maker: FactorMaker) -> None:
-        self.layout, self.maker, self.pilot = layout, maker, maker.pilot
+    def __init__(self, layout: Layout, maker: FactorMaker, outcome: np.ndarray) -> None:
+        self.layout, self.maker, self.pilot, self.outcome = layout, maker, maker.pilot, outcome
         self.tidy = layout.style != "as_written"
         self._factors: dict[str, Factor | None] = {}
         self.arms = tuple(maker.make(Expression.column(name), True) for name in layout.arms)
         if self.tidy:
             self._factors |= {Expression.column(arm.label).text: arm for arm in self.arms}
-        self._halved: dict[Factor, Factor] = {}
+        self._halved = cache(Factor.halved)
         alone = (layout.expressions.get(texts[0]) for texts in layout.terms if len(texts) == 1)
         plain = {e.label for e in alone if e is not None and e.plain} - layout.treatments
         self._power_of = stored_powers(self.pilot, sorted(plain)) if self.tidy else {}
         self.tails: dict[Factor, Tails] = {}
-        training = layout.structure.training  # only these rows of the pilot have an outcome
+        training = layout.training  # only these rows of the pilot have an outcome
         self.used = slice(None) if training is None else np.isin(maker.positions, training)
 
     def clip_long_tails(self) -> None:
@@ -129,17 +104,7 @@ class _Builder:
             )
 
     def term(self, *factors: Factor) -> Term:
-        return self._with_one_dummy(Term(factors))
-
-    def _with_one_dummy(self, term: Term) -> Term:
-        """Alone, a factor with two levels needs one column."""
-        if self.tidy and len(term.factors) == 1 and term.width == 2:
-            (factor,) = term.factors
-            if factor.levels is not None:
-                if factor not in self._halved:
-                    self._halved[factor] = factor.coded(np.eye(2)[1:], tuple(factor.levels[1:]))
-                return Term((self._halved[factor],))
-        return term
+        return Term((self._halved(*factors),) if self.tidy and len(factors) == 1 else factors)
 
     def with_spline(self, expression: Expression) -> list[Term]:
         made = (self.factor(text, expression) for text in (expression.text, BEND + expression.text))
@@ -158,7 +123,7 @@ class _Builder:
     def parts(self, term: Term) -> tuple[Term, Term]:
         """A term's moving and static factors."""
         if term.variables.isdisjoint(self.layout.treatments):
-            return ONE, self._with_one_dummy(term)
+            return ONE, self.term(*term.factors)
         moving = [f for f in term.factors if f.variables & self.layout.treatments]
         return self.term(*moving), self.term(*(f for f in term.factors if f not in moving))
 
@@ -168,16 +133,15 @@ class _Builder:
             cause = f"its widest term is {widest.label}, with {widest.width:,}"
             raise too_many_columns(count, self.layout.limit, cause)
 
-    def bases(self, moving: list[Term], static: list[Term]) -> tuple[Basis, Basis]:
-        whole = self.maker.sample.n == columns.length(self.pilot)
-        basis = partial(Basis, pilot=self.pilot, tidy=self.tidy, whole=whole)
-        effects = self.layout.structure.effects
-        return basis(moving), basis(static, absorbed=effects.names if effects else ())
+    def make_bases(self, moving: list[Term], static: list[Term]) -> None:
+        whole, effects = self.maker.sample.n == columns.length(self.pilot), self.layout.effects
+        self.moving = Basis(moving, self.pilot, self.tidy, whole)
+        self.static = Basis(static, self.pilot, self.tidy, whole, effects.names if effects else ())
 
-    def as_written(self, outcome: np.ndarray) -> Dictionary:
+    def as_written(self) -> Dictionary:
         written = self.written()
         self.check_size(max((term.width - 1 for term in written), default=0), list(written))
-        coded = list(full_rank_terms(list(written), self.layout.intercept))
+        coded = list(_full_rank_terms(list(written), self.layout.intercept))
         terms = [term for _, term in coded]
         self.check_size(sum(term.width for term in terms), terms)
         products = {(ONE, ONE): True} if self.layout.intercept else {}
@@ -186,33 +150,31 @@ class _Builder:
             products[self.parts(term)] = written[source] or main
         if not products:
             raise FormulaError("The dictionary is empty. List its terms after the '|'.")
-        moving, static = self.bases([a for a, _ in products], [b for _, b in products])
-        grid = Grid(moving, static)
+        self.make_bases([a for a, _ in products], [b for _, b in products])
+        grid = Grid(self.moving, self.static)
         for (a, b), free in products.items():
             grid.add(a, b, free)
         listed = [b for a, b in products if b.factors and not a.factors]
         mains = [a for a, b in products if a.factors and not b.factors]
-        precision = self.listed_precision(static, listed, moving, mains, outcome)
+        precision = self.listed_precision(listed, mains)
         dictionary = grid.dictionary(self.arms, terms, "as written")
         return replace(dictionary, written=tuple(listed), listed_precision=precision)
 
-    def listed_precision(
-        self, static: Basis, listed: list[Term], moving: Basis, mains: list[Term], y: np.ndarray
-    ) -> float:
+    def listed_precision(self, listed: list[Term], mains: list[Term]) -> float:
         """Give `Dictionary.listed_precision`, from the outcomes on the pilot."""
-        structure, n, positions = self.layout.structure, self.maker.sample.n, self.maker.positions
-        effects, positions = structure.effects, positions[self.used]
-        n = n if structure.training is None else len(structure.training)
+        layout, positions = self.layout, self.maker.positions[self.used]
+        effects = layout.effects
+        n = self.maker.sample.n if layout.training is None else len(layout.training)
         rows = n - (0 if effects is None else effects.count)
-        count = sum(term.width for term in listed)
-        few = [c[positions] for c in structure.clusters if ROWS_PER_LISTED * count > c.max() + 1]
-        if ROWS_PER_LISTED * count <= rows and (effects is not None or not few):
+        needed = ROWS_PER_LISTED * sum(term.width for term in listed)
+        few = [cluster[positions] for cluster in layout.clusters if needed > cluster.max() + 1]
+        if needed <= rows and (effects is not None or not few):
             return 0.0
-        values = [static.pilot_values_of(listed), moving.pilot_values_of(mains), y]
-        values = [each[..., self.used] for each in values]
+        values = [self.static.pilot_values_of(listed), self.moving.pilot_values_of(mains)]
+        values = [each[..., self.used] for each in (*values, self.outcome)]
         if effects is not None:
             values = list(map(effects.on(positions).within, values))
-        if ROWS_PER_LISTED * count > rows:
+        if needed > rows:
             return leftover_precision(*values)
         for cluster in few:  # a control that is constant within them has one row a cluster
             members = one_hot(pd.factorize(cluster)[0], len(np.unique(cluster)))
@@ -222,11 +184,12 @@ class _Builder:
                 return leftover_precision(controls[between], *others) * n / members.shape[0]
         return 0.0
 
-    def expanded(self, outcome: np.ndarray) -> Dictionary:
+    def expanded(self) -> Dictionary:
         layout = self.layout
         self.clip_long_tails()
-        splines = [self.with_spline(scale) for scale in layout.scales.values()]
-        mains = [self.term(arm) for arm in self.arms] + [spline[0] for spline in splines]
+        splines = [[self.term(arm)] for arm in self.arms]
+        splines += map(self.with_spline, layout.scales.values())
+        mains = [spline[0] for spline in splines]
         groups = [self.term(self.maker.make(Expression.column(n), True)) for n in layout.groups]
         joined = [term for n in layout.smooth for term in self.with_spline(Expression.column(n))]
         written = self.written()
@@ -239,23 +202,20 @@ class _Builder:
         listed = [t for t in controls if t.factors and not any(f.is_bend for f in t.factors)]
         if layout.style != "linear":
             controls += _slopes_by_group(groups, controls)
-        tails = [
-            *excess_terms(listed, self.tails),
-            *map(self._with_one_dummy, tail_dummies(self.tails)),
-        ]
+        tails = tail_terms(listed, self.tails)
         self.check_size(
             sum(term.width for term in controls) * (1 + sum(main.width for main in mains))
             + sum(a.width * b.width for a, b in products if a.factors and a not in mains),
             [*controls, *(a for a, _ in products)],
         )
-        moving, static = self.bases([a for a, _ in products], controls + tails)
-        bent = self.add_bends(static, moving, mains, outcome) if layout.style != "linear" else 0
-        precision = self.listed_precision(static, listed, moving, mains, outcome)
+        self.make_bases([a for a, _ in products], controls + tails)
+        moving, static = self.moving, self.static
+        bent = self.add_bends(mains) if layout.style != "linear" else 0
+        precision = self.listed_precision(listed, mains)
         static.add_remainders()
         learned = []
         if layout.style == "auto":
-            targets = Targets(layout.outcomes, mains[: len(self.arms)], splines, layout.confounded)
-            learned = learn_terms(static, moving, targets, self.maker, layout.structure)
+            learned = learn_terms(layout, self.maker, moving, static, splines)
             static.extend([each.term for each in learned])
         grid = Grid(moving, static)
         for main in (ONE, *mains):
@@ -267,7 +227,7 @@ class _Builder:
         for (a, b), free in products.items():
             if free or a.factors:  # every control already stands alone
                 grid.add(a, b, free)
-        features = [*mains, *map(self._with_one_dummy, written), *groups]
+        features = [*mains, *(self.term(*term.factors) for term in written), *groups]
         features += [term for term in joined if not term.factors[0].is_bend]
         features = [unclipped(term, self.tails) for term in features]
         text = _describe(layout, static.width - 1, bent)
@@ -306,8 +266,9 @@ class _Builder:
         counts = np.bincount(factor.codes(self.pilot), rows, len(factor.levels))
         return bool(counts.min() >= FEWEST_ROWS)
 
-    def add_bends(self, static: Basis, moving: Basis, mains: list[Term], y: np.ndarray) -> int:
+    def add_bends(self, mains: list[Term]) -> int:
         """Let plain continuous controls bend, and count those that do."""
+        static = self.static
         bent = {term.roots for term in static.terms if term.factors[0].is_bend}
         candidates = [
             term
@@ -316,13 +277,14 @@ class _Builder:
             and not (term.has_levels or term.factors[0].is_tail)
             and not (term.roots in bent or static.parents(term))
             and len(static.own_positions(term))
-            and takes_many_values(term.matrix(self.pilot)[0])
+            and not is_binary(term.matrix(self.pilot)[0])
         ]
         if not candidates:
             return 0
         positions = np.concatenate([static.positions(term) for term in candidates]) - 1
-        values = [static.pilot_values(slice(1, None)), moving.pilot_values_of(mains), y]
-        if self.layout.structure.training is not None:
+        values = [static.pilot_values(slice(1, None)), self.moving.pilot_values_of(mains)]
+        values.append(self.outcome)
+        if self.layout.training is not None:
             values = [centred(each[..., self.used]) for each in values]
         chosen = choose_bends(values[0], positions, *values[1:])
         bends = [bend(candidates[i].factors[0], self.pilot, CONTROL_KNOTS) for i in chosen]
@@ -344,13 +306,47 @@ def _slopes_by_group(groups: list[Term], controls: list[Term]) -> list[Term]:
     return slopes if sum(term.width for term in slopes) <= GROUP_SLOPES else []
 
 
+def _full_rank_terms(terms: list[Term], intercept: bool) -> Iterator[tuple[Term, Term]]:
+    """Yield each written term with its parts as patsy codes them, less what earlier terms span."""
+    reduced = cache(contrast_coded)
+    spanned: dict[frozenset[Factor], set[frozenset[Factor]]] = defaultdict(set)
+    if intercept:
+        spanned[frozenset()].add(frozenset())
+    for term in sorted(terms, key=lambda term: len(term.factors)):
+        discrete = [factor for factor in term.factors if factor.levels is not None]
+        seen = spanned[frozenset(term.factors) - set(discrete)]
+        # Each part maps its factors to whether they keep every level.
+        parts = [
+            dict.fromkeys(subset, False)
+            for size in range(len(discrete) + 1)
+            for subset in combinations(discrete, size)
+            if frozenset(subset) not in seen
+        ]
+        seen.update(frozenset(part) for part in parts)
+        while _absorb_one(parts):
+            pass
+        for part in parts:
+            kept = [factor for factor in term.factors if factor.levels is None or factor in part]
+            coded = Term(tuple(f if part.get(f, True) else reduced(f) for f in kept))
+            if coded.width:
+                yield term, coded
+
+
+def _absorb_one(parts: list[dict[Factor, bool]]) -> bool:
+    """Merge a part into one with one more factor, which then keeps every level."""
+    for i, short in enumerate(parts):
+        for long in parts[i + 1 :]:
+            if len(long) == len(short) + 1 and short.items() <= long.items():
+                long[next(factor for factor in long if factor not in short)] = True
+                del parts[i]
+                return True
+    return False
+
+
 def _describe(layout: Layout, controls: int, bent: int) -> str:
     names = [*layout.arms, *(scale.label for scale in layout.scales.values())]
-    parts = [
-        "a constant",
-        *layout.arms,
-        *(f"a spline in {s.label}" for s in layout.scales.values()),
-    ]
+    splines = [f"a spline in {scale.label}" for scale in layout.scales.values()]
+    parts = ["a constant", *layout.arms, *splines]
     text = f"It holds {listing(parts, len(parts))}"
     if controls:
         text += f", and {controls:,} column{'s' * (controls > 1)} of the controls"
@@ -359,5 +355,5 @@ def _describe(layout: Layout, controls: int, bent: int) -> str:
 
 
 def build_dictionary(layout: Layout, maker: FactorMaker, pilot_outcome: np.ndarray) -> Dictionary:
-    builder = _Builder(layout, maker)
-    return builder.expanded(pilot_outcome) if builder.tidy else builder.as_written(pilot_outcome)
+    builder = _Builder(layout, maker, pilot_outcome)
+    return builder.expanded() if builder.tidy else builder.as_written()

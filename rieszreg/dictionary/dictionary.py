@@ -5,7 +5,7 @@ Since m(W, t·s) = m(W, t)·s for a static column s, counterfactual rows never t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -17,12 +17,43 @@ import pandas as pd
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values
 from rieszreg.dictionary.basis import Basis, Term
-from rieszreg.dictionary.factors import Factor
+from rieszreg.dictionary.factors import Factor, reads_of
 from rieszreg.dictionary.matrices import Matrix, dense, stack, times
 from rieszreg.exceptions import DataError
+from rieszreg.formula.expression import Expression
+from rieszreg.formula.terms import Terms
 from rieszreg.limits import MAX_ARMS
+from rieszreg.solvers.effects import FixedEffects
+from rieszreg.solvers.links import Link
 
 MAX_PATTERNS = 2 * MAX_ARMS
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A layout states what a dictionary must hold, and how its rows are weighted and related."""
+
+    terms: Terms
+    intercept: bool
+    expressions: Mapping[str, Expression]  # for each factor's text
+    style: str
+    limit: int
+    arms: tuple[str, ...] = ()  # discrete treatments
+    scales: Mapping[str, Expression] = field(default_factory=dict)  # continuous treatments
+    groups: tuple[str, ...] = ()  # columns whose dummies join, unpenalized
+    smooth: tuple[str, ...] = ()  # columns that join with a spline
+    outcomes: tuple[str, ...] = ()
+    weight: str | None = None
+    clusters: Sequence[np.ndarray] = ()
+    effects: FixedEffects | None = None
+    training: np.ndarray | None = None  # the positions of the rows that train the fits, if not all
+    link: Link | None = None  # of the first outcome, whose index is linear in the others
+    confounded: bool = True  # whether the controls must account for the treatments too
+    own_slopes: bool = False  # whether each arm needs its own slope in every listed control
+
+    @cached_property
+    def treatments(self) -> frozenset[str]:
+        return frozenset([*self.arms, *self.scales])
 
 
 class Segment(NamedTuple):
@@ -87,16 +118,15 @@ class Dictionary:
 
     @cached_property
     def factors(self) -> list[Factor]:
-        terms = [*self.moving.terms, *self.static.terms]
-        return list(dict.fromkeys(factor for term in terms for factor in term.factors))
+        return list(dict.fromkeys(self.moving.factors + self.static.factors))
 
     @cached_property
     def reads(self) -> list[str]:
-        return list(dict.fromkeys(name for factor in self.factors for name in factor.reads))
+        return list(reads_of(self.factors))
 
     @cached_property
     def moving_reads(self) -> list[str]:
-        return sorted({n for term in self.moving.terms for f in term.factors for n in f.reads})
+        return sorted(reads_of(self.moving.factors))
 
     @cached_property
     def segments(self) -> list[Segment]:
@@ -203,6 +233,43 @@ class Dictionary:
         grid = np.zeros((*coefficients.shape[:-1], self.moving.width, self.static.width))
         grid[..., self.pairs[:, 0], self.pairs[:, 1]] = coefficients
         return grid
+
+
+class Grid:
+    """Which products of a moving and a static column a dictionary holds, and which are free."""
+
+    def __init__(self, moving: Basis, static: Basis) -> None:
+        self.moving, self.static = moving, static
+        self.held = np.zeros((moving.width, static.width), bool)
+        self.free = np.zeros_like(self.held)
+
+    def add(self, a: Term, b: Term, free: bool) -> None:
+        """Columns have lost their lower-order parts, so a product needs those parts beside it."""
+        rows, cols = (
+            np.concatenate([basis.positions(t) for t in (term, *basis.parents(term))])
+            for basis, term in ((self.moving, a), (self.static, b))
+        )
+        self.held[np.ix_(rows, cols)] = True
+        self.free[np.ix_(rows, cols)] |= free
+        if self.moving.tidy:
+            self.held[rows, 0] = True
+            self.free[rows, 0] |= free
+            self.free[0, cols] |= free
+
+    def place(self, term: Term, free: bool, beside: list[Term]) -> None:
+        """Hold a static term alone, and in products with just these moving ones."""
+        columns = self.static.positions(term)
+        self.held[1:, self.static.own_positions(term)] = False  # a repeat leaves its original alone
+        self.free[0, columns] |= free
+        for other in beside:
+            self.held[np.ix_(self.moving.positions(other), columns)] = True
+
+    def dictionary(self, arms: tuple[Factor, ...], features: list[Term], text: str) -> Dictionary:
+        self.moving.forget_pilot()
+        self.static.forget_pilot()
+        pairs, free = np.argwhere(self.held), self.free[self.held]
+        unique = tuple(dict.fromkeys(features))
+        return Dictionary(self.moving, self.static, pairs, free, arms, unique, text)
 
 
 def _times_static(grid: np.ndarray, static: Matrix, rest: Matrix) -> np.ndarray:

@@ -6,16 +6,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values, show
 from rieszreg.data.sample import Sample
-from rieszreg.dictionary.matrices import Matrix, dense, one_hot
+from rieszreg.dictionary.matrices import Matrix, dense
 from rieszreg.exceptions import DataError, FormulaError, RieszError, listing
+from rieszreg.formula.contrasts import code
 from rieszreg.formula.expression import Expression, shape_of
 from rieszreg.formula.splines import NaturalSpline, spread_knots
 from rieszreg.formula.transforms import Categories
@@ -55,15 +58,11 @@ class Factor:
             )
         return codes
 
-    def matrix(self, rows: Rows, sparse: bool = False) -> Matrix:
+    def matrix(self, rows: Rows) -> np.ndarray:
         if self.levels is None:
             return self.evaluate(rows)
-        codes = self.codes(rows)
-        if sparse:
-            dummies = one_hot(codes, len(self.levels))
-            return dummies if self.coding is None else self.coding @ dummies
         coding = np.eye(self.width) if self.coding is None else dense(self.coding)
-        return coding.take(codes, axis=1)
+        return coding.take(self.codes(rows), axis=1)
 
     def names(self) -> list[str]:
         if self.levels is not None:
@@ -74,6 +73,30 @@ class Factor:
 
     def coded(self, coding: Matrix, names: tuple[str, ...]) -> Factor:
         return replace(self, coding=coding, coded_names=names, width=coding.shape[0])
+
+    def halved(self) -> Factor:
+        """Alone, a factor with two levels needs one column."""
+        if self.levels is None or self.width != 2:
+            return self
+        return self.coded(np.eye(2)[1:], tuple(self.levels[1:]))
+
+
+def contrast_coded(factor: Factor) -> Factor:
+    """Code the factor by its own contrasts, or else against its first level."""
+    assert factor.levels is not None
+    levels = list(factor.levels)
+    try:
+        matrix, names = code(factor.contrast, levels)
+    except Exception as error:
+        raise FormulaError(
+            f"The contrasts of {factor.label} do not fit its levels ({error}). The levels are "
+            f"{listing(map(show, levels))}."
+        ) from None
+    return factor.coded(sparse.csr_array(matrix), tuple(names))
+
+
+def reads_of(factors: Iterable[Factor]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for factor in factors for name in factor.reads))
 
 
 def _is_discrete(value: Any) -> bool:
@@ -86,7 +109,7 @@ def _is_discrete(value: Any) -> bool:
     return isinstance(dtype, pd.CategoricalDtype) or dtype.kind in "OUSb"
 
 
-def _discrete(expression: Expression, rows: Rows) -> Values:
+def _values(expression: Expression, rows: Rows) -> Values:
     return expression.values(rows, columns.length(rows))
 
 
@@ -144,22 +167,20 @@ def treats_rows_alone(evaluate: Callable[[Rows], Any], rows: Rows, reads: Iterab
 def is_rowwise(expression: Expression, sample: Sample) -> bool:
     """Tell whether an expression's value on a row depends on no other row."""
     rows = sample.gather(expression.variables)
-    return treats_rows_alone(lambda part: expression.values(part, columns.length(part)), rows, rows)
-
-
-def _distinct(evaluate: Callable[[Rows], Values], rows: Rows) -> Values:
-    return pd.unique(evaluate(rows))
+    return treats_rows_alone(partial(_values, expression), rows, rows)
 
 
 def _stacked(names: tuple[str, ...], rows: Rows) -> np.ndarray:
     return np.array([rows[name] for name in names])
 
 
+@dataclass
 class FactorMaker:
     """Learns factors from the pilot rows, and their levels from all rows."""
 
-    def __init__(self, sample: Sample, pilot: Rows, positions: np.ndarray) -> None:
-        self.sample, self.pilot, self.positions = sample, pilot, positions
+    sample: Sample
+    pilot: Rows
+    positions: np.ndarray
 
     def make(self, expression: Expression, discrete: bool = False) -> Factor:
         label, reads = expression.label, expression.variables
@@ -167,7 +188,7 @@ class FactorMaker:
             return self._pin(expression)
         value = expression(self.pilot)
         discrete = discrete or (columns.is_labels if expression.plain else _is_discrete)(value)
-        evaluate: Callable[[Rows], Any] = partial(_discrete if discrete else _numeric, expression)
+        evaluate: Callable[[Rows], Any] = partial(_values if discrete else _numeric, expression)
         if expression.plain and not discrete:
             return Factor(label, frozenset(reads), reads, evaluate, 1, label)
         if not expression.plain and not treats_rows_alone(evaluate, self.pilot, reads):
@@ -201,7 +222,7 @@ class FactorMaker:
         self.sample = sample.assign(derived)
         self.pilot |= columns.take(derived, self.positions)
         reads = tuple(derived)
-        evaluate = (lambda rows: rows[reads[0]]) if discrete else partial(_stacked, reads)
+        evaluate = itemgetter(reads[0]) if discrete else partial(_stacked, reads)
         variables = frozenset(expression.variables or [label])
         factor = Factor(label, variables, reads, evaluate, len(made), pinned=True)
         return self._with_levels(factor, value) if discrete else factor
@@ -212,16 +233,16 @@ class FactorMaker:
         if all(name in self.sample.held for name in factor.reads):
             parts = [factor.evaluate(self.sample.gather(factor.reads))]
         else:
-            parts = list(self.sample.map(partial(_distinct, factor.evaluate), factor.reads))
+            parts = [*self.sample.map(lambda rows: pd.unique(factor.evaluate(rows)), factor.reads)]
         levels = columns.levels(columns.concatenate(parts, factor.label))
         columns.check_distinct_labels(levels, repr(factor.label))
-        if not isinstance(value, Categories):
-            # read_stata orders any labelled column, even an income with one code for "refused".
-            ordered = getattr(getattr(value, "dtype", None), "ordered", False)
-            if not ordered or any(isinstance(level, Real) for level in levels):
-                columns.check_not_numbers_as_text(levels, repr(factor.label))
-            return replace(factor, levels=levels, width=len(levels))
-        return replace(factor, levels=levels, width=len(levels), contrast=value.contrast)
+        if isinstance(value, Categories):
+            return replace(factor, levels=levels, width=len(levels), contrast=value.contrast)
+        # read_stata orders any labelled column, even an income with one code for "refused".
+        ordered = getattr(getattr(value, "dtype", None), "ordered", False)
+        if not ordered or any(isinstance(level, Real) for level in levels):
+            columns.check_not_numbers_as_text(levels, repr(factor.label))
+        return replace(factor, levels=levels, width=len(levels))
 
 
 def bend(factor: Factor, pilot: Rows, knot_count: int) -> Factor | None:

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from rieszreg.search.space import BATCH_CELLS
+
 Matrix: TypeAlias = Any  # an ndarray, or a sparse CSC array where a factor has many levels
-_BATCH_CELLS = 1 << 15
 
 
 def dense(matrix: Matrix) -> np.ndarray:
@@ -40,7 +41,7 @@ def observations(matrix: Matrix, positions: np.ndarray) -> Matrix:
     return matrix[:, positions]
 
 
-def in_batches(columns: Any, n: int, cells: int = _BATCH_CELLS) -> list[Any]:
+def in_batches(columns: Any, n: int, cells: int = BATCH_CELLS) -> list[Any]:
     """Cut a list of columns of n rows into parts that stay in the processor's cache."""
     step = max(cells // n, 1)
     return [columns[start : start + step] for start in range(0, len(columns), step)]
@@ -66,8 +67,3 @@ def directions(values: np.ndarray) -> np.ndarray:
     values = centred(values)
     size = lengths(values)[:, None]
     return values / np.where(size > 0, size, np.inf)
-
-
-def takes_many_values(x: np.ndarray) -> bool:
-    """Test for more than two distinct values. The first few usually settle it."""
-    return len(set(x[:8])) > 2 or bool(((x != x.min()) & (x != x.max())).any())

@@ -18,14 +18,14 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
 from rieszreg.dictionary.basis import Term
-from rieszreg.dictionary.factors import YES_OR_NO, Factor
+from rieszreg.dictionary.factors import YES_OR_NO, Factor, reads_of
 from rieszreg.dictionary.matrices import in_batches
 from rieszreg.limits import ROUNDING
+from rieszreg.search.find import MOST_ADDED
 
 _SHARES = np.array([0.1, 0.3, 0.7, 0.9])
 _REACH = 3.5  # which puts a fence 3.9 standard deviations out in a normal control
 _FEW_ROWS = 300  # a tail with more is no accident, unless it swamps the other rows
-_MOST_TAILS = 200
 _MATERIAL = 0.25  # an excess with this share of the variance, times 1/√n, could bias an estimate
 
 
@@ -119,12 +119,12 @@ def find_tails(
     if not ranges:
         return {}
     measure = partial(_excess_sizes, list(ranges.values()))
-    names = [n for f in ranges for n in f.reads]
-    sizes, roots = measure(pilot) if whole else np.hypot.reduce(list(sample.map(measure, names)))
+    parts = [measure(pilot)] if whole else list(sample.map(measure, reads_of(ranges)))
+    sizes, roots = np.hypot.reduce(parts)
     relative = sizes / np.array([[own.spread] for own in ranges.values()])
     least = np.sqrt(_MATERIAL * np.sqrt(sample.n))
     split = (relative > least) & ((roots**2 <= _FEW_ROWS) | (relative > np.sqrt(sample.n)))
-    worst = np.argsort(-(relative * split).max(axis=1), kind="stable")[:_MOST_TAILS]
+    worst = np.argsort(-(relative * split).max(axis=1), kind="stable")[:MOST_ADDED]
     factors, found = list(ranges), {}
     for i in np.sort(worst[split[worst].any(axis=1)]):
         own = ranges[factors[i]]
@@ -141,8 +141,9 @@ def find_tails(
 
 def _factor(label: str, source: Term, evaluate: Callable[[Rows], np.ndarray], width: int) -> Factor:
     """It has a variable of its own, so that its few rows are not mixed with its source's."""
-    reads = tuple(dict.fromkeys(name for factor in source.factors for name in factor.reads))
-    return Factor(label, frozenset([label]), reads, evaluate, width, is_tail=True)
+    return Factor(
+        label, frozenset([label]), reads_of(source.factors), evaluate, width, is_tail=True
+    )
 
 
 def _excess(raw: Term, clipped: Term, size: float, rows: Rows) -> np.ndarray:
@@ -155,24 +156,19 @@ def unclipped(term: Term, tails: Mapping[Factor, Tails]) -> Term:
     return Term(tuple(tails[f].raw if f in tails else f for f in term.factors))
 
 
-def excess_terms(terms: Sequence[Term], tails: Mapping[Factor, Tails]) -> list[Term]:
-    """Give what clipping takes from each of these terms, in units that cannot overflow."""
-    excesses = []
+def tail_terms(terms: Sequence[Term], tails: Mapping[Factor, Tails]) -> list[Term]:
+    """Give what clipping takes from each of these terms, in units that cannot overflow. Then mark
+    each tail's rows, so that several typos of different sizes leave the slope alone."""
+    made = []
     for term in terms:
         peaks = [tails[factor].peak for factor in term.factors if factor in tails]
         if peaks:
             evaluate = partial(_excess, unclipped(term, tails), term, prod(peaks))
-            excesses.append(Term((_factor(f"tail of {term.label}", term, evaluate, term.width),)))
-    return excesses
-
-
-def tail_dummies(tails: Mapping[Factor, Tails]) -> list[Term]:
-    """Mark each tail's rows, so that several typos of different sizes leave the slope alone."""
-    dummies = []
+            made.append(_factor(f"tail of {term.label}", term, evaluate, term.width))
     for factor, own in tails.items():
         for side, edge in (("lower", own.low), ("upper", own.high)):
             if np.isfinite(edge):
                 beyond = partial(own.beyond, side == "upper")
                 marker = _factor(f"{side} tail of {own.source.label}", Term((factor,)), beyond, 2)
-                dummies.append(Term((replace(marker, levels=YES_OR_NO),)))
-    return dummies
+                made.append(replace(marker, levels=YES_OR_NO).halved())
+    return [Term((factor,)) for factor in made]

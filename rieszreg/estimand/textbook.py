@@ -22,9 +22,8 @@ from rieszreg.crossfit.passes import Learners
 from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import internal
 from rieszreg.dictionary.basis import Basis, Term
-from rieszreg.dictionary.dictionary import Dictionary
+from rieszreg.dictionary.dictionary import Dictionary, Grid
 from rieszreg.dictionary.factors import Factor
-from rieszreg.dictionary.grid import Grid
 from rieszreg.estimand.average import LinearFunctional
 from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.design import REFERENCE

@@ -14,10 +14,9 @@ from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
-from rieszreg.dictionary.build import Layout, build_dictionary
-from rieszreg.dictionary.dictionary import Dictionary
+from rieszreg.dictionary.build import build_dictionary
+from rieszreg.dictionary.dictionary import Dictionary, Layout
 from rieszreg.dictionary.factors import FactorMaker
-from rieszreg.dictionary.learned import RowStructure
 from rieszreg.estimand import queries
 from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.inputs import Arms
@@ -106,7 +105,11 @@ def plan_study(
         tuple(groups),
         tuple(smooth),
         tuple(responses),
-        RowStructure(weight, clusters, effects, training, first.design.link),
+        weight,
+        clusters,
+        effects,
+        training,
+        first.design.link,
         first.design.needs_controls,
         any(estimand.design.own_slopes for estimand in members),
     )

@@ -11,7 +11,6 @@ import numpy as np
 from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, show
-from rieszreg.dictionary.matrices import takes_many_values
 from rieszreg.estimand.average import LinearFunctional
 from rieszreg.estimand.contract import Estimand, Fitted
 from rieszreg.estimand.design import Design, nuisances_of
@@ -24,6 +23,7 @@ from rieszreg.formula.text import readable
 from rieszreg.inference.notes import Advice, Note, VariableName
 from rieszreg.learners.nuisances import Functional, Piece
 from rieszreg.limits import FEW_VALUES, MIN_ROWS, PILOT_ROWS
+from rieszreg.search.space import is_binary
 
 _MASS_POINT_SHARE = 0.1
 
@@ -77,7 +77,7 @@ def _partial(data: Inputs, scale: Expression, speed: float) -> Callable[[Rows], 
     """Give speed × the derivative of f in `scale`, which is a column or a function of one."""
     (name,) = scale.variables
     values = data.numbers(name)
-    if not takes_many_values(values):
+    if is_binary(values):
         raise DataError(f"{name!r} has two values, so it has no derivative. Use ate({name}).")
     positive, levels = bool(values.min() > 0), _few_values(values)
 

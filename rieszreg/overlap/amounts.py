@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rieszreg.dictionary.matrices import centred, dense, directions, observations, takes_many_values
+from rieszreg.dictionary.matrices import centred, dense, directions, observations
 from rieszreg.limits import HELD_VALUES, MIN_ROWS, ROUNDING, ROWS_FOR_A_RULE
 from rieszreg.overlap.controls import PilotControls
 from rieszreg.overlap.propensity import MOST_COLUMNS, ROUGH_ROWS, largest, relatedness, some_rows
+from rieszreg.search.space import is_binary
 from rieszreg.solvers.gram import pseudo_inverse
 from rieszreg.solvers.screening import rough_coefficients
 
@@ -90,7 +91,7 @@ def _stored_product(controls: PilotControls, amount: np.ndarray) -> Cause | None
     The share is that of the control's variance, given g, that is left.
     """
     stored = dict(controls.stored())
-    products = {name: x for name, x in stored.items() if takes_many_values(x)}
+    products = {name: x for name, x in stored.items() if not is_binary(x)}
     if not products:
         return None
     partners = list(stored.items())

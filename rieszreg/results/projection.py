@@ -15,8 +15,8 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
 from rieszreg.dictionary.basis import Basis
-from rieszreg.dictionary.build import Layout, build_dictionary
-from rieszreg.dictionary.dictionary import Dictionary
+from rieszreg.dictionary.build import build_dictionary
+from rieszreg.dictionary.dictionary import Dictionary, Layout
 from rieszreg.dictionary.factors import FactorMaker
 from rieszreg.dictionary.matrices import dense
 from rieszreg.estimand.contract import Pool

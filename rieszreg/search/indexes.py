@@ -3,36 +3,38 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection
 
 import numpy as np
 
 from rieszreg.limits import ROWS_PER_COLUMN, TINY
 from rieszreg.search.fit import Fit, shortlist
-from rieszreg.search.terms import ControlIndex, Form, Product, Scale, ShapedPiece, Variable
+from rieszreg.search.steps import Extension, Grower, reshape
+from rieszreg.search.terms import CONSTANT, ControlIndex, Form, Product, Scale, ShapedPiece
 
 _STEPS = 4
-_LEAST_GAIN = 3.0
+_LEAST_GAIN = 3.0  # in t²
+_ROUNDS = 3
 
 
 def first_index(fit: Fit, position: int, bowed: bool) -> ControlIndex | None:
     """The linear fit to what the model leaves. A bowed one has squares too, so that it can be a
     distance. There is none if it is nearly one control, or if it is bowed only in name."""
     weights = _best_weights(fit, fit.space.ones, [], bowed)
-    squares: dict[Variable, float] = defaultdict(float)
+    squares: dict[int, float] = defaultdict(float)
     for part, weight in weights.items():
         if not bowed or part.shape == Form.SQUARE:
-            squares[part.variable] += weight**2
+            squares[part.variable.position] += weight**2
     total = sum(weight**2 for weight in weights.values())
     own = sum(squares.values())
     if own <= total / 20 or max(squares.values()) >= 0.95 * own:
         return None
-    spread = np.std(sum(weight * fit.space.piece(part) for part, weight in weights.items()))
+    spread = fit.space.total(weights).std()
     return _index(fit, {part: weight / spread for part, weight in weights.items()}, position)
 
 
 def _best_weights(
-    fit: Fit, slope: np.ndarray, used: Sequence[ShapedPiece], bowed: bool
+    fit: Fit, slope: np.ndarray, used: Collection[ShapedPiece], bowed: bool
 ) -> dict[ShapedPiece, float]:
     """A sparse regression of the residual on slope × each control, free for those in use."""
     space, model = fit.space, fit.model
@@ -40,9 +42,8 @@ def _best_weights(
     rough = (space.z @ (slope * model.score)) ** 2
     if bowed:
         parts += [ShapedPiece(control, Form.SQUARE) for control in space.controls]
-        rough = np.append(
-            rough, (space.probes.values[1] @ (slope * model.score).astype(np.float32)) ** 2
-        )
+        bows = space.probes.values[1] @ (slope * model.score).astype(np.float32)
+        rough = np.append(rough, bows**2)
     rough /= slope**2 @ model.weights * model.noise + TINY
     threshold = 1 + np.log(len(parts))
     listed = list(dict.fromkeys([*used, *(parts[j] for j in shortlist(rough, threshold / 2))]))
@@ -55,50 +56,62 @@ def _best_weights(
 
 
 def _index(fit: Fit, weights: dict[ShapedPiece, float], position: int) -> ControlIndex:
-    total = np.asarray(sum(weight * fit.space.piece(part) for part, weight in weights.items()))
     # The size of the weights is fitted too, so the sum is not standardized.
-    scale = Scale.of(total)._replace(centre=0.0, spread=1.0)
-    return ControlIndex(position, scale, tuple(weights), np.array(list(weights.values())))
+    scale = Scale.of(fit.space.total(weights))._replace(centre=0.0, spread=1.0)
+    return ControlIndex(position, scale, weights)
 
 
-def turn_indexes(fit: Fit, terms: list[Product]) -> None:
-    """Refit the weights of each index that these terms use, by steps of Gauss and Newton."""
-    used = {piece.variable for term in terms for piece in term.pieces}
+def bend_indexes(fit: Fit, indexes: list[ControlIndex]) -> bool:
+    """Add shapes in these indexes, alone or times a modifier, and tell whether any stayed."""
+    fit.indexes = list(indexes)
+    for _ in range(_ROUNDS):
+        before, roots = fit.terms, fit.modified(CONSTANT)
+        Grower(fit).admit([Extension(root, index) for root in roots for index in fit.indexes])
+        new = [term for term in fit.terms if term not in before]
+        if not new:
+            break
+        tidy(fit, new)
+    return any(term.variables.intersection(fit.indexes) for term in fit.found)
+
+
+def tidy(fit: Fit, terms: list[Product]) -> None:
+    """Refit the shapes of these terms and the weights of their indexes, and drop the needless."""
+    fit.model.refit()
+    fit.prune()
+    reshape(fit, [term for term in terms if not term.is_plain])
     for i, index in enumerate(fit.indexes):
-        for _ in range(_STEPS if index in used else 0):
-            turned = _turn(fit, fit.indexes[i])
-            if turned is None:
-                break
-            fit.indexes[i] = turned
+        if any(index in term.variables for term in terms):
+            for _ in range(_STEPS):
+                if not _turn(fit, i):
+                    break
+    fit.add_known()
+    fit.prune()
 
 
-def _turn(fit: Fit, index: ControlIndex) -> ControlIndex | None:
-    space, model = fit.space, fit.model
-    terms = [term for term in fit.terms if any(piece.variable is index for piece in term.pieces)]
+def _turn(fit: Fit, i: int) -> bool:
+    """Move the i-th index's weights by a step of Gauss and Newton, and tell whether that helped."""
+    space, model, index = fit.space, fit.model, fit.indexes[i]
+    terms = [term for term in fit.terms if index in term.variables]
     if all(term.is_plain for term in terms):
-        return None
+        return False
     z, slope = space.values(index), np.zeros(space.n)
     for term in terms:
-        for i, piece in enumerate(term.pieces):
+        for piece in term.pieces:
             if piece.variable is index:
                 rise = (piece.at(z + 0.1) - piece.at(z - 0.1)) / 0.2
-                slope += model.coefficient(term) * rise * space.column(term.without(i))
-    step = _best_weights(fit, slope, index.parts, index.is_bowed)
+                slope += model.coefficient(term) * rise * space.column(term.without(piece))
+    step = _best_weights(fit, slope, index.weights, index.is_bowed)
     for share in (1.0, 0.4) if step else ():
-        weights = dict(zip(index.parts, index.weights, strict=True))
+        weights = dict(index.weights)
         for part, change in step.items():
             weights[part] = weights.get(part, 0.0) + share * change
-        turned = _index(fit, weights, index.position)
-        tried = fit.branch()
+        new = _index(fit, weights, index.position)
+        tried = model.without(terms)
         for term in terms:
-            tried.model.remove(term)
-        tried.force([_with_index(term, index, turned) for term in terms])
-        if tried.model.misfit() < model.misfit() - _LEAST_GAIN * model.noise:
-            fit.model = tried.model
-            return turned
-    return None
-
-
-def _with_index(term: Product, old: ControlIndex, new: ControlIndex) -> Product:
-    pieces = (p._replace(variable=new) if p.variable is old else p for p in term.pieces)
-    return Product(tuple(pieces), term.modifier)
+            pieces = (p._replace(variable=new) if p.variable is index else p for p in term.pieces)
+            moved = Product(tuple(pieces), term.modifier)
+            tried.include(moved, fit.column(moved))
+        if tried.misfit() < model.misfit() - _LEAST_GAIN * model.noise:
+            fit.model, fit.indexes[i] = tried, new
+            return True
+    return False

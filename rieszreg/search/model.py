@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -55,7 +55,7 @@ class Model:
             self.target = self._working = space.absorbed(target[None])[0]
         self.score = self.weights * self._working
         self._measure_noise()
-        self.add("constant", self.trial(space.ones))
+        self.include("constant", space.ones)
 
     @property
     def columns(self) -> np.ndarray:
@@ -121,9 +121,8 @@ class Model:
         variance = np.sum((errors / (1 - shares)) ** 2)
         for cluster in self.space.clusters:
             rest = np.maximum(1 - cluster @ shares, 1e-6)
-            variance = max(
-                variance, np.sum((cluster @ errors / rest) ** 2), self._shared(cluster, trial)
-            )
+            left_out = np.sum((cluster @ errors / rest) ** 2)
+            variance = max(variance, left_out, self._shared(cluster, trial))
         return moment**2 / max(variance, trial.square * self.noise)
 
     def _shared(self, cluster: sparse.csc_array, trial: Trial) -> float:
@@ -151,6 +150,12 @@ class Model:
         self.score = self.score - trial.coefficient * self.weights * trial.left
         self._measure_noise()
 
+    def include(self, key: Hashable, column: np.ndarray) -> None:
+        """Add a column untested, unless the model spans it."""
+        trial = self.trial(column)
+        if trial.square:
+            self.add(key, trial)
+
     def remove(self, key: Hashable) -> Trial:
         """Take a column out, and return the trial that would put it back."""
         j, last = self.keys.index(key), len(self.keys) - 1
@@ -168,9 +173,12 @@ class Model:
         gain = coefficient**2 * square / self.noise
         return Trial(column, -direction, left, square, coefficient, gain)
 
-    def copy(self) -> Model:
+    def without(self, keys: Iterable[Hashable]) -> Model:
+        """Copy the model, less these columns."""
         other = copy(self)
         other.keys, other.storage = list(self.keys), self.storage.copy()
+        for key in keys:
+            other.remove(key)
         return other
 
     def coefficient(self, key: Hashable) -> float:
@@ -188,7 +196,7 @@ class Model:
             variance = self.misfit() / self.space.n + 1e-7
             return float(self.space.weights @ np.log(variance / self._precision))
         logits = (self.columns @ self.coefficients).clip(-_SUREST_LOGIT, _SUREST_LOGIT)
-        return 2 * float(self.space.weights @ np.logaddexp(0, logits * (1 - 2 * self.target)))
+        return 2 * float(self.space.weights @ LOGIT.loss(self.target, logits))
 
     def misfit(self) -> float:
         """The weighted sum of squared residuals."""
@@ -203,9 +211,8 @@ class Model:
         weighted = columns * self.weights
         cross, raw = weighted @ self.columns, np.vecdot(weighted, columns)
         left = raw - np.vecdot(cross @ self.inverse, cross)
-        return (
-            (columns @ self.score) ** 2 / np.where(left > SPANNED * raw, left, np.inf) / self.noise
-        )
+        left[left <= SPANNED * raw] = np.inf
+        return (columns @ self.score) ** 2 / left / self.noise
 
     def choose(
         self, columns: np.ndarray, least: np.ndarray | float, most: int

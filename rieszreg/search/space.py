@@ -3,45 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, reduce
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from rieszreg.limits import ROUNDING, TINY
 from rieszreg.search.terms import Control, Form, Product, Scale, ShapedPiece, Variable, shaped
 
-FEWEST_ROWS = 12  # on which a term is not zero
+FEWEST_ROWS = 12  # or units, on which a term can rest
+FEW_CONTROLS = 12  # so many can each be tried with a curve, with no sign that they need one
+BATCH_CELLS = 1 << 16  # columns are worked on a few at a time, to stay in the fastest cache
+_MOST_UNITS = 0.75  # as a share of the rows
+_WITHIN = 0.05  # the share of a target's variance that may lie within units
 _LOWER_CUTS = np.append([0.004, 0.01, 0.02], np.arange(1, 14) / 27)
-BINS = 2 * len(_LOWER_CUTS) + 1
 _GROWTH_RATES = np.array([-1.1, -0.8, -0.55, -0.3, 0.3, 0.55, 0.8, 1.1])
 _BUMP_RATES = np.array([0.7, 1.3, 2.2, 3.6])
 
 
-@dataclass(frozen=True)
 class Bins:
-    """A variable cut at quantiles, with every shape's value in every bin."""
+    """A variable cut at quantiles. `table` holds every shape's values, over (shapes, bins)."""
 
-    _matrix: sparse.csc_array  # bins by rows
-    means: np.ndarray
-    ranks: np.ndarray  # of each bin's middle, from −1 to 1
-    table: np.ndarray  # shapes by bins
-    shapes: np.ndarray
-    knots: np.ndarray
-    rates: np.ndarray
-
-    @classmethod
-    def of(cls, z: np.ndarray, binary: bool) -> Bins:
+    def __init__(self, z: np.ndarray, binary: bool) -> None:
+        self._z = z
         edges = _edges(np.sort(z))
         codes = np.zeros(len(z), np.int8)
         for edge in edges:
             codes += z > edge
-        counts = np.bincount(codes)
-        means, ranks = np.bincount(codes, z) / counts, (2 * counts.cumsum() - counts) / len(z) - 1
-        both = np.array([-1.0, 1.0])
-        origin, one = np.zeros(1), np.ones(1)
+        self._matrix = sparse.csc_array((z, codes, np.arange(len(z) + 1, dtype=np.int32)))
+        means = np.bincount(codes, z) / np.bincount(codes)
+        origin, one, both = np.zeros(1), np.ones(1), np.array([-1.0, 1.0])
         grids = {Form.LINE: (origin, one), Form.STEP: (edges, both)}
         if not binary:
             grids[Form.SQUARE] = origin, one
@@ -57,14 +49,14 @@ class Bins:
             knots, rates = knots.repeat(len(rates)), np.tile(rates, len(knots))
             values = shaped(shape, means[None], knots[:, None], rates[:, None])
             parts.append((values, np.full(len(knots), shape), knots, rates))
-        matrix = sparse.csc_array((z, codes, np.arange(len(z) + 1, dtype=np.int32)))
-        return cls(
-            matrix, means, ranks, *(np.concatenate(each) for each in zip(*parts, strict=True))
+        self.table, self.shapes, self.knots, self.rates = map(
+            np.concatenate, zip(*parts, strict=True)
         )
+        self.support = (np.abs(self.table) > 0.01).astype(float)
 
     @cached_property
-    def support(self) -> np.ndarray:
-        return (np.abs(self.table) > 0.01).astype(float)
+    def order(self) -> np.ndarray:
+        return np.argsort(self._z)
 
     def summer(self, weights: np.ndarray) -> sparse.csc_array:
         """The matrix that takes weighted sums by bin. It holds until the next call."""
@@ -76,7 +68,7 @@ def _edges(ordered: np.ndarray) -> np.ndarray:
     """Cuts halfway between neighbouring values, which are the same for z and for −z."""
     n = len(ordered)
     places = np.flatnonzero(np.diff(ordered) > 1e-7) + 1
-    if len(places) >= BINS:
+    if len(places) > 2 * len(_LOWER_CUTS):
         lower = np.ceil(_LOWER_CUTS * n)
         below = _nearest(places, lower)
         above = n - _nearest(n - places[::-1], lower)
@@ -90,16 +82,12 @@ def _nearest(places: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return places[after - closer]
 
 
-class Probes(NamedTuple):
+class Probes:
     """Three orthonormal functions of each variable: straight, bowed and S-shaped. Any shape that
     matters is related to one of them. Those that a variable has too few values for are zero."""
 
-    values: np.ndarray  # over (3, variables, rows)
-    squares: np.ndarray  # one for a variable's three, which halves the work
-
-    @classmethod
-    def of(cls, z: np.ndarray) -> Probes:
-        values = np.empty((3, *z.shape), np.float32)
+    def __init__(self, z: np.ndarray) -> None:
+        self.values = values = np.empty((3, *z.shape), np.float32)
         values[0] = z
         values[2] = values[0] / np.sqrt(1 + values[0] ** 2)
         values[1] = values[2] ** 2
@@ -109,9 +97,9 @@ class Probes(NamedTuple):
                 own -= earlier * (np.vecdot(own, earlier) / z.shape[1])[:, None]
             size = np.sqrt(np.vecdot(own, own) / z.shape[1])
             own /= np.where(size > 1e-3, size, np.inf)[:, None]
-        squares = np.einsum("pvn,pvn->vn", values, values)
-        squares /= np.maximum(squares.mean(axis=1, keepdims=True), 1)
-        return cls(values, squares)
+        # One square stands for a variable's three, which halves the work.
+        self.squares = np.einsum("pvn,pvn->vn", values, values)
+        self.squares /= np.maximum(self.squares.mean(axis=1, keepdims=True), 1)
 
     def scores(self, moments: np.ndarray, variances: np.ndarray) -> np.ndarray:
         """From each row's part in some moments and in their variances, an array over (moments,
@@ -162,7 +150,6 @@ class Space:
         self._values: dict[Variable, np.ndarray] = dict(zip(self.controls, self.z, strict=True))
         self._bins: dict[Variable, Bins] = {}
         self._between: dict[Variable, list[float]] = {}
-        self._orders: dict[Variable, np.ndarray] = {}
         self._pieces: dict[ShapedPiece, np.ndarray] = {}
 
     def absorbed(self, columns: np.ndarray) -> np.ndarray:
@@ -170,24 +157,25 @@ class Space:
         if self.absorb is None or not len(columns):
             return columns
         within = self.absorb(columns)
-        return (
-            within * (np.vecdot(within, within) > ROUNDING * np.vecdot(columns, columns))[:, None]
-        )
+        varies = np.vecdot(within, within) > ROUNDING * np.vecdot(columns, columns)
+        return within * varies[:, None]
 
     @cached_property
     def probes(self) -> Probes:
-        return Probes.of(self.z)
+        return Probes(self.z)
 
     def values(self, variable: Variable) -> np.ndarray:
         if variable not in self._values:
             assert not isinstance(variable, Control)
-            parts = np.array([self.piece(part) for part in variable.parts])
-            self._values[variable] = variable.scale(variable.weights @ parts)
+            self._values[variable] = variable.scale(self.total(variable.weights))
         return self._values[variable]
+
+    def total(self, weights: dict[ShapedPiece, float]) -> np.ndarray:
+        return np.dot(list(weights.values()), [self.piece(part) for part in weights])
 
     def bins(self, variable: Variable) -> Bins:
         if variable not in self._bins:
-            self._bins[variable] = Bins.of(self.values(variable), variable.binary)
+            self._bins[variable] = Bins(self.values(variable), variable.binary)
         return self._bins[variable]
 
     def between(self, variable: Variable) -> list[float]:
@@ -197,11 +185,6 @@ class Space:
             sums = [np.sum((each @ z) ** 2 / (each @ self.ones)) for each in self.clusters]
             self._between[variable] = [total / (z @ z) for total in sums]
         return self._between[variable]
-
-    def order(self, variable: Variable) -> np.ndarray:
-        if variable not in self._orders:
-            self._orders[variable] = np.argsort(self.values(variable))
-        return self._orders[variable]
 
     def piece(self, piece: ShapedPiece) -> np.ndarray:
         if piece not in self._pieces:
@@ -215,11 +198,39 @@ class Space:
         parts = [self.piece(piece) for piece in product.pieces]
         if product.modifier is not None:
             parts.append(product.modifier.values)
-        values = parts[0] if parts else self.ones
-        for part in parts[1:]:
-            values = values * part
-        return values
+        return reduce(np.multiply, parts) if parts else self.ones
 
 
 def is_binary(values: np.ndarray) -> bool:
+    """Test for at most two distinct values. The first few usually settle it."""
+    if len(set(values[:8])) > 2:
+        return False
     return bool(((values == values.min()) | (values == values.max())).all())
+
+
+def hidden_clusters(controls: np.ndarray, targets: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Each row's unit, where `controls`, over (controls, rows), and the targets repeat together.
+
+    People who share a state's income may share its policy too, and duplicated rows share all.
+    Were each copy new evidence, the search would learn every unit by heart. The list is empty,
+    or holds the codes of the fewest such units.
+    """
+    most = _MOST_UNITS * controls.shape[1]
+    keys = [(x, len(np.unique(x)), any) for x in controls]
+    if all(count <= most for _, count, _ in keys):
+        # Rows alike in every control but only one target may follow a rule, which must be found.
+        rows = pd.util.hash_pandas_object(pd.DataFrame(controls.T), index=False).to_numpy()
+        keys.insert(0, (rows, len(pd.unique(rows)), all))
+    varying, found = [target for target in targets if np.ptp(target)], []
+    for key, count, enough in keys:
+        if FEWEST_ROWS <= count <= most:
+            units = pd.factorize(key)[0]
+            if enough(_repeats(target, units) for target in varying):
+                found.append(units)
+    return sorted(found, key=np.max)[:1]
+
+
+def _repeats(target: np.ndarray, units: np.ndarray) -> bool:
+    sizes = np.bincount(units)
+    within = target - (np.bincount(units, target) / sizes)[units]
+    return bool(within @ within < _WITHIN * (len(units) - len(sizes)) * target.var())

@@ -8,29 +8,178 @@ variance, and so a ridge penalty. The coefficients are left to the fits.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.polynomial.chebyshev import chebvander
 
 from rieszreg.limits import PILOT_ROWS, ROUNDING, TINY
-from rieszreg.search.fit import Fit
-from rieszreg.search.space import Space
-from rieszreg.search.spectrum import Spectrum
-from rieszreg.search.terms import Modifier, Reader
-from rieszreg.search.waves import MOST_DEGREE, Waves, products
+from rieszreg.search.fit import Fit, Thresholds
+from rieszreg.search.space import BATCH_CELLS, FEW_CONTROLS, Space
+from rieszreg.search.terms import MOST_PIECES, Control, Modifier, Reader
 
-MOST_COLUMNS = 1000
+_MOST_DEGREE = 24
+_RANK = 0.4  # its share in a control's place
+_KNOTS = 65
+_PROBE = 256  # quantiles, on which the waves are made orthonormal
+_DAMPING = 1e-3  # shrinks a wave that a control has too few values for
+_SHARED = 3 + MOST_PIECES  # slopes of a spectrum that belong to no one control
+_ROUGHNESS = slice(1, 3)
+_MOST_COLUMNS = 1000
 _ROWS_PER_COLUMN = 3
 _MOST_WORK = 1e11  # rows × columns²
-_FEWEST_CONTROLS, _MOST_CONTROLS = 12, 40
+_MOST_CONTROLS = 40
 # For each round: the columns tried, their highest degree, and the share of the evidence to go on.
-_ROUNDS = ((400, 6, 0.25), (1000, 16, 0.75), (2000, MOST_DEGREE, 1.0))
+_ROUNDS = ((400, 6, 0.25), (1000, 16, 0.75), (2000, _MOST_DEGREE, 1.0))
 _TESTED = 300  # columns
 _STRONG = 4  # times its threshold
 _EVIDENCE = 12  # in log likelihood
 _NEGLIGIBLE, _WANTED = 0.02, 0.05  # a column's prior variance, over that of its estimate
 _VARIES = 3.0  # standard deviations
+
+
+class Waves:
+    """They are cosines of a control's place, which lies between its rank and its value.
+
+    Ranks alone would crowd a bell-shaped control's tails, and values alone a skewed one's bulk.
+    """
+
+    def __init__(self, controls: Sequence[Control], z: np.ndarray) -> None:
+        """`z` holds the controls' values, over (controls, rows)."""
+        self.controls = controls
+        self._maps, places = [], []  # points on each control's map to its place
+        knots, probes = _symmetric(z.shape[1], _KNOTS), _symmetric(z.shape[1], _PROBE)
+        for values in map(np.sort, z):
+            points = np.unique(values[knots])
+            if len(points) < 3:  # a dummy, or a control that is nearly always the same
+                points = np.unique(np.append(points, values[[0, -1]]))
+            ranks = values.searchsorted(points) + values.searchsorted(points, "right")
+            both = [(x - x[0]) / (x[-1] - x[0] or 1) for x in (points, ranks)]
+            mapped = np.pi * np.average(both, axis=0, weights=[1 - _RANK, _RANK])
+            self._maps.append((points, mapped))
+            places.append(np.interp(values[probes], points, mapped))
+        cosines = chebvander(np.cos(places), _MOST_DEGREE)
+        gram = cosines.swapaxes(1, 2) @ cosines / len(probes)
+        damping = np.diag([0.0, *[_DAMPING] * _MOST_DEGREE])
+        self._rotations = np.linalg.inv(np.linalg.cholesky(gram + damping))  # cosines to waves
+        sizes = np.vecdot(self._rotations @ gram, self._rotations)[:, 1:]
+        self.most_degrees = (sizes > 0.8).cumprod(axis=1).sum(axis=1)
+
+    def at(self, z: np.ndarray, top: int) -> np.ndarray:
+        """Give the waves over (controls, degrees from 0 to `top`, rows), in the precision of z."""
+        places = [np.interp(x, *own) for x, own in zip(z, self._maps, strict=True)]
+        cosines = chebvander(np.cos(np.array(places, z.dtype)), top).swapaxes(1, 2)
+        return self._rotations[:, : top + 1, : top + 1].astype(z.dtype) @ cosines
+
+
+def _symmetric(n: int, count: int) -> np.ndarray:
+    """Spread ranks evenly, and alike from both ends, so that a scale's direction is moot."""
+    lower = ((np.arange(count // 2) + 0.5) * n / count).astype(int)
+    return np.append(lower, n - 1 - lower[::-1])
+
+
+def _batches(table: np.ndarray, degrees: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield the products of waves with these degrees, a few at a time, with their places."""
+    _, depth, n = table.shape
+    flat, orders = table.reshape(-1, n), np.count_nonzero(degrees, axis=1)
+    used = np.argsort(degrees == 0, axis=1, kind="stable")[:, : orders.max()]
+    lines = used * depth + np.take_along_axis(degrees, used, axis=1)
+    step = max(BATCH_CELLS // n, 1)
+    for start in range(0, len(degrees), step):
+        span = slice(start, start + step)
+        batch = flat[lines[span, 0]]
+        for factor in range(1, orders[span].max()):
+            batch *= flat[lines[span, factor]]
+        yield span, batch
+
+
+def _products(table: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    values = np.empty((len(degrees), table.shape[2]), table.dtype)
+    for span, batch in _batches(table, degrees):
+        values[span] = batch
+    return values
+
+
+def _roughness(degrees: np.ndarray) -> np.ndarray:
+    """Give two measures. A kink's spectrum falls with the first, and a hill's with the second."""
+    return np.array([np.log(np.maximum(degrees, 1)), (np.maximum(degrees, 1) ** 2 - 1) / 100])
+
+
+def _design(degrees: np.ndarray) -> np.ndarray:
+    present = degrees > 0
+    orders = present.sum(axis=1) == np.arange(1, MOST_PIECES + 1)[:, None]
+    roughness = _roughness(np.arange(degrees.max() + 1.0)).take(degrees, axis=1).sum(axis=2)
+    return np.vstack([np.ones(len(degrees)), roughness, orders, present.T])
+
+
+class Spectrum:
+    """How the variance of a coefficient falls with the degrees of its waves.
+
+    A log variance is a constant, two slopes in roughness, a level for the number of controls in
+    the product, and one for each of those controls. Fits are drawn toward `prior`, which favours
+    smooth products of few controls, and controls with higher ranks.
+    """
+
+    def __init__(self, ranks: np.ndarray) -> None:
+        by_order, by_control = -1.5 * np.arange(MOST_PIECES), 1.5 * (ranks - ranks.max())
+        self.slopes = self.prior = np.r_[0.0, -2.0, 0.0, by_order, by_control]
+
+    def variances(self, degrees: np.ndarray) -> np.ndarray:
+        return np.exp(self.slopes @ _design(degrees))
+
+    def likeliest(self, most_degrees: np.ndarray, count: int) -> np.ndarray:
+        """List the products with the largest variances, as degrees over (products, controls)."""
+        levels = np.r_[np.inf, self.slopes[_SHARED - MOST_PIECES : _SHARED], -np.inf]
+        by_control = self.slopes[_SHARED:]
+        degrees = np.zeros((1, len(most_degrees)), np.int8)
+        totals, orders = np.zeros(1), np.zeros(1, int)
+        for j in np.argsort(-by_control, kind="stable"):
+            own = np.arange(most_degrees[j] + 1)
+            added = (by_control[j] + self.slopes[_ROUGHNESS] @ _roughness(own)) * (own > 0)
+            grown, larger = totals[:, None] + added, orders[:, None] + (own > 0)
+            scores = (grown + levels[larger]).ravel()
+            # Ties stay or go together, so that the order of the controls does not matter.
+            cut = np.partition(scores, -count)[-count] if len(scores) > count else -np.inf
+            parent, degree = np.divmod(np.flatnonzero(scores > cut + ROUNDING), len(own))
+            degrees, totals, orders = degrees[parent], grown[parent, degree], larger[parent, degree]
+            degrees[:, j] = degree
+        return degrees[1:]
+
+    def fit(self, degrees: np.ndarray, estimates: np.ndarray, noise: np.ndarray) -> float:
+        """Maximize the marginal likelihood of coefficients estimated with these variances. Give
+        its gain in logs over pure noise, less the prior's charge."""
+        design, squares = _design(degrees), estimates**2 / noise
+        precision = np.r_[1e-6, 0.5, 0.1, np.full(len(design) - 3, 0.25)]
+
+        def gain(slopes: np.ndarray) -> tuple[float, np.ndarray]:
+            ratios = np.exp(np.minimum(slopes @ design - np.log(noise), 30))
+            fit = np.sum(squares * ratios / (1 + ratios) - np.log1p(ratios))
+            return (fit - precision @ (slopes - self.prior) ** 2) / 2, ratios
+
+        slopes = self.slopes.copy()
+        total = max(np.sum(squares - 1), np.sqrt(len(squares)))
+        slopes[0] += np.log(total / gain(slopes)[1].sum())
+        reached, ratios = gain(slopes)
+        while True:
+            shares = ratios / (1 + ratios)
+            gradient = design @ (shares * (squares / (1 + ratios) - 1)) / 2
+            gradient -= precision * (slopes - self.prior)
+            weighted = design * shares
+            damping = precision + 0.1
+            # Variances may not rise with roughness, so a slope at zero that would rise is held.
+            damping[_ROUGHNESS] += 1e12 * ((slopes >= 0) & (gradient > 0))[_ROUGHNESS]
+            step = np.linalg.solve(weighted @ weighted.T / 2 + np.diag(damping), gradient)
+            for size in (1, 0.3, 0.1, 0.02):
+                trial = slopes + size * step
+                trial[_ROUGHNESS] = np.minimum(trial[_ROUGHNESS], 0)
+                value, new = gain(trial)
+                if value > reached:
+                    break
+            if not value >= reached + 0.005:
+                self.slopes = slopes
+                return reached
+            slopes, reached, ratios = trial, value, new
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +191,7 @@ class Surface:
     scales: np.ndarray
     wanted: int  # how many columns matter, whether or not there was room for them
     # Those whose coefficient varies over the surface, and by what share of its own variance.
-    modifiers: tuple[Modifier, ...] = ()
-    modified: float = 0.0
+    modifiers: dict[Modifier, float]
 
     @property
     def positions(self) -> list[int]:
@@ -56,10 +204,8 @@ class Surface:
     def evaluate(self, reader: Reader) -> np.ndarray:
         """Columns by rows."""
         z = np.array([control.read(reader) for control in self.waves.controls])
-        table = self.waves.at(z, self.degrees.max())
-        values = np.empty((len(self.degrees), z.shape[1]))
-        for span, batch in products(table, self.degrees):
-            np.multiply(batch, self.scales[span, None], out=values[span])
+        values = _products(self.waves.at(z, self.degrees.max()), self.degrees)
+        values *= self.scales[:, None]
         return values
 
 
@@ -71,33 +217,30 @@ def best_surface(fits: Sequence[Fit], total_rows: int) -> Surface | None:
     space, relevance = fits[0].space, _relevance(fits)
     count = _MOST_CONTROLS
     if relevance.max() < 2:  # nothing was found, so only the controls that matter are tried
-        count = int(np.clip(np.count_nonzero(relevance >= 1), _FEWEST_CONTROLS, count))
-    controls = sorted(space.controls, key=lambda c: -relevance[c.position])[:count]
-    waves = Waves.of(controls, space.z[[control.position for control in controls]])
-    ranks = relevance[[control.position for control in controls]].astype(int)
+        count = int(np.clip(np.count_nonzero(relevance >= 1), FEW_CONTROLS, count))
+    chosen = np.argsort(-relevance, kind="stable")[:count]
+    waves = Waves([space.controls[j] for j in chosen], space.z[chosen])
+    z = space.z[chosen].astype(np.float32)
     ratios: dict[bytes, float] = defaultdict(float)
-    rough = []
+    rough = []  # the fits that leave a surface
     for fit in fits:
-        own = _signal_ratios(fit, waves, ranks)
+        own = _signal_ratios(fit, waves, z, relevance[chosen].astype(int))
         rough += [fit] if own else []
         for key, ratio in own.items():
             ratios[key] = max(ratios[key], ratio)
     if not ratios:
         return None
-    most = min(MOST_COLUMNS, total_rows // _ROWS_PER_COLUMN, int(np.sqrt(_MOST_WORK / total_rows)))
+    most = min(_MOST_COLUMNS, total_rows // _ROWS_PER_COLUMN, int(np.sqrt(_MOST_WORK / total_rows)))
     best = sorted(ratios, key=ratios.__getitem__, reverse=True)[:most]
     degrees = np.array([np.frombuffer(key, np.int8) for key in best])
-    surface = Surface(
-        waves,
-        degrees,
-        np.sqrt([ratios[key] / space.n for key in best]),
-        sum(ratio > _WANTED for ratio in ratios.values()),
-    )
-    surface = _with_modifiers(surface, rough)
-    kept = slice(most * 2 // 3 if surface.modifiers else most)
+    signals = np.array([ratios[key] for key in best])
+    modifiers = _modifiers(rough, waves, z, degrees[:_TESTED], signals[:_TESTED])
+    kept = slice(most * 2 // 3 if modifiers else most)
     used = degrees[kept].max(axis=0) > 0
-    degrees, scales = degrees[kept][:, used], surface.scales[kept]
-    return replace(surface, waves=waves.subset(used), degrees=degrees, scales=scales)
+    waves = Waves([space.controls[j] for j in chosen[used]], space.z[chosen[used]])
+    scales = np.sqrt(signals[kept] / space.n)
+    wanted = sum(ratio > _WANTED for ratio in ratios.values())
+    return Surface(waves, degrees[kept][:, used], scales, wanted, modifiers)
 
 
 def _relevance(fits: Sequence[Fit]) -> np.ndarray:
@@ -107,8 +250,7 @@ def _relevance(fits: Sequence[Fit]) -> np.ndarray:
     for fit in fits:
         strength = (space.z @ fit.model.target) ** 2 / space.n**2
         relevance = np.maximum(relevance, strength.round(9) / 2)
-    for fit in fits:
-        rank[[j for j in fit.thresholds().active if j < len(rank)]] = 1
+        rank[[j for j in Thresholds(fit).active if j < len(rank)]] = 1
     rank[[j for fit in fits for term in fit.found for j in term.positions]] = 2
     return rank + relevance
 
@@ -116,15 +258,14 @@ def _relevance(fits: Sequence[Fit]) -> np.ndarray:
 def _residuals(fit: Fit) -> tuple[np.ndarray, float]:
     """Give weighted residuals from the strong terms alone. The weak ones were picked from among
     many like them, and would leave what looks like noise. Also give their χ² beyond chance."""
-    model, thresholds = fit.model.copy(), fit.thresholds()
-    strengths = dict(zip(model.keys, model.losses(), strict=True))
-    explained = 0.0
+    thresholds, weak, explained = Thresholds(fit), [], 0.0
+    strengths = dict(zip(fit.model.keys, fit.model.losses(), strict=True))
     for term in fit.found:
         threshold = thresholds.of(term, term)
         if strengths[term] < _STRONG * threshold:
-            model.remove(term)
+            weak.append(term)
             explained += max(strengths[term] - threshold, 0)
-    return model.score, explained
+    return fit.model.without(weak).score, explained
 
 
 def _moments(
@@ -133,7 +274,7 @@ def _moments(
     """Give each column's coefficient, its variance, and the column's weighted sum of squares."""
     lines = np.array([weights, score**2], table.dtype).T
     single, sums = score.astype(table.dtype), np.zeros((4, len(degrees)))
-    for span, batch in products(table, degrees):
+    for span, batch in _batches(table, degrees):
         sums[0, span] = batch @ single
         for cluster in space.clusters:
             totals = cluster @ (batch * single).T
@@ -143,12 +284,6 @@ def _moments(
     size += ROUNDING * weights.sum()
     variance = np.max([robust, clustered, size * (score @ score) / weights.sum()], axis=0)
     return np.array([moment / size, (variance + TINY) / size**2, size])
-
-
-def _gram(table: np.ndarray, degrees: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    rooted = np.vstack([batch for _, batch in products(table, degrees)])
-    rooted *= np.sqrt(weights)
-    return (rooted @ rooted.T).astype(float)
 
 
 def _confirmed(gram: np.ndarray, statistics: np.ndarray, ratios: np.ndarray) -> tuple[float, float]:
@@ -166,11 +301,10 @@ def _confirmed(gram: np.ndarray, statistics: np.ndarray, ratios: np.ndarray) -> 
     return scales[gains.argmax(), 0], gains.max()
 
 
-def _signal_ratios(fit: Fit, waves: Waves, ranks: np.ndarray) -> dict[bytes, float]:
+def _signal_ratios(fit: Fit, waves: Waves, z: np.ndarray, ranks: np.ndarray) -> dict[bytes, float]:
     """Give each column's prior variance over that of its estimate, under its degrees as bytes."""
     space, model, (score, explained) = fit.space, fit.model, _residuals(fit)
-    z = space.z[[control.position for control in waves.controls]].astype(np.float32)
-    spectrum = Spectrum.neutral(ranks)
+    spectrum = Spectrum(ranks)
     for count, highest, least in _ROUNDS:
         degrees = spectrum.likeliest(np.minimum(waves.most_degrees, highest), count)
         table = waves.at(z, degrees.max())
@@ -178,8 +312,7 @@ def _signal_ratios(fit: Fit, waves: Waves, ranks: np.ndarray) -> dict[bytes, flo
         curved = degrees.sum(axis=1) > 1  # the dictionary holds the straight lines
         if not curved.any():
             return {}
-        spectrum, gain = spectrum.fitted(degrees[curved], coefficient[curved], variance[curved])
-        if gain < least * _EVIDENCE:
+        if spectrum.fit(degrees[curved], coefficient[curved], variance[curved]) < least * _EVIDENCE:
             return {}
         ratios = spectrum.variances(degrees) / variance
         wanted = ratios > _WANTED
@@ -187,7 +320,9 @@ def _signal_ratios(fit: Fit, waves: Waves, ranks: np.ndarray) -> dict[bytes, flo
             break  # no round with more columns would keep others
     top = np.argsort(-ratios * curved)[: np.clip(np.count_nonzero(wanted & curved), 1, _TESTED)]
     statistics = coefficient[top] / np.sqrt(variance[top])
-    scale, gain = _confirmed(_gram(table, degrees[top], model.weights), statistics, ratios[top])
+    rooted = _products(table, degrees[top])
+    rooted *= np.sqrt(model.weights)
+    scale, gain = _confirmed((rooted @ rooted.T).astype(float), statistics, ratios[top])
     ratios *= scale
     root = np.sqrt(space.n)
     # A χ² below √n cannot move an estimate by much of its standard error.
@@ -198,24 +333,22 @@ def _signal_ratios(fit: Fit, waves: Waves, ranks: np.ndarray) -> dict[bytes, flo
     return {degrees[j].tobytes(): ratios[j] for j in np.flatnonzero(ratios > _NEGLIGIBLE)}
 
 
-def _with_modifiers(surface: Surface, fits: Sequence[Fit]) -> Surface:
-    """Find the functions of the treatment whose coefficients vary over the surface."""
+def _modifiers(
+    fits: Sequence[Fit], waves: Waves, z: np.ndarray, degrees: np.ndarray, ratios: np.ndarray
+) -> dict[Modifier, float]:
+    """Find the functions of the treatment whose coefficients vary over these columns."""
+    space = fits[0].space
     modifiers = [modifier for modifier in fits[0].modifiers if modifier.crossed]
     if not modifiers:
-        return surface
-    space, ratios = fits[0].space, surface.scales**2 * fits[0].space.n
-    z = space.z[surface.positions].astype(np.float32)
-    degrees, shares = surface.degrees[:_TESTED], np.minimum(ratios, 1)[:_TESTED]
-    table = surface.waves.at(z, degrees.max())
-    columns = space.absorbed(
-        np.vstack([batch.astype(float) for _, batch in products(table, degrees)])
-    )
+        return {}
+    table, shares = waves.at(z, degrees.max()), np.minimum(ratios, 1)
+    columns = space.absorbed(_products(table, degrees).astype(float))
     found: dict[Modifier, float] = {}
     for fit in fits:
         # Confounding that is left in the residuals would look like an effect that varies.
         weights, score = fit.model.weights, _residuals(fit)[0]
         rooted = columns * np.sqrt(weights)
-        gram = rooted @ rooted.T + np.diag(space.n / ratios[: len(degrees)] / 10)
+        gram = rooted @ rooted.T + np.diag(space.n / ratios / 10)
         score = score - weights * (np.linalg.solve(gram, columns @ score) @ columns)
         for modifier in modifiers:
             centred = modifier.values - np.average(modifier.values, weights=weights)
@@ -225,6 +358,5 @@ def _with_modifiers(surface: Surface, fits: Sequence[Fit]) -> Surface:
             )
             excess = shares @ (coefficient**2 / variance - 1)
             if excess > _VARIES * np.sqrt(2 * shares @ shares):
-                share = excess / (shares @ ratios[: len(degrees)])
-                found[modifier] = max(found.get(modifier, 0.0), share)
-    return replace(surface, modifiers=tuple(found), modified=max(found.values(), default=0.0))
+                found[modifier] = max(found.get(modifier, 0.0), excess / (shares @ ratios))
+    return found

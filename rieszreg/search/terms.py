@@ -1,15 +1,21 @@
-"""What the search finds: products of simple shapes, each in one control or in an index."""
+"""What the search finds: products of simple shapes, each in one control or in an index. They are
+named in the units of the data."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
+from rieszreg.limits import MOST_NOTES
+
 Reader = Callable[[int], np.ndarray]  # from a control's position to its values on some rows
+MOST_PIECES = 4  # in one product
+_POWERS = ["", *"²³⁴⁵⁶⁷⁸"]
 
 
 class Scale(NamedTuple):
@@ -54,24 +60,23 @@ class ControlIndex:
 
     position: int
     scale: Scale
-    parts: tuple[ShapedPiece, ...]
-    weights: np.ndarray
+    weights: dict[ShapedPiece, float]
     binary: bool = False
     family: int = -1
 
     @property
     def controls(self) -> tuple[Control, ...]:
         """The weightiest first."""
-        ranked = (self.parts[j].variable for j in np.argsort(-np.abs(self.weights)))
-        return tuple(dict.fromkeys(control for each in ranked for control in each.controls))
+        ranked = sorted(self.weights, key=lambda part: -abs(self.weights[part]))
+        return tuple(dict.fromkeys(part.variable.controls[0] for part in ranked))
 
     @property
     def is_bowed(self) -> bool:
-        return any(part.shape == Form.SQUARE for part in self.parts)
+        return any(part.shape == Form.SQUARE for part in self.weights)
 
     def read(self, reader: Reader) -> np.ndarray:
-        values = (part.at(part.variable.read(reader)) for part in self.parts)
-        return self.scale(np.asarray(sum(map(np.multiply, self.weights, values))))
+        total = sum(weight * part.read(reader) for part, weight in self.weights.items())
+        return self.scale(np.asarray(total))
 
 
 Variable = Control | ControlIndex
@@ -122,6 +127,9 @@ class ShapedPiece(NamedTuple):
     def at(self, z: np.ndarray) -> np.ndarray:
         return shaped(self.shape, z, self.knot, self.rate)
 
+    def read(self, reader: Reader) -> np.ndarray:
+        return self.at(self.variable.read(reader))
+
 
 @dataclass(frozen=True, eq=False)
 class Modifier:
@@ -139,14 +147,16 @@ class Product(NamedTuple):
     modifier: Modifier | None = None
 
     def times(self, piece: ShapedPiece) -> Product:
-        pieces = sorted([*self.pieces, piece], key=_piece_order)
+        pieces = [*self.pieces, piece]
+        pieces.sort(key=lambda each: (each.variable.position, each.shape, abs(each.knot)))
         return Product(tuple(pieces), self.modifier)
 
     def admits(self, variable: Variable) -> bool:
         """A product has no use for a second dummy of one factor."""
         return not variable.binary or all(p.variable.family != variable.family for p in self.pieces)
 
-    def without(self, i: int) -> Product:
+    def without(self, piece: ShapedPiece) -> Product:
+        i = self.pieces.index(piece)
         return Product(self.pieces[:i] + self.pieces[i + 1 :], self.modifier)
 
     @property
@@ -162,26 +172,89 @@ class Product(NamedTuple):
         return variable.binary or shape == Form.LINE
 
     @property
+    def variables(self) -> set[Variable]:
+        return {piece.variable for piece in self.pieces}
+
+    @property
     def positions(self) -> list[int]:
         """The controls that the pieces read."""
-        return sorted({c.position for piece in self.pieces for c in piece.variable.controls})
+        return sorted({control.position for each in self.variables for control in each.controls})
 
     @property
     def choices(self) -> int:
         """About how many numbers were fitted to make it."""
-        indexes = {
-            piece.variable for piece in self.pieces if isinstance(piece.variable, ControlIndex)
-        }
-        return len(self.pieces) + sum(len(index.parts) for index in indexes)
+        indexes = [each for each in self.variables if isinstance(each, ControlIndex)]
+        return len(self.pieces) + sum(len(index.weights) for index in indexes)
 
     def evaluate(self, reader: Reader) -> np.ndarray:
         """The product of the pieces on any rows, without the modifier."""
-        values = [piece.at(piece.variable.read(reader)) for piece in self.pieces]
-        return np.prod(values, axis=0)
+        return np.prod([piece.read(reader) for piece in self.pieces], axis=0)
 
 
 CONSTANT = Product()
 
 
-def _piece_order(piece: ShapedPiece) -> tuple[int, int, float]:
-    return piece.variable.position, piece.shape, abs(piece.knot)
+class Name(NamedTuple):
+    """A control's name. A dummy also says what its lower and higher values mean."""
+
+    text: str
+    sides: tuple[str, str] | None = None
+    dated: bool = False  # its values are days since 1970
+
+
+def product_label(product: Product, names: Sequence[Name], reader: Reader) -> str:
+    """Such as `x1 × x4`, or `(income > 31,200) × (age ≤ 40)`. Centring goes unsaid."""
+    counts: Counter[str] = Counter()
+    for piece in product.pieces:
+        counts[_piece_label(piece, names, reader)] += 2 if piece.shape == Form.SQUARE else 1
+    return " × ".join(text + _POWERS[count - 1] for text, count in counts.items())
+
+
+def _piece_label(piece: ShapedPiece, names: Sequence[Name], reader: Reader) -> str:
+    variable, rising, between = piece.variable, piece.rate > 0, _roundest
+    if isinstance(variable, Control):
+        name, scale = names[variable.position], variable.scale
+        text, values = name.text, reader(variable.position)
+        knot, spread = scale.centre + scale.spread * piece.knot, scale.spread
+        between = _date if name.dated else _roundest
+        if variable.binary:
+            sides = name.sides or tuple(f"{text} = {x:,g}" for x in (values.min(), values.max()))
+            if piece.shape == Form.STEP:
+                return f"({sides[int(rising)]})"
+            return f"({sides[1]})" if name.sides else text
+    else:
+        ranked = list(dict.fromkeys(names[control.position].text for control in variable.controls))
+        listed = ranked[:MOST_NOTES] + ["…"] * (len(ranked) > MOST_NOTES)
+        text = f"{'distance' if variable.is_bowed else 'index'}({', '.join(listed)})"
+        values, knot, spread = variable.read(reader), piece.knot, 1.0
+    if piece.shape in (Form.LINE, Form.SQUARE):
+        return text
+    if piece.shape == Form.GROWTH:
+        rate = _roundest(0.98 * abs(piece.rate) / spread, 1.02 * abs(piece.rate) / spread)
+        return f"exp({'' if rising else '−'}{rate} {text})"
+    if piece.is_cut:
+        # Rounding may move a cut past a few rows, which the search could not place anyway.
+        ordered, few = np.sort(values), len(values) // 200
+        rank = int(ordered.searchsorted(knot, "right"))
+        below, above = ordered[max(rank - 1 - few, 0)], ordered[min(rank + few, len(values) - 1)]
+        cut = between(below, above - 1e-6 * (above - below))
+        return f"({text} {'>' if rising else '≤'} {cut})"
+    place = between(knot - 0.03 * spread, knot + 0.03 * spread)
+    if piece.shape == Form.HINGE:
+        return f"{'max' if rising else 'min'}({text}, {place})"
+    width = _roundest(0.9 * spread / piece.rate, 1.1 * spread / piece.rate)
+    return f"({text} near {place} ± {width})"
+
+
+def _date(low: float, high: float) -> str:
+    return str(np.datetime64(round((low + high) / 2), "D"))
+
+
+def _roundest(low: float, high: float) -> str:
+    """The number between these that has the fewest digits."""
+    digits = -int(np.ceil(np.log10(max(abs(low), abs(high))))) - 1
+    while not low <= round((low + high) / 2, digits) <= high:
+        digits += 1
+    number = round((low + high) / 2, digits) + 0.0
+    comma = "," if abs(number) >= 10_000 else ""  # a year has none
+    return f"{number:{comma}.{max(digits, 0)}f}".replace("-", "−")

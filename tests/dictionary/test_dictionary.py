@@ -7,8 +7,8 @@ from helpers.study import fit, same, study
 from scipy.linalg import orth
 
 from rieszreg import Lasso
+from rieszreg.dictionary.additions import stored_powers
 from rieszreg.dictionary.matrices import dense
-from rieszreg.dictionary.powers import stored_powers
 
 pytestmark = pytest.mark.filterwarnings("error")
 DATA = study().assign(

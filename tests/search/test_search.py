@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rieszreg.search.find import find_terms
-from rieszreg.search.labels import Name, product_label
 from rieszreg.search.model import Model
 from rieszreg.search.space import Space
+from rieszreg.search.terms import Name, product_label
 
 
 def space_of(x, **options):
