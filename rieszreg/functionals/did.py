@@ -22,7 +22,7 @@ from rieszreg.estimand.registry import filling
 from rieszreg.estimand.scales import on_scale
 from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, listing
-from rieszreg.functionals.staggered.estimand import WORDING, Staggered, event_study
+from rieszreg.functionals.staggered.estimand import WORDING, Staggered, by_event_time
 from rieszreg.functionals.staggered.panel import Panel, fill, read_panel
 from rieszreg.functionals.staggered.periods import NEVER
 from rieszreg.functionals.staggered.timing import Timing
@@ -42,7 +42,8 @@ def _effect_on_the_treated(timing: Timing, arm: str) -> Functional:
 def _changing(data: Inputs, panel: Panel) -> list[str]:
     """Name the controls that vary within a unit. Some units tell, so wide data stay in place."""
     rows = np.flatnonzero(panel.ids % (len(panel.ids) // PILOT_ROWS + 1) == 0)
-    names, ids = [name for name in data.controls if name not in panel.reads], panel.ids[rows]
+    names = [name for name in data.controls if name not in panel.reads]
+    ids = panel.ids[rows]
     values = data.sample.subset(rows).gather(names)
     return [name for name in names if columns.varies_in_its_level(values[name], ids).any()]
 
@@ -99,7 +100,8 @@ def did(
         raise FormulaError(f"control={control!r} must be 'never' or 'not_yet'.")
     if base not in ("varying", "universal"):
         raise FormulaError(f"base={base!r} must be 'varying' or 'universal'.")
-    panel, universal = read_panel(data, d, adoption, ref, time, unit, group), base == "universal"
+    panel = read_panel(data, d, adoption, ref, time, unit, group)
+    universal = base == "universal"
     name, owner, period, cohort = panel.treatment, panel.owner, panel.period, panel.cohort
     if d is not None:  # a dummy dates an adoption only if the period before it is on record
         is_dated = np.bincount(panel.ids, (period == cohort - 1) | (cohort == NEVER)) > 0
@@ -122,10 +124,11 @@ def did(
     if not any(cell.event_time >= 0 for cell in cells):
         raise _nothing_to_compare(data, timing, name, adoption is None)
     skipped = [timing.label(cell) for cell in usable if not usable[cell]]
+    event_study = by_event_time(cells) if len(panel.periods) > 2 else {}
     batch, arms = timing.typical_comparison(cells)
     estimand = Staggered(
         nuisances=nuisances_of(_effect_on_the_treated(timing, f"arm({name})")),
-        headings=tuple(event_study(cells)) if len(panel.periods) > 2 else (Heading(),),
+        headings=(Heading(), *event_study),
         design=Design(
             batch=batch,
             columns={f"arm({name})": arms},

@@ -107,9 +107,11 @@ class ArmDistribution:
         tilt, found = pool.estimand.localization.tilt, []
         for group in pool.group_labels:
             shares = self.sampling_weights * (1.0 if tilt is None else tilt) * pool.rows_of(group)
-            alpha, rows = averaged(self.alpha) * shares, self.rows[shares[self.rows] > 0]
+            alpha = averaged(self.alpha) * shares
+            rows = self.rows[shares[self.rows] > 0]
             values, codes = np.unique(self.y[rows], return_inverse=True)
-            rest, places = self.weight * shares - alpha, range(len(self._knots) + 2)
+            rest = self.weight * shares - alpha
+            places = range(len(self._knots) + 2)
             at_knots = [np.sum(rest * self._chance(place)) for place in places]
             totals = np.cumsum(np.bincount(codes, alpha[rows]))
             totals += np.interp(self._place(values), places, at_knots)

@@ -104,7 +104,8 @@ class Survival(Average):
 
     def _arms(self, study: Study) -> dict[str, np.ndarray]:
         """Mark the rows of each of the `levels`, under its description."""
-        (name,), rows = self.nuisances.moves, study.sample.gather(self.nuisances.moves)
+        name, = self.nuisances.moves
+        rows = study.sample.gather(self.nuisances.moves)
         return {
             f"{name} = {show(level)}": indicator(name, level)(rows) > 0 for level in self.levels
         }
@@ -197,7 +198,9 @@ class Survival(Average):
         self, fitted: Fitted, own: np.ndarray, sign: int, fits: np.ndarray
     ) -> Iterator[Score]:
         study, local, representer = fitted.study, self.localization, fitted["representer"]
-        (time, died), n, points = self._durations(study.sample), len(own), np.array(self.points)
+        time, died = self._durations(study.sample)
+        n = len(own)
+        points = np.array(self.points)
         weight = study.weight_of(representer.functional)
         population = np.ones(n) if weight is None else weight
         # An arm that is the whole population stands for itself.
@@ -232,7 +235,8 @@ class Survival(Average):
         if subtable != SURVIVAL or self.horizon is not None:
             return [], {}
         sections, study, point = [], pool.members[0].study, pool.heading.point
-        arms, weight = self._arms(study), study.weight_of(self.nuisances.functionals[0])
+        arms = self._arms(study)
+        weight = study.weight_of(self.nuisances.functionals[0])
         alone = [
             name for name, own in arms.items() if weight is not None and not weight[~own].any()
         ]

@@ -173,7 +173,8 @@ class Synthetic(Estimand):
         if subtable == BY_EVENT_TIME:
             return [self._section(pool, grid.since, event_heading)], {}
         if subtable == BY_COHORT:
-            cohorts, shown = (grid.since >= 0).argmax(axis=1)[:, None], grid.periods.map(show)
+            cohorts = (grid.since >= 0).argmax(axis=1)[:, None]
+            shown = grid.periods.map(show)
             return [self._section(pool, cohorts, lambda t: Heading(f"cohort {shown[t]}"))], {}
         return [], {}
 

@@ -19,23 +19,26 @@ from rieszreg.functionals.staggered.comparisons import CellFit, Comparisons
 from rieszreg.functionals.staggered.periods import NEVER
 from rieszreg.functionals.staggered.timing import Cell
 from rieszreg.inference.hypotheses import JointTest, sup_test, wald_test
-from rieszreg.inference.influence import Estimates
+from rieszreg.inference.influence import Estimates, bessel
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.means import group_means, overall_mean, why_unmeasurable
 from rieszreg.inference.scales import Mean, RatioScale, compared, weighted_sum
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import combine
-from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, ROUNDING
+from rieszreg.limits import HELD_VALUES, MIN_ARM, MIN_ARM_CLUSTERS, ROUNDING
 
-_MOST_NUMBERS = 1 << 23  # in the scores that are held at once
 # The shift of a Wald statistic, in standard deviations, that turns a level of 5% into about 7%.
 _TOLERATED_SHIFT = 0.15
 
 # The cells of one average. Each counts by its treated rows, times this number.
 Shares = Mapping[Cell, float]
-# An average in the groups of by= that have enough treated rows, and why each other has none.
-CellAverage = tuple[Estimates | None, dict[str, str]]
+
+
+class CellAverage(NamedTuple):
+    name: str
+    estimates: Estimates | None  # in the groups of by= that have enough treated rows
+    thin: dict[str, str]  # why each other group has none
 
 
 class _Total(NamedTuple):
@@ -85,15 +88,12 @@ class Averages:
             return None
         return np.sort(np.concatenate([timing.by_period[t] for t in periods]), kind="stable")
 
-    def of(self, wanted: Mapping[str, Shares]) -> dict[str, CellAverage]:
+    def of(self, wanted: Mapping[str, Shares]) -> Iterator[CellAverage]:
         """Estimate each named average, in the groups where it rests on enough treated rows."""
-        return {name: self._mean(name, total) for name, total in self._totals(wanted)}
-
-    def _totals(self, wanted: Mapping[str, Shares]) -> Iterator[tuple[str, _Total]]:
         repeats, names = len(self.comparisons.splits), deque(wanted)
         while names:
             totals, takers, held = {}, defaultdict(list), 0
-            while names and held < _MOST_NUMBERS:
+            while names and 2 * held < HELD_VALUES:  # their estimates need room too
                 name = names.popleft()
                 reach = self._reach(wanted[name])
                 n = self._records.n if reach is None else len(reach)
@@ -106,7 +106,7 @@ class Averages:
                     takers[cell].append((totals[name], share))
             for fit in self.comparisons.fit(takers):
                 self._add(fit, takers[fit.cell])
-            yield from totals.items()
+            yield from (self._mean(name, total) for name, total in totals.items())
 
     def _add(self, fit: CellFit, takers: list[tuple[_Total, float]]) -> None:
         terms = [(fit.treated, fit.outcome, fit.effects, 1.0)]
@@ -135,9 +135,7 @@ class Averages:
         """Residuals from an arm's own mean are too small by one degree of freedom."""
         if self.variance.plain or not self.comparisons.in_sample:
             return 1.0
-        whole = self.variance
-        weights = np.ones(len(rows)) if whole.weights is None else whole.weights[rows]
-        count = whole.effective_count(rows, weights)
+        count = self.variance.effective_count(rows, self.variance.row_weights[rows])
         return float(np.sqrt(count / (count - 1))) if count > 1.5 else 1.0
 
     def _mean(self, name: str, total: _Total) -> CellAverage:
@@ -164,7 +162,7 @@ class Averages:
                 )
         groups = np.flatnonzero([group not in thin for group in labels])
         if not len(groups):
-            return None, thin
+            return CellAverage(name, None, thin)
         codes = np.where(np.isin(codes, groups), np.searchsorted(groups, codes), -1)
         names = [names[code] for code in groups]
 
@@ -181,7 +179,7 @@ class Averages:
             ratios, lacking = compared(self.scale, estimates, *both, records, names)
             thin |= {labels[groups[i]]: why for i, why in lacking.items()}
             if ratios is None:
-                return None, thin
+                return CellAverage(name, None, thin)
             estimates = ratios
         part = sparse.csr_array(estimates.parts[0][1])
         entries = part.data, heads[part.indices], part.indptr
@@ -192,14 +190,15 @@ class Averages:
                 replace(c, factors={way: (heads[u], f) for way, (u, f) in c.factors.items()})
                 for c in corrections
             ]
-        return replace(estimates, parts=[(None, on_rows)], corrections=corrections), thin
+        estimates = replace(estimates, parts=[(None, on_rows)], corrections=corrections)
+        return CellAverage(name, estimates, thin)
 
     def _suits_wald(self, cells: list[Cell]) -> bool:
         """Estimating the covariance of q means from n clusters adds q(q + 2)/n to the statistic."""
         timing, variance, local = self.comparisons.timing, self.variance, self.localization
         sizes = Counter(cell.cohort for cell in cells)
         sizes[NEVER] = len({(cell.base, cell.period) for cell in cells})
-        weights = variance.weighted(np.ones(variance.n) if local.tilt is None else local.tilt)
+        weights = variance.row_weights if local.tilt is None else variance.weighted(local.tilt)
         groups = [group for group in local.group_labels if group not in self.uncompared]
         allowed = _TOLERATED_SHIFT * np.sqrt(2 * len(cells) * len(groups))
         for group in groups:
@@ -223,15 +222,12 @@ class Averages:
         if self._suits_wald(cells):
             plain = replace(self, variance=replace(variance, plain=True), scale=None)
             found = plain.of({timing.label(cell): {cell: 1.0} for cell in cells})
-            groups = [estimates for estimates, _ in found.values() if estimates]
+            groups = [average.estimates for average in found if average.estimates]
         if not groups:
             count = len(event_study.values)
             # A steady drift shows in the mean long before it shows in any one period.
             rows = np.vstack([np.eye(count), np.full(count, 1 / count)])
             return sup_test(event_study.mapped(rows[: count + (count > 1)]), hypothesis)
-        units = min(variance.cluster_counts, default=variance.n)
-        covariance = variance.spread(groups).covariance * (1 - 1 / units)
+        covariance = variance.spread(groups).covariance / bessel(variance.units)
         values = np.concatenate([group.values for group in groups])
-        zeros = np.zeros(len(values))
-        inference = Inference(values, covariance, zeros + np.inf, zeros, zeros, zeros)
-        return wald_test(inference, hypothesis)
+        return wald_test(Inference(values, covariance), hypothesis)

@@ -100,6 +100,7 @@ class Comparisons(Uncached):
         sample, timing, names = self.study.sample, self.timing, _controls(self.study)
         place = np.arange(sample.n)
         if len(self.chosen) == 1:
+            self.study.release()
             return np.ones((1, 1)), 0 * place
         if timing.unit is not None:
             earliest = np.empty(timing.units, int)
@@ -243,7 +244,8 @@ class Comparisons(Uncached):
         def joined(*by_arm: np.ndarray) -> np.ndarray:
             return np.concatenate(by_arm, axis=-1)[..., order]
 
-        rows, codes = joined(*members), np.repeat(range(len(members)), list(map(len, members)))
+        rows = joined(*members)
+        codes = np.repeat(range(len(members)), list(map(len, members)))
         own = {
             functional.moves[0]: pd.Categorical.from_codes(codes[order], list(self.timing.arms)),
             estimand.outcome.column: joined(*(arm.outcome for arm in arms), fit.outcome),
@@ -288,7 +290,8 @@ def columns_and_splits(
         return np.arange(static.width), [Split.none(n)] * learning.repeats
     assert batch is not None
     typical = _narrowed(study, batch.rows, timing)
-    drawn, owner = learning.splits(typical), np.arange(n) if timing.unit is None else timing.unit
+    drawn = learning.splits(typical)
+    owner = np.arange(n) if timing.unit is None else timing.unit
     place = np.zeros(owner.max() + 1, int)
     place[owner[batch.rows]] = np.arange(len(batch.rows))
     splits = [Split(split.fold[place[owner]], split.train) for split in drawn]

@@ -91,11 +91,9 @@ def _grouped(cells: Iterable[Cell], heading: Callable[[Cell], Heading]) -> dict[
     return dict(found)
 
 
-def event_study(cells: list[Cell]) -> dict[Heading, Shares]:
-    """Give the cells of the overall effect, and then those of each event time."""
-    overall = _grouped((cell for cell in cells if cell.event_time >= 0), lambda _: Heading())
+def by_event_time(cells: list[Cell]) -> dict[Heading, Shares]:
     in_order = sorted(cells, key=lambda cell: cell.event_time)
-    return overall | _grouped(in_order, lambda cell: event_heading(cell.event_time))
+    return _grouped(in_order, lambda cell: event_heading(cell.event_time))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -167,7 +165,8 @@ class Staggered(LinearFunctional, Uncached):
             caveats.append(f"did has too few clusters to compare for {listing(skipped, 3)}.")
         if not variance.clusters:
             caveats.append("Rows count as independent, so errors omit any shock to a whole group.")
-        note, used, width = self.wording.note, len(chosen) - 1, study.dictionary.static.width - 1
+        note = self.wording.note
+        used, width = len(chosen) - 1, study.dictionary.static.width - 1
         if comparisons.in_sample:
             note += " With no controls, each comparison is a difference of means."
         elif used < width:
@@ -184,17 +183,18 @@ class Staggered(LinearFunctional, Uncached):
         return Averages(self.comparisons, local, self.variance, self.uncompared, remedy, scale)
 
     def _pools(self, wanted: Mapping[Heading, Shares], sample: Sample) -> list[CellPool]:
-        variance = self.averages.variance
-        pools = [
-            CellPool(h, Members(self, list(own)), sample, variance) for h, own in wanted.items()
-        ]
-        found = self.averages.of({pool.label().text: wanted[pool.heading] for pool in pools})
-        each = ((pool, *found[pool.label().text]) for pool in pools)
-        return [replace(pool, estimates=estimates, thin=thin) for pool, estimates, thin in each]
+        pools, shares = {}, {}
+        for heading, own in wanted.items():
+            pool = CellPool(heading, Members(self, list(own)), sample, self.averages.variance)
+            name = pool.label().text
+            pools[name], shares[name] = pool, own
+        found = self.averages.of(shares)
+        return [replace(pools[name], estimates=own, thin=thin) for name, own, thin in found]
 
     def pools(self, fitted: Fitted, sample: Sample, variance: Variance) -> Sequence[Pool]:
         """Give the overall effect, which must have an estimate, and the event study."""
-        every, local = event_study(self.cells), self.localization
+        every, local = by_event_time(self.cells), self.localization
+        every[Heading()] = {cell: 1.0 for cell in self.cells if cell.event_time >= 0}
         overall, *others = self._pools({h: every[h] for h in self.headings if h in every}, sample)
         if overall.estimates is None:
             raise refusal(next(iter(overall.thin.values())))
@@ -283,17 +283,15 @@ class Staggered(LinearFunctional, Uncached):
             return _grouped(self.cells, lambda cell: Heading(timing.label(cell)))
         if subtable == BY_COHORT:
             counts = Counter(cell.cohort for cell in after)
-            mean = {Heading("mean over cohorts"): {cell: 1 / counts[cell.cohort] for cell in after}}
-            return {
-                **mean,
-                **_grouped(after, lambda c: Heading(f"cohort {timing.shown[c.cohort]}")),
-            }
+            mean: Shares = {cell: 1 / counts[cell.cohort] for cell in after}
+            cohorts = _grouped(after, lambda cell: Heading(f"cohort {timing.shown[cell.cohort]}"))
+            return {Heading("mean over cohorts"): mean} | cohorts
         if subtable == BY_PERIOD:
             after.sort(key=lambda cell: cell.period)
             return _grouped(after, lambda c: Heading(f"{timing.name} {timing.shown[c.period]}"))
-        after.sort(key=lambda cell: cell.event_time)
-        cells = {BY_EVENT_TIME: after, DRIFTS: self.cells}.get(subtable, [])
-        return _grouped(cells, lambda cell: event_heading(cell.event_time))
+        if subtable == BY_EVENT_TIME:
+            return by_event_time(after)
+        return by_event_time(self.cells) if subtable == DRIFTS else {}
 
     def tests(self, pool: Pool, labels: list[Label], inference: Inference) -> dict[str, JointTest]:
         rows = np.flatnonzero([label.point is not None and label.point < 0 for label in labels])

@@ -95,12 +95,14 @@ def read_panel(
     first = np.full(len(owners), NEVER)
     np.minimum.at(first, ids, dates)  # one row may speak for its unit
     cohort = first[ids]
-    if d is None and (differs := (dates != NEVER) & (dates != cohort)).any():
+    differs = (dates != NEVER) & (dates != cohort)
+    if d is None and differs.any():
         raise DataError(
             f"adoption={name} has more than one date for {owner} "
             f"{show(owners[ids[differs][0]])}. Give each the date of its first treatment."
         )
-    if d is not None and (ends := (dates == NEVER) & (period >= cohort)).any():
+    ends = (dates == NEVER) & (period >= cohort)
+    if d is not None and ends.any():
         raise DataError(
             f"{name!r} is both on and off, or switches off again, for {owner} "
             f"{show(owners[ids[ends].min()])}. It must be 0 until adoption and 1 from then on, "
@@ -108,7 +110,8 @@ def read_panel(
             f"treatment that ends, use 'y ~ att({name}) | x | {owner} + {time}', which learns the "
             "untreated outcome from the untreated rows."
         )
-    every, incomplete = tuple(filter(None, [*reads, time, owner])), sample.held.get(_INCOMPLETE)
+    every = tuple(filter(None, [*reads, time, owner]))
+    incomplete = sample.held.get(_INCOMPLETE)
     return Panel(name, time, owner, every, periods, period, ids, cohort, incomplete)
 
 

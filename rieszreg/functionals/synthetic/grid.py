@@ -59,7 +59,8 @@ def read_grid(data: Inputs, panel: Panel) -> PanelGrid:
     """Keep the units and periods that can be compared. A row that lacks a control is a gap."""
     call, periods, owners = data.call, panel.periods, data.sample.column(str(panel.owner))
     units = levels(owners)
-    cell, first = (codes(owners, units), panel.period), np.empty(len(units), int)
+    cell = (codes(owners, units), panel.period)
+    first = np.empty(len(units), int)
     first[cell[0]] = panel.cohort
     weights = np.ones(len(owners)) if data.weights is None else data.weights
     if panel.incomplete is not None:
