@@ -104,7 +104,7 @@ class Survival(Average):
 
     def _arms(self, study: Study) -> dict[str, np.ndarray]:
         """Mark the rows of each of the `levels`, under its description."""
-        name, = self.nuisances.moves
+        (name,) = self.nuisances.moves
         rows = study.sample.gather(self.nuisances.moves)
         return {
             f"{name} = {show(level)}": indicator(name, level)(rows) > 0 for level in self.levels
