@@ -172,8 +172,8 @@ class Moved:
         score = replace(self.score, numerator=numerator)
         local = smoother.estimates(score)
         # A dense line reads `applied` in order, where a sparse product would jump about in it.
-        lines = smoother.weights(score)
-        mix = np.array([applied @ dense(lines[[j]])[0] for j in range(lines.shape[0])]) @ inverse
+        lines = (np.bincount(w.rows, w.weights, variance.n) for w in smoother.windows(score))
+        mix = np.array([applied @ line for line in lines]) @ inverse
         left = averaged(residuals) - averaged(corrections) @ observed
         left /= left_by(_quadratic_forms(observed, inverse) * weights)
         return replace(local, parts=[*local.parts, (mix, times(observed, weights * left))])

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rieszreg.dictionary.matrices import Matrix
 from rieszreg.inference.corrections import Corrector
 from rieszreg.inference.influence import Estimates, sparse_rows
 from rieszreg.inference.polynomials import LocalPolynomial, PilotPolynomial, Window, epanechnikov
@@ -88,7 +87,7 @@ class Smoother:
         points, bandwidths, biases = self.points[kept], self.bandwidths[kept], self.biases[kept]
         return replace(self, points=points, bandwidths=bandwidths, biases=biases)
 
-    def _windows(self, score: Score) -> Iterator[Window]:
+    def windows(self, score: Score) -> Iterator[Window]:
         weights = self.variance.weights
         for point, width in zip(self.points, self.bandwidths, strict=True):
             axis, width = (self.axis, width) if width else (self.axis.mass_point(point), np.inf)
@@ -96,7 +95,7 @@ class Smoother:
 
     def estimates(self, score: Score) -> Estimates:
         correct, found = Corrector(score, self.variance, by_row=False), []
-        for point, w in zip(self.points, self._windows(score), strict=True):
+        for point, w in zip(self.points, self.windows(score), strict=True):
             label = f"The curve at {self.axis.name} = {self.axis.show(point)}"
             found.append((w.rows, w.influence, w.by_repeat, correct(label, w.rows, w.weights)))
         rows, influence, by_repeat, corrections = zip(*found, strict=True)
@@ -115,12 +114,7 @@ class Smoother:
         pairs = zip(curve.corrections, self.biases, strict=True)
         return replace(curve, corrections=[replace(each, bias=bias) for each, bias in pairs])
 
-    def weights(self, score: Score) -> Matrix:
-        """Give the matrix, over (points, rows), that takes the numerator to the estimates."""
-        rows, weights = zip(*((w.rows, w.weights) for w in self._windows(score)), strict=True)
-        return sparse_rows(rows, weights, self.variance.n)
-
     def worst_bias(self, score: Score) -> np.ndarray:
         """Give the largest bias at each point among curves with |θ″| ≤ 1."""
-        masses, windows = score.masses, self._windows(score)
+        masses, windows = score.masses, self.windows(score)
         return np.array([w.worst_bias(masses[w.rows]) for w in windows])

@@ -56,7 +56,9 @@ def _limits(
     on_curve = [i for i in rows if assembly.labels[i].point is not None]
     rows = np.array(on_curve) if on_curve else rows
     labels = [assembly.labels[i] for i in rows]
-    bias = None if smoothness is None else _worst_biases(sections, smoothness)[rows]
+    bias = None
+    if smoothness is not None:
+        bias = smoothness * np.concatenate([_worst_bias(section) for section in sections])[rows]
     points = [p.point if on_curve else p.group or p.text for p in labels]
     band = pd.DataFrame({"point": points} | assembly.inference.subset(rows).band(alpha, bias))
     if all(p.dated for p in labels):
@@ -160,14 +162,10 @@ def _curve_name(main: Parameters, name: str) -> str:
     return Namer().details(name)
 
 
-def _worst_biases(sections: list[Section], smoothness: float) -> np.ndarray:
-    biases = []
-    for section in sections:
-        if section.smoother and section.score:
-            biases.append(section.smoother.worst_bias(section.score))
-        else:
-            biases.append(np.zeros(len(section.labels)))
-    return smoothness * np.concatenate(biases)
+def _worst_bias(section: Section) -> np.ndarray:
+    if section.smoother and section.score:
+        return section.smoother.worst_bias(section.score)
+    return np.zeros(len(section.labels))
 
 
 def _density(pool: Pool, points: pd.Series) -> pd.DataFrame | None:
