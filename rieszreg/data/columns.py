@@ -237,7 +237,8 @@ def levels(values: Values) -> pd.Index:
 
 def is_binary(values: Values) -> bool:
     """Tell whether at most two values occur. The first rows settle it for most amounts."""
-    return len(levels(values[:100])) <= 2 and len(levels(values)) <= 2
+    distinct = levels if is_labels(values) else pd.unique
+    return len(distinct(values[:100])) <= 2 and len(distinct(values)) <= 2
 
 
 def codes(values: Values, among: pd.Index) -> np.ndarray:

@@ -11,6 +11,7 @@ import cloudpickle
 import dask
 import pandas as pd
 from dask.base import get_scheduler
+from dask.core import literal
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
@@ -139,21 +140,14 @@ def map_partitions(
     pack: Callable[[Any], Any]
     if hasattr(client, "nthreads"):
         threads, pack = sum(client.nthreads().values()), partial(_on_cluster, client)
-    else:
-        threads, pack = dask.config.get("num_workers", None) or CPU_COUNT, _Opaque
+    else:  # Dask does not search a literal for tasks and keys
+        threads, pack = dask.config.get("num_workers", None) or CPU_COUNT, literal
     shared, pending = pack(function), list(arguments.items())
     size = _WAVE_PER_THREAD * max(threads, 2)
     call = dask.delayed(_call, pure=False)
     for start in range(0, len(pending), size):
         wave = pending[start : start + size]
         yield from dask.compute(*(call(shared, partitions[i], pack(own)) for i, own in wave))
-
-
-class _Opaque:
-    """This wrapper keeps Dask from searching a value for tasks and keys."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 def _on_cluster(client: Any, value: Any) -> list[Any]:
@@ -173,8 +167,8 @@ def _on_cluster(client: Any, value: Any) -> list[Any]:
     return [client.submit(bytes, parcel, pure=False) for parcel in parcels]
 
 
-def _unpacked(packed: _Opaque | list[bytes]) -> Any:
-    return packed.value if isinstance(packed, _Opaque) else cloudpickle.loads(b"".join(packed))
+def _unpacked(packed: literal | list[bytes]) -> Any:
+    return packed() if isinstance(packed, literal) else cloudpickle.loads(b"".join(packed))
 
 
 def _call(function: Any, partition: Any, argument: Any) -> Any:

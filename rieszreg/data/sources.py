@@ -60,7 +60,7 @@ class MemorySource(Source):
                 if name in names:
                     raise
         source = MemorySource(columns, self.index, partial(_picked, columns), foreign=False)
-        source.names, source.index_names = list(columns), []
+        source.names, source.index_names = list(columns), []  # picked levels are columns now
         source.text = frozenset(name for name in columns if may_be_text(raw[name].dtype))
         # While a Series shares a column, pandas' copy-on-write makes an edit copy it first.
         source._shared = [] if copies else list(raw.values())

@@ -64,13 +64,15 @@ def _with_largest_errors(specification: Specification) -> Fit:
     sections = _sections(pools)
     # No other step before the scores is shown the clusters.
     refits = any(isinstance(pool.estimand, Prepares | OwnPools) for pool in pools)
+    # The corrections hold for one kind of cluster alone.
+    bare = [replace(each, estimates=replace(each.estimates, corrections=())) for each in sections]
     best, largest = (specification, pools), _log_variance(sections, pools[0].variance)
     for name in candidates[1:]:
         other = specification.choosing(candidates=tuple(dict.fromkeys([name, *candidates])))
         variance = other.variance([])
         if _only_spreads_the_effect(pools, variance):
             continue
-        if refits and _log_variance(_uncorrected(sections), variance) <= largest:
+        if refits and _log_variance(bare, variance) <= largest:
             continue
         with suppress(DataError):  # too few of those clusters carry the estimate
             own = estimate(other) if refits else _with_variance(pools, variance)
@@ -82,11 +84,6 @@ def _with_largest_errors(specification: Specification) -> Fit:
 
 def _sections(pools: Sequence[Pool]) -> list[Section]:
     return [section for pool in pools for section in pool.estimand.sections(pool)]
-
-
-def _uncorrected(sections: Sequence[Section]) -> list[Section]:
-    """Drop the corrections, which hold for one kind of cluster alone."""
-    return [replace(each, estimates=replace(each.estimates, corrections=())) for each in sections]
 
 
 def _log_variance(sections: Sequence[Section], variance: Variance) -> float:

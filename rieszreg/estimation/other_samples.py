@@ -19,11 +19,11 @@ from rieszreg.estimand.checks import OUTSIDE_SHARE, check_within_range
 from rieszreg.estimand.contract import Estimand
 from rieszreg.exceptions import DataError, FormulaError, OverlapError, suggest
 from rieszreg.formula.expression import Expression
-from rieszreg.learners.folds import combine
 from rieszreg.learners.nuisances import AS_OBSERVED, Changes, Functional
 from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, PILOT_ROWS, ROWS_FOR_A_RULE
 from rieszreg.plan import Choice
 from rieszreg.specification.binding import read_weights, with_values
+from rieszreg.specification.levels import level_of, parts_of
 from rieszreg.specification.specification import Specification
 
 _FEW_SHARE = 0.05
@@ -54,7 +54,8 @@ def read_other_samples(
 ) -> list[OtherSample]:
     """Read each frame. If it has the columns that weights= and cluster= name, they apply."""
     dictionary, label, weights = study.dictionary, estimand.call, specification.weights
-    derived = [e for e in estimand.localization.given.values() if not e.plain]
+    options = estimand.localization.given.values()
+    derived = [each for each in options if not each.plain]
     mixing = [factor.label for factor in dictionary.factors if factor.pinned]
     mixing += [e.label for e in derived if not is_rowwise(e, study.sample)]
     if mixing:
@@ -66,9 +67,7 @@ def read_other_samples(
     reads = [*dictionary.reads, *functional.reads, *(v for e in derived for v in e.variables)]
     pieces = functional.outside or AS_OBSERVED.form({})
     moved = {name for piece in pieces for name in piece.changes}
-    for name in moved.intersection(
-        v for e in estimand.localization.given.values() for v in e.variables
-    ):
+    for name in moved.intersection(name for each in options for name in each.variables):
         raise FormulaError(f"{label} sets {name!r}, so by= and tilt= cannot use it. Use a control.")
     needed = [name for name in dict.fromkeys(reads) if name not in {*made, *moved}]
     bound = []
@@ -100,16 +99,15 @@ def _clusters(sample: Sample, specification: Specification) -> np.ndarray | None
     names, codes = _cluster_columns(specification, sample.source.names), -1 - np.arange(sample.n)
     named = np.flatnonzero(rows_with(sample, names))
     if len(named):
-        given = sample.subset(named).gather(names).items()
-        codes[named] = combine([columns.identifier_codes(v, name) for name, v in given], len(named))
+        codes[named] = level_of(sample.subset(named), names)
     codes = pd.factorize(codes)[0]
     return codes if codes.max() + 1 >= MIN_ARM_CLUSTERS else None
 
 
 def _cluster_columns(specification: Specification, names: Collection[str]) -> list[str]:
     """Give those of the first kind of cluster that a frame has. Units in strata take two."""
-    parts = (p for c in specification.clusters[:1] for p in ([c] if c in names else c.split("^")))
-    return [part for part in parts if part in names]
+    first = specification.clusters[:1]
+    return [part for name in first for part in parts_of(name, names) if part in names]
 
 
 def _in_arm(study: Study, name: str, level: Any, n: int) -> Values:

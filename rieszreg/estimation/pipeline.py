@@ -34,13 +34,11 @@ def estimate(specification: Specification) -> list[Pool]:
     variance = specification.variance(estimands)
     fitted: dict[Estimand, Fitted] = {}
     repeats = options.repeats
-    from_all_rows = options.fits_all_rows and all(
-        is_average(e) and not e.design.batch for e in estimands
-    )
+    averages = all(is_average(e) and not e.design.batch for e in estimands)
     with closing(Progress(options.progress)) as progress:
         for studies, members in checked_studies(specification, estimands, variance):
             if isinstance(repeats, str):
-                choice = automatic_repeats(studies[0], from_all_rows)
+                choice = automatic_repeats(studies[0], averages and options.fits_all_rows)
                 studies[0].choices += (choice,)
                 repeats = int(choice.value)
             learning = Learning(options.folds, repeats, options.learners)
@@ -66,7 +64,7 @@ def checked_studies(
         studies = []
         for given in dict.fromkeys(given for e in members for given in e.nuisances.stages):
             own = [estimand for estimand in members if given in estimand.nuisances.stages]
-            studies.append(plan_study(own, given, estimands, specification, variance))
+            studies.append(plan_study(own, given, specification, variance))
             check_variation(studies[-1], own, variance)
             check_study(studies[-1], own, specification.outcomes, material)
         yield studies, members

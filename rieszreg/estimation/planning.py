@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -33,6 +34,7 @@ from rieszreg.overlap.support import MATERIAL_SHARE
 from rieszreg.solvers.effects import FixedEffects, in_fixed_order
 from rieszreg.specification.dependence import Sites
 from rieszreg.specification.formula import BoundFormula
+from rieszreg.specification.levels import is_fixed_by
 from rieszreg.specification.specification import WEIGHT, Specification
 
 
@@ -49,11 +51,7 @@ def sharing_a_study(estimands: Sequence[Estimand]) -> list[list[Estimand]]:
 
 
 def plan_study(
-    members: list[Estimand],
-    given: Given,
-    everyone: Sequence[Estimand],
-    specification: Specification,
-    variance: Variance,
+    members: list[Estimand], given: Given, specification: Specification, variance: Variance
 ) -> Study:
     """Choose the pilot and the dictionary for one stage of the estimands that share them."""
     first, options = members[0], specification.options
@@ -61,29 +59,22 @@ def plan_study(
     sample = _own_columns(members, specification.sample)
     functionals = [f for estimand in members for f in estimand.nuisances.stages[given]]
     treatments = list(dict.fromkeys(n for e in members for n in e.nuisances.treatments(given)))
-    groups, smooth = _joining_the_controls(members, everyone, treatments)
-    groups, smooth = (
-        [n for n in each if not _follows(first, sample, n)] for each in (groups, smooth)
-    )
+    groups, smooth = _joining_the_controls(members, specification.estimands, treatments, sample)
     terms = _terms_without(first, formula)
     weight = None if specification.weights is None else WEIGHT
 
     regressed = [name for estimand in members for name in estimand.nuisances.targets(given)]
     outcomes = list(dict.fromkeys(estimand.outcome.column for estimand in members))
-    responses = dict.fromkeys(
-        name for e in members for name in e.design.responses or e.nuisances.targets(given)
-    )
+    responses = [n for e in members for n in e.design.responses or e.nuisances.targets(given)]
     reads = [*outcomes, *regressed, *responses, *filter(None, [weight, given.rows])]
     reads += [name for functional in functionals for name in functional.columns]
-    names = [*reads, *treatments, *groups, *smooth, *formula.variables_of(terms)]
+    names = dict.fromkeys([*reads, *treatments, *groups, *smooth, *formula.variables_of(terms)])
     grouped = [local.by for local in dict.fromkeys(e.localization for e in members)]
     by_codes = [by.codes for by in grouped if by is not None]
     among = None if batch is None else batch.rows
     effects = specification.effects
     finest = None if effects is None else effects.factors[0]
-    positions, pilot = draw_pilot(
-        sample, list(dict.fromkeys(names)), treatments, by_codes, finest, among
-    )
+    positions, pilot = draw_pilot(sample, list(names), treatments, by_codes, finest, among)
     formula.check_dot(terms, pilot, len(positions) < sample.n)
 
     arms = [name for name in treatments if _has_arms(name, functionals, sample, pilot)]
@@ -104,7 +95,7 @@ def plan_study(
         {name: scales.get(name) or Expression.column(name) for name in amounts},
         tuple(groups),
         tuple(smooth),
-        tuple(responses),
+        tuple(dict.fromkeys(responses)),
         weight,
         clusters,
         effects,
@@ -129,9 +120,7 @@ def plan_study(
     for cluster in clusters:
         own, told_apart = cluster[positions], False
         # With no check of overlap, dummies that fix the treatment would take its effect for theirs.
-        if first.design.needs_controls or any(
-            columns.varies_in_its_level(pilot[n], own).any() for n in treatments
-        ):
+        if first.design.needs_controls or not all(is_fixed_by(pilot[n], own) for n in treatments):
             dictionary, told_apart = _freeing_dummies(dictionary, pilot, own, effects)
         if told_apart or given_folds:
             strata.append(cluster)
@@ -167,13 +156,11 @@ def _own_columns(members: list[Estimand], sample: Sample) -> Sample:
         sample = sample.assign(outcomes)
     if sample.n < MIN_ROWS:
         raise DataError(f"Only {sample.n} rows are left; a fit needs {MIN_ROWS}.")
-    return sample.assign(
-        {name: v for estimand in members for name, v in estimand.design.columns.items()}
-    )
+    return sample.assign({name: v for e in members for name, v in e.design.columns.items()})
 
 
 def _joining_the_controls(
-    members: list[Estimand], everyone: Sequence[Estimand], treatments: list[str]
+    members: list[Estimand], everyone: Sequence[Estimand], treatments: list[str], sample: Sample
 ) -> tuple[list[str], list[str]]:
     """Give the columns that options and other calls add: as dummies, and with a spline."""
     groups: list[str] = []
@@ -189,8 +176,9 @@ def _joining_the_controls(
     if not members[0].design.stands_alone:
         smooth += [name for estimand in everyone for name in queries.treatments(estimand)]
     apart = {*treatments, *members[0].design.excluded}
-    smooth = [name for name in smooth if name not in apart]
-    return list(dict.fromkeys(groups)), list(dict.fromkeys(smooth))
+    follows = partial(_follows, members[0], sample)
+    smooth = [name for name in dict.fromkeys(smooth) if name not in apart and not follows(name)]
+    return [name for name in dict.fromkeys(groups) if not follows(name)], smooth
 
 
 def _follows(estimand: Estimand, sample: Sample, name: str) -> bool:
@@ -201,17 +189,13 @@ def _follows(estimand: Estimand, sample: Sample, name: str) -> bool:
         return False
     codes, learned = pd.factorize(sample.column(name))[0], np.isin(effects.arm, [*effects.imputed])
     unseen = np.bincount(codes, learned)[codes[~learned]] == 0
-    return bool(
-        codes.max() < MAX_GROUPS and 5 * codes.max() < sample.n and unseen.mean() > MATERIAL_SHARE
-    )
+    return bool(codes.max() < min(MAX_GROUPS, sample.n / 5) and unseen.mean() > MATERIAL_SHARE)
 
 
 def _terms_without(estimand: Estimand, formula: BoundFormula) -> Terms:
     """Leave out the excluded columns, so that listing one among the controls changes nothing."""
     terms = {}
-    listed = set(estimand.design.excluded).intersection(
-        formula.variables_of(formula.controls.terms)
-    )
+    listed = set(estimand.design.excluded).intersection(formula.in_controls)
     for term, kept in formula.controls.terms.items():
         clash = listed and listed.intersection(formula.variables_of([term]))
         if not clash:

@@ -91,10 +91,10 @@ class _Stratifier:
             asked, arms = Functional.of(*every), "every arm"
         designed = effects if effects.seen is None else replace(effects, seen=None)
         derived = {known: designed.identified(asked, rows, self._units).astype(float)}
-        counted = np.any([c != 0 for c, *_ in moves_between_arms(functional, rows)], axis=0)
+        moves = list(moves_between_arms(functional, rows))
+        counted = np.any([coefficient != 0 for coefficient, *_ in moves], axis=0)
         if not derived[known][counted].all():
             names, (treatment,) = self._pooled.names, functional.moves
-            moves = moves_between_arms(functional, rows)
             stays_on = any(asking.any() and arm not in effects.imputed for _, asking, arm in moves)
             if not derived[known][counted].any() and not estimand.headings[0].group:
                 if stays_on:

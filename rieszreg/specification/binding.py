@@ -216,9 +216,8 @@ def bind(
     spare = [name for name in source.names if name not in taken]
     formula = BoundFormula.of(on_one_line(text), parsed, scope, spare, options.max_columns)
 
-    lacking = list(
-        set(formula.in_outcomes) - {*replace(formula, outcomes=()).variables, *in_options}
-    )
+    beside_outcomes = {*replace(formula, outcomes=()).variables, *in_options}
+    lacking = [name for name in formula.in_outcomes if name not in beside_outcomes]
     optional = []
     if options.missing == "indicator":
         required = {*formula.without(formula.variables).variables, *in_options}
