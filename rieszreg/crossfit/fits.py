@@ -34,8 +34,27 @@ class CrossFit:
     held_out: CrossFit | None = None  # see `second_stage.cross_fitted`
     is_nested: bool = False  # whether it rests on other fits; `nuisance` has their column instead
     targets: np.ndarray | None = None  # a nested regression's, from the parents that held a row out
-    in_range: CrossFit | None = None  # see `results/ranges.py`
+    in_range: CrossFit | None = None  # see `results/nuisances.py`
     _elsewhere: dict[Functional, list[np.ndarray]] = field(default_factory=dict)
+
+    @staticmethod
+    def joined(repeats: list[CrossFit]) -> CrossFit:
+        """Add the later repeats' fits to the first one's."""
+        fit, *later = repeats
+        if later:
+            fit.splits = [each.splits[0] for each in repeats]
+            fit.functions = [each.functions[0] for each in repeats]
+            fit.values = np.vstack([each.values for each in repeats])
+            fit.applied = {f: np.vstack([each.applied[f] for each in repeats]) for f in fit.applied}
+            fit.traces = {f: np.vstack([each.traces[f] for each in repeats]) for f in fit.traces}
+            offsets = [each.offsets for each in repeats if each.offsets is not None]
+            fit.offsets = np.vstack(offsets) if offsets else None
+        return fit
+
+    @property
+    def with_companions(self) -> list[CrossFit]:
+        """It lists this fit, and those on all rows that come with it."""
+        return [each for each in (self, self.whole, *self.effective.values()) if each]
 
     @property
     def functional(self) -> Functional:

@@ -6,8 +6,8 @@ A nested functional is the same problem at each stage (Chernozhukov, Newey, Sing
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 
@@ -15,15 +15,17 @@ import numpy as np
 
 from rieszreg.crossfit.fits import CrossFit, Fits
 from rieszreg.crossfit.linked import fit_with_link
-from rieszreg.crossfit.passes import Learners, StudyFitter, Versions
+from rieszreg.crossfit.passes import Learners, SplitFitter
 from rieszreg.crossfit.progress import Progress
-from rieszreg.crossfit.study import Blocks, Study
+from rieszreg.crossfit.study import Study
 from rieszreg.crossfit.within import WithinFitter
 from rieszreg.data.columns import Rows, internal
-from rieszreg.learners.blocks import FittedFunction
+from rieszreg.learners.blocks import Block, FittedFunction
+from rieszreg.learners.dense import DensePart
 from rieszreg.learners.folds import Split
 from rieszreg.learners.graph import Wanted, parents_of
 from rieszreg.learners.nuisances import Derived, Functional, Nuisance, Regression, Representer
+from rieszreg.learners.selectors import Balancing
 
 
 def cross_fit(
@@ -34,76 +36,78 @@ def cross_fit(
     progress: Progress | None = None,
 ) -> Fits:
     """Learn each nuisance on the study that has its conditioning set. All have the same rows."""
-    return _Graph(studies, wanted, learners, list(splits), progress or Progress()).fit()
+    steps, progress = [], progress or Progress()
+    known: set[Nuisance] = set()
+    while len(known) < len(wanted):
+        ready = [n for n in wanted if n not in known and known.issuperset(parents_of(n))]
+        first = next((n for n in ready if isinstance(n, Representer)), ready[0])
+        steps.append([each for each in ready if each.given == first.given])
+        known.update(steps[-1])
+    progress.scale /= max(len(steps), 1)
+    graph = _Graph(learners, splits, progress)
+    for step in steps:
+        given = step[0].given
+        # A regression's noise depends on the weights beside it, so those are solved again.
+        if any(isinstance(each, Regression) for each in step):
+            step += [n for n in graph.fits if isinstance(n, Representer) and n.given == given]
+        study = next((each for each in studies if each.given == given), studies[0])
+        graph.fit_stage(study, {each: wanted[each] for each in step})
+    return graph.fits
 
 
-@dataclass
 class _Graph:
-    studies: Sequence[Study]
-    wanted: Wanted
-    learners: Learners
-    splits: list[Split]
-    progress: Progress
-    _fits: Fits = field(default_factory=dict)
-    # Each nested nuisance as one of plain columns, with those columns.
-    _plain: dict[Nuisance, tuple[Nuisance, Versions, Rows]] = field(default_factory=dict)
+    """It holds the fits so far. A nested nuisance is learned as a plain one of derived columns."""
 
-    def fit(self) -> Fits:
-        fits, steps = self._fits, []
-        known: set[Nuisance] = set()
-        while len(known) < len(self.wanted):
-            ready = [n for n in self.wanted if n not in known and known.issuperset(parents_of(n))]
-            first = next((n for n in ready if isinstance(n, Representer)), ready[0])
-            steps.append([each for each in ready if each.given == first.given])
-            known.update(steps[-1])
-        self.progress.scale /= max(len(steps), 1)
-        for step in steps:
-            # A regression's noise depends on the weights beside it, so those are solved again.
-            if any(isinstance(each, Regression) for each in step):
-                step += [n for n in fits if isinstance(n, Representer) and n.given == step[0].given]
-            fits |= self._fit_stage(step)
-        return fits
+    def __init__(self, learners: Learners, splits: Sequence[Split], progress: Progress) -> None:
+        self.learners, self.splits, self.progress = learners, splits, progress
+        self.fits: Fits = {}
+        self._plain: dict[Nuisance, tuple[Nuisance, Rows]] = {}
+        self._versions: list[dict[Nuisance, list[Nuisance]]] = [{} for _ in splits]
 
-    def _fit_stage(self, nuisances: list[Nuisance]) -> Fits:
-        given = nuisances[0].given
-        source = study = next((s for s in self.studies if s.given == given), self.studies[0])
-        plain, versions = {each: each for each in nuisances}, {}
-        for each in (each for each in nuisances if each.derived is not None):
-            plain[each], versions[plain[each]], columns = self._as_plain(each)
+    def fit_stage(self, source: Study, asked: Wanted) -> None:
+        study, plain = source, {each: each for each in asked}
+        for each in (each for each in asked if each.derived is not None):
+            plain[each], columns = self._as_plain(each, source)
             study = study.with_columns(columns)
         nested = [p.functional for n, p in plain.items() if isinstance(p, Representer) and n != p]
         wanted = {
-            plain[n]: [*self.wanted[n], *nested] if isinstance(n, Regression) else []
-            for n in nuisances
+            plain[n]: [*asked[n], *nested] if isinstance(n, Regression) else [] for n in asked
         }
-        linked = {n: f for n, f in wanted.items() if isinstance(n, Regression) and n.link}
-        fitting = partial(self._fit_linear, versions=versions)
-        others: Wanted = {n: f for n, f in wanted.items() if n not in linked}
+        linked = [each for each in wanted if isinstance(each, Regression) and each.link]
+        others = {n: functionals for n, functionals in wanted.items() if n not in linked}
         fits: Fits = {}
-        for regression, functionals in linked.items():
-            assert isinstance(regression, Regression)
-            fits |= fit_with_link(study, regression, functionals, others, fitting)
-        fits |= fitting(study, {n: f for n, f in others.items() if n not in fits})
+        for each in linked:
+            fits |= fit_with_link(study, each, wanted[each], others, self._fit_linear)
+        fits |= self._fit_linear(study, {n: f for n, f in others.items() if n not in fits})
         if study is not source:
             study.release()
-        for each in nuisances:
-            fit = fits[plain[each]]
-            for version in (fit, fit.whole or fit):
-                version.is_nested = each.derived is not None
+        for each in asked:
+            self.fits[each] = fit = fits[plain[each]]
+            fit.is_nested = (fit.whole or fit).is_nested = each.derived is not None
             for functional, effective in fit.effective.items():
                 effective.is_nested = functional in nested
             if fit.is_nested and isinstance(each, Regression):
-                fit.targets = _held_out(study, versions[plain[each]], self.splits)
-        return {each: fits[plain[each]] for each in nuisances}
+                fit.targets = self._targets(study, plain[each])
 
-    def _fit_linear(
-        self, study: Study, wanted: Wanted, versions: Mapping[Nuisance, Versions]
-    ) -> Fits:
-        kind = StudyFitter if study.effects is None else WithinFitter
-        fitter = kind(study, wanted, self.learners, self.progress, versions)
-        return fitter.fit(self.splits) if wanted else {}
+    def _fit_linear(self, study: Study, wanted: Wanted) -> Fits:
+        """Cross-fit nuisances that have no link, on each split."""
+        kind = SplitFitter if study.effects is None else WithinFitter
+        # Estimators get seeds below 2³¹, so that any library takes them.
+        seeds = np.random.SeedSequence(self.learners.seed).generate_state(len(self.splits)) // 2
+        runs: dict[Nuisance, list[CrossFit]] = {each: [] for each in wanted}
+        dense_parts: dict[Nuisance, DensePart] = {}
+        for split, versions, seed in zip(self.splits, self._versions, seeds, strict=True):
+            if not wanted:
+                break
+            learners = self.learners._replace(seed=int(seed))
+            fitter = kind(study, wanted, learners, split, versions, dense_parts, self.progress)
+            for nuisance, fit in fitter.fit().items():
+                runs[nuisance].append(fit)
+            if isinstance(learners.riesz, Balancing):  # it uses all rows, so once is enough
+                wanted = {n: f for n, f in wanted.items() if isinstance(n, Regression)}
+        return {each: CrossFit.joined(runs.pop(each)) for each in list(runs)}
 
-    def _as_plain(self, nuisance: Nuisance) -> tuple[Nuisance, Versions, Rows]:
+    def _as_plain(self, nuisance: Nuisance, study: Study) -> tuple[Nuisance, Rows]:
         """Give a nuisance a column for the fit on all rows, and one for each fold's."""
         if nuisance not in self._plain:
             assert nuisance.derived is not None
@@ -114,47 +118,36 @@ class _Graph:
                 columns[name] = values
                 if isinstance(nuisance, Regression):
                     return replace(nuisance, target=name)
-                return Representer(
-                    nuisance.functional.weighted(itemgetter(name), name), nuisance.given
-                )
+                weighted = nuisance.functional.weighted(itemgetter(name), name)
+                return Representer(weighted, nuisance.given)
 
-            (whole,) = self._evaluate(nuisance.derived, None)
-            plain, by_fold = version(whole), []
+            plain = version(*self._evaluate(nuisance.derived, study, None))
             for repeat, split in enumerate(self.splits):
-                lines = self._evaluate(nuisance.derived, repeat)
-                by_fold.append(
-                    [plain] * split.count if len(lines) == 1 else list(map(version, lines))
-                )
-            self._plain[nuisance] = plain, by_fold, columns
+                lines = self._evaluate(nuisance.derived, study, repeat)
+                own = [plain] * split.count if len(lines) == 1 else list(map(version, lines))
+                self._versions[repeat][plain] = own
+            self._plain[nuisance] = plain, columns
         return self._plain[nuisance]
 
-    def _evaluate(self, derived: Derived, repeat: int | None) -> np.ndarray:
+    def _evaluate(self, derived: Derived, study: Study, repeat: int | None) -> np.ndarray:
         """Give a column over (folds, rows), or without `repeat` the one for a fit on all rows."""
-        values = [_applied(self._fits[each], f, repeat) for each, f in derived.parents]
+        values = [_applied(self.fits[each], f, repeat) for each, f in derived.parents]
         if derived.function is None:
             return sum(values[1:], values[0])
-        rows = self.studies[0].sample.gather(derived.reads)
-        return np.atleast_2d(derived.function(rows, *values))
+        return np.atleast_2d(derived.function(study.sample.gather(derived.reads), *values))
+
+    def _targets(self, study: Study, plain: Nuisance) -> np.ndarray:
+        """Give each row's target from the parents that held it out, over (repeats, rows)."""
+        targets = np.empty((len(self.splits), study.sample.n))
+        for line, versions, split in zip(targets, self._versions, self.splits, strict=True):
+            for k, version in enumerate(versions[plain]):
+                assert isinstance(version, Regression)
+                np.copyto(line, study.sample.column(version.column), where=split.fold == k)
+        return targets
 
 
-def _held_out(study: Study, versions: Versions, splits: list[Split]) -> np.ndarray:
-    """Give each row's target from the parents that held it out, over (repeats, rows)."""
-    targets = np.empty((len(splits), study.sample.n))
-    for line, own, split in zip(targets, versions, splits, strict=True):
-        for k, version in enumerate(own):
-            assert isinstance(version, Regression)
-            np.copyto(line, study.sample.column(version.column), where=split.fold == k)
-    return targets
-
-
-def _by_fold(function: FittedFunction, functional: Functional, blocks: Blocks) -> np.ndarray:
-    parts = []
-    for block, _ in blocks:
-        terms = [
-            p.coefficient * function.by_fold(block, p.changes) for p in block.pieces(functional)
-        ]
-        parts.append(sum(terms[1:], terms[0]))
-    return np.hstack(parts)
+def _by_fold(function: FittedFunction, functional: Functional, block: Block) -> np.ndarray:
+    return block.apply(functional, partial(function.by_fold, block))
 
 
 def _applied(fit: CrossFit, functional: Functional, repeat: int | None) -> np.ndarray:
@@ -164,7 +157,6 @@ def _applied(fit: CrossFit, functional: Functional, repeat: int | None) -> np.nd
             by_fold, fold = _applied(fit, functional, 0), fit.splits[0].fold
             return by_fold[None, fold, np.arange(len(fold))]
         fit, repeat = fit.whole or fit, 0
-    study, function = fit.study, fit.functions[min(repeat, len(fit.functions) - 1)]
-    parts = study.map(partial(_by_fold, function, functional), np.zeros(study.sample.n, bool))
-    values = np.hstack(list(parts))
-    return values * study.learned_from if isinstance(fit.nuisance, Representer) else values
+    function = fit.functions[min(repeat, len(fit.functions) - 1)]
+    values = fit.study.by_row(partial(_by_fold, function, functional))
+    return values * fit.study.learned_from if isinstance(fit.nuisance, Representer) else values

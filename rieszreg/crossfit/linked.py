@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from rieszreg.crossfit.fits import CrossFit, Fits
-from rieszreg.crossfit.study import Blocks, Study
+from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import internal, numbers
 from rieszreg.dictionary.matrices import dense
 from rieszreg.learners.blocks import Block, FittedFunction
@@ -27,13 +27,12 @@ from rieszreg.learners.nuisances import (
     Representer,
 )
 from rieszreg.limits import ROUNDING, TINY
-from rieszreg.solvers.glm import Glm, GlmFit
+from rieszreg.solvers.glm import LONGEST_STEP, Glm, GlmFit
 from rieszreg.solvers.links import Elementwise
 
 _WORKING, _WEIGHT = internal("working outcome"), internal("working weight")
 _MOST_STEPS = 6
 _SETTLED = 0.1  # the most, in variances of an estimate, that a step's curvature may add to it
-_LONGEST_STEP = 2.0  # on the scale of the link, for a row with too little weight to hold it
 
 
 @dataclass(frozen=True)
@@ -91,10 +90,8 @@ class LinkedFit(CrossFit):
     def apply(self, functionals: Sequence[Functional]) -> None:
         for functional in functionals:
             rows = self.study.sample.gather(functional.columns or self.study.reads[:1])
-            each = zip(
-                functional.pieces(rows), self.at_pieces(functional).swapaxes(0, 1), strict=True
-            )
-            terms = (piece.coefficient * values for piece, values in each)
+            pieces, at_pieces = functional.pieces(rows), self.at_pieces(functional).swapaxes(0, 1)
+            terms = (p.coefficient * own for p, own in zip(pieces, at_pieces, strict=True))
             self.applied[functional] = sum(terms, np.zeros(self.values.shape))
 
 
@@ -102,8 +99,8 @@ def _additive(block: Block) -> np.ndarray:
     return np.vstack([dense(block.moving[1:]), block.parts[0][1:]])
 
 
-def _additive_index(slopes: np.ndarray, blocks: Blocks) -> np.ndarray:
-    return np.hstack([slopes @ _additive(block) for block, _ in blocks])
+def _additive_index(slopes: np.ndarray, block: Block) -> np.ndarray:
+    return slopes @ _additive(block)
 
 
 def _start(study: Study, glm: Glm, linear: np.ndarray) -> GlmFit:
@@ -113,25 +110,18 @@ def _start(study: Study, glm: Glm, linear: np.ndarray) -> GlmFit:
         return glm.fit(linear)
     pilot = Glm(glm.link, glm.y[rows], glm.weights[rows], glm.effects and glm.effects.on(rows))
     slopes = pilot.select(linear[:, rows], candidates).slopes[len(linear) :]
-    parts = study.map(partial(_additive_index, slopes), np.zeros(study.sample.n, bool))
-    return glm.fit(linear, np.hstack(list(parts)))
+    return glm.fit(linear, study.by_row(partial(_additive_index, slopes)))
 
 
 def _left(fit: CrossFit) -> np.ndarray:
     return (fit.whole or fit).residuals.mean(axis=0)
 
 
-@dataclass
-class _Newton:
-    """It holds the index on all rows, and the θ of each group if the regression has one."""
+class _Reweighting:
+    """It holds the index on all rows, and each group's θ, which is zero without a treatment."""
 
-    study: Study
-    regression: Regression
-    wanted: Wanted  # of each step, beside the working outcome
-    fit_linear: Callable[[Study, Wanted], Fits]
-
-    def __post_init__(self) -> None:
-        study, regression, link = self.study, self.regression, self.regression.link
+    def __init__(self, study: Study, regression: Regression) -> None:
+        self.study, self.regression, link = study, regression, regression.link
         assert link is not None
         y, weights = numbers(study.sample.column(regression.column)), study.weights
         if study.given.rows:
@@ -139,94 +129,80 @@ class _Newton:
         if not 0 <= y.min() <= y.max() <= link.highest:  # as another fit's values may be
             y = y.clip(0, link.highest)
         self.glm = Glm(link, y, weights, study.effects)
-        self.working = Regression(_WORKING, regression.given)
-        self.treatment, self.groups, linear = None, np.zeros(1, np.intp), np.empty((0, len(y)))
+        self.treatment, self.d, self.groups = None, np.zeros(1), np.zeros(1, np.intp)
+        linear = np.empty((0, len(y)))
         if isinstance(regression, PartialRegression):
-            self.treatment = Regression(regression.treatment)
-            self.groups = (
-                study.sample.column(regression.groups) if regression.groups else self.groups
-            )
+            d = study.sample.column(regression.treatment)
+            self.treatment, self.d = Regression(regression.treatment), d - d.mean()
+            if regression.groups:
+                self.groups = study.sample.column(regression.groups)
             members = self.groups == np.arange(self.groups.max() + 1)[:, None]
-            linear = np.vstack([members * self._centred(), *members[1:]])
-        start, count = _start(study, self.glm, linear), (len(linear) + 1) // 2
-        self.index, self.theta, self.unbounded = (
-            start.index,
-            start.slopes[:count],
-            start.unbounded[:count],
-        )
+            linear = np.vstack([members * self.d, *members[1:]])
+        start, count = _start(study, self.glm, linear), self.groups.max() + 1
+        self.index, self.unbounded = start.index, start.unbounded[:count]
+        self.theta = start.slopes[:count] if self.treatment else np.zeros(1)
 
-    def _centred(self) -> np.ndarray:
-        assert self.treatment is not None
-        d = self.study.sample.column(self.treatment.column)
-        return d - d.mean()
-
-    def _linear_fits(self) -> Fits:
+    def working_study(self) -> Study:
+        """Give the study in which a step is a linear regression."""
         weights, effects, target = self.glm.linearized(self.index)
-        target += self.index - (self.theta[self.groups] * self._centred() if self.treatment else 0)
-        weights[~self.study.learned_from] = 1.0
+        target += self.index - self.theta[self.groups] * self.d
+        weights = np.where(self.study.learned_from, weights / weights.mean(), 1.0)
         own = self.study.with_columns({_WEIGHT: weights, _WORKING: target})
-        own = replace(own, weight=_WEIGHT, effects=effects)
-        fits = self.fit_linear(own, {self.working: [], **self.wanted})
-        own.release()
-        return fits
+        return replace(own, weight=_WEIGHT, effects=effects)
 
-    def step(self, is_last: bool) -> Fits | None:
-        """Move the index, and give the fits if it has settled."""
-        fits = self._linear_fits()
-        fit, change = fits.pop(self.working), np.zeros(len(self.theta))
+    def step(self, fits: Fits, is_last: bool) -> Fits | None:
+        """Move the index by the working study's fits, and give the final ones if it has settled."""
+        fit, change = fits.pop(Regression(_WORKING, self.regression.given)), np.zeros(1)
+        fit.study.release()
         weights, left = fit.study.weights * self.study.learned_from, _left(fit)
-        target, held_out = fit.outcome, fit.residuals
+        target, held_out = fit.outcome + self.theta[self.groups] * self.d, fit.residuals
         if self.treatment:
             own, codes = _left(fits[self.treatment]), np.broadcast_to(self.groups, len(left))
             sizes = np.bincount(codes, weights * own**2) + TINY
             change = np.bincount(codes, weights * own * left) / sizes * ~self.unbounded
             left -= change[self.groups] * own
             held_out -= change[self.groups] * fits[self.treatment].residuals
-            target = target + self.theta[self.groups] * self._centred()
         # Steps that do not predict better would only chase a few events toward separation.
         helps = np.mean(held_out**2 @ weights) < weights @ (target - self.index) ** 2
-        step = (target - left - self.index).clip(-_LONGEST_STEP, _LONGEST_STEP)
+        step = (target - left - self.index).clip(-LONGEST_STEP, LONGEST_STEP)
         self.index += step
         # The step misses each mean by up to half its square, as a share of the link's slope.
         missed = weights @ np.square(step * step) / 4
-        if (
-            helps
-            and missed > _SETTLED * (weights @ left**2) / weights.sum() + ROUNDING
-            and not is_last
-        ):
+        allowed = _SETTLED * (weights @ left**2) / weights.sum() + ROUNDING
+        if helps and missed > allowed and not is_last:
             self.theta = self.theta + change
             return None
-        low, high = self.index.min() - _LONGEST_STEP, self.index.max() + _LONGEST_STEP
+        low, high = self.index.min() - LONGEST_STEP, self.index.max() + LONGEST_STEP
         inverse = Inverse(self.glm.link.mean, low, high)
         linked = LinkedFit.of(self.study, self.regression, fit, inverse)
-        if not self.treatment:
-            linked.whole = fit.whole and LinkedFit.of(
-                self.study, self.regression, fit.whole, inverse
-            )
-            return {self.regression: linked}
-        linked.values = inverse(target - held_out)
-        linked.coefficients, linked.unbounded = self.theta, self.unbounded
-        return fits | {self.regression: linked}
+        if self.treatment:
+            linked.values = inverse(target - held_out)
+            linked.coefficients, linked.unbounded = self.theta, self.unbounded
+            return fits | {self.regression: linked}
+        linked.whole = fit.whole and LinkedFit.of(self.study, self.regression, fit.whole, inverse)
+        return {self.regression: linked}
 
 
 def fit_with_link(
     study: Study,
     regression: Regression,
-    functionals: Sequence[Functional],
+    functionals: list[Functional],
     beside: Wanted,
     fit_linear: Callable[[Study, Wanted], Fits],
 ) -> Fits:
     """Give its fit, and any of those `beside` it that need its weights. `fit_linear` cross-fits
     nuisances that have no link."""
-    is_partial = isinstance(regression, PartialRegression)
-    wanted: dict[Nuisance, list[Functional]] = {}
-    if is_partial:
-        wanted = {Regression(_WORKING, regression.given): list(functionals), **beside}
+    model, working = _Reweighting(study, regression), Regression(_WORKING, regression.given)
+    wanted: dict[Nuisance, list[Functional]] = {working: []}
+    if model.treatment:
+        wanted = {working: functionals, **beside}
     elif any(isinstance(each, Representer) for each in beside):
-        wanted = {Representer(AS_OBSERVED, regression.given): []}  # it brings a fit on all rows
-    newton = _Newton(study, regression, wanted, fit_linear)
-    fits = next(filter(None, (newton.step(k == _MOST_STEPS) for k in range(1, _MOST_STEPS + 1))))
-    for each in () if is_partial else (fits[regression], fits[regression].whole):
-        if isinstance(each, LinkedFit):
-            each.apply(functionals)
+        wanted[Representer(AS_OBSERVED, regression.given)] = []  # it brings a fit on all rows
+    fits, steps = None, 0
+    while fits is None:
+        steps += 1
+        fits = model.step(fit_linear(model.working_study(), wanted), steps == _MOST_STEPS)
+    for each in () if model.treatment else fits[regression].with_companions:
+        assert isinstance(each, LinkedFit)
+        each.apply(functionals)
     return fits

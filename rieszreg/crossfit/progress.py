@@ -6,8 +6,9 @@ import sys
 import threading
 from typing import Any
 
+from rieszreg.limits import ROUNDING
+
 DELAY = 2.0
-_TICKS = 1_000
 _LAYOUT = "{desc}: {percentage:3.0f}%|{bar}| {remaining} left"
 
 
@@ -32,21 +33,17 @@ class Progress:
         elif show and show != "auto":
             self._show()
 
-    @property
-    def _ticks(self) -> int:
-        return min(round(self._done * _TICKS), _TICKS)
-
     def _show(self) -> None:
         from tqdm import tqdm
 
         self._bar = tqdm(
-            desc="rieszreg", total=_TICKS, initial=self._ticks, bar_format=_LAYOUT, leave=False
+            desc="rieszreg", total=1, initial=self._done, bar_format=_LAYOUT, leave=False
         )
 
     def advance(self, share: float) -> None:
-        self._done += share * self.scale
+        self._done = min(self._done + share * self.scale + ROUNDING, 1.0)
         if self._bar is not None:
-            self._bar.update(self._ticks - self._bar.n)
+            self._bar.update(self._done - self._bar.n)
 
     def close(self) -> None:
         if self._timer is not None:

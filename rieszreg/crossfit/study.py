@@ -65,6 +65,7 @@ class Study:
     given: Given = field(default_factory=Given)
     effects: FixedEffects | None = None  # taken out of every nuisance
     choices: tuple[Choice, ...] = ()  # those made for it alone
+    _other_totals: dict[Functional, np.ndarray] = field(default_factory=dict, init=False)
 
     @cached_property
     def pilot(self) -> Block:
@@ -141,6 +142,15 @@ class Study:
     def weight_of(self, functional: Functional) -> np.ndarray | None:
         return functional.weight and functional.weight(self.sample.gather(functional.columns))
 
+    def other_totals(self, functional: Functional) -> np.ndarray:
+        """Give the signed means of moving × static over the other samples, as a matrix."""
+        if functional not in self._other_totals:
+            totals = np.zeros((self.dictionary.moving.width, self.dictionary.static.width))
+            for other in self.other_samples.get(functional, []):
+                totals += other.sign * self.total(_column_totals, other.shares, other.sample)
+            self._other_totals[functional] = totals
+        return self._other_totals[functional]
+
     @cached_property
     def arm_codes(self) -> dict[str, np.ndarray]:
         arms = self.dictionary.arms
@@ -193,6 +203,10 @@ class Study:
     ) -> Any:
         """Add up function(block, its part of `passed`) over all blocks."""
         return self.by_row(function, passed, sample, partial(reduce, iadd))
+
+
+def _column_totals(block: Block, shares: np.ndarray) -> np.ndarray:
+    return block.totals(block.moving * shares)
 
 
 def _join_blocks(join: Callable, function: Callable, passes: bool, blocks: Blocks) -> Any:

@@ -11,37 +11,183 @@ less the fixed effects of a linear fit.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
 import pandas as pd
 
-from rieszreg.crossfit.passes import Functions, Scored, StudyFitter
+from rieszreg.crossfit.fits import CrossFit, Fits
+from rieszreg.crossfit.passes import SplitFitter
 from rieszreg.crossfit.study import Blocks, Study
 from rieszreg.data import columns
-from rieszreg.data.columns import Rows
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import dense
 from rieszreg.exceptions import RieszError, SizeError
-from rieszreg.learners.blocks import Block, FittedFunction
+from rieszreg.learners.blocks import Block
 from rieszreg.learners.estimators import EstimatorFunction
-from rieszreg.learners.folds import Split
-from rieszreg.learners.grams import FoldGrams, SummedCells
+from rieszreg.learners.grams import Grams, SummedCells, Sums
 from rieszreg.learners.linear import LinearFunction
-from rieszreg.learners.loadings import Loadings
 from rieszreg.learners.nuisances import Functional, Nuisance, Regression
-from rieszreg.learners.sums import Sums
+from rieszreg.learners.tuning import Loadings
 from rieszreg.limits import MAX_VALUES, ROUNDING
-from rieszreg.solvers.effects import FixedEffects, dummies, numbered_on
+from rieszreg.solvers.effects import dummies, numbered_on
 
 
-def _on_a_constant(functional: Functional, rows: Rows) -> np.ndarray:
-    total = np.zeros(columns.length(rows))
-    for piece in functional.pieces(rows):
-        total += piece.coefficient
-    return total
+@dataclass
+class WithinFitter(SplitFitter):
+    """It learns the nuisances of a study that has fixed effects.
+
+    A *cell* is the rows of one level in one fold. A level that a fold holds whole is one cell.
+    """
+
+    def __post_init__(self) -> None:
+        assert self.study.effects is not None
+        self.effects = effects = self.study.effects
+        pairs = (codes * self.split.count + self.split.fold for codes in effects.factors)
+        self.cell_codes = [(np.cumsum(np.bincount(each) > 0) - 1)[each] for each in pairs]
+        self.cells = cells = numbered_on(self.cell_codes)  # over (rows, factors)
+        count, width = int(cells.max()) + 1, self.study.dictionary.size
+        if count * width > MAX_VALUES:
+            raise SizeError(
+                f"{effects.count:,} fixed effects and {width:,} columns need {count * width:,} "
+                f"totals, past the limit of {MAX_VALUES:,}. Move factors from the controls to the "
+                "formula's third part, use fewer controls, or pass dictionary='linear'."
+            )
+        self.level, self.fold = np.empty((2, count), np.intp)  # of each cell
+        self.level[cells], self.fold[cells] = effects.levels, self.split.fold[:, None]
+        self.on_effects = cache(partial(_on_fixed_effects, self.study))
+
+    def _learn(self) -> Fits:
+        fits = self._solve(*self._sums_within(), {})
+        for fit in (each for own in fits.values() for each in own.with_companions):
+            (function,) = fit.functions
+            assert isinstance(function, LinearFunction)
+            # Each cell takes the fit that held its fold out.
+            fold = self.fold if len(function.coefficients) > 1 else 0
+            by_cell = self._offsets(fit.nuisance, function.coefficients)[self.level, fold]
+            fit.offsets = by_cell.take(self.cells.T).sum(axis=0, keepdims=True)
+            if not self.learners.selector(fit.nuisance):
+                self._estimate_net(fit)
+        return fits
+
+    def _offsets(self, nuisance: Nuisance, coefficients: np.ndarray) -> np.ndarray:
+        """Give what the fixed effects add to each fold's b′t, over (levels, folds)."""
+        return self.of_target[nuisance][:, None] - self.of_columns @ coefficients.T
+
+    def _finish(self, fit: CrossFit, ends: list[np.ndarray]) -> None:
+        fit.values = fit.values + fit.offsets
+        for functional, applied in fit.applied.items():
+            applied += self.on_effects(functional) * fit.offsets
+        if ends:  # b̃′t is known only where it was held out, so those values give its range
+            split, of_target = self.split, self.effects.on_rows(self.of_target[fit.nuisance])
+            (values,) = fit.values - of_target
+            low, high = np.full(split.count, np.inf), np.full(split.count, -np.inf)
+            np.minimum.at(low, split.fold, values)
+            np.maximum.at(high, split.fold, values)
+            low = np.where(split.train, low, np.inf).min(axis=1)
+            high = np.where(split.train, high, -np.inf).max(axis=1)
+            fit.values[0] = values.clip(low[split.fold], high[split.fold]) + of_target
+
+    def _target(self, nuisance: Nuisance) -> np.ndarray:
+        if isinstance(nuisance, Regression):
+            return columns.numbers(self.study.sample.column(nuisance.column))
+        return _on_fixed_effects(self.study, nuisance.functional)
+
+    def _sums_within(self) -> tuple[Grams, Sums, dict[Nuisance, np.ndarray]]:
+        """Give each fold's G for b̃, the sums for b, and each nuisance's M for b̃."""
+        dictionary, nuisances, split = self.study.dictionary, list(self.wanted), self.split
+        sums = Sums(dictionary, len(nuisances), split.count)
+        totals = np.zeros((len(self.level), dictionary.size))
+        summing = partial(_sum_by_cell, dictionary, nuisances, split.count, len(totals))
+        for more, reached, own in self._pass(self.study, summing, np.c_[split.fold, self.cells]):
+            sums += more
+            totals[reached] += own
+        grams = sums.grams(dictionary).rows(np.arange(dictionary.size))
+        moments = dictionary.select(sums.moments)
+        self._take_out(totals, grams, moments)
+        by_nuisance = dict(zip(nuisances, moments, strict=True))
+        return (
+            Grams.plain(SummedCells(grams[:, None]), split.count, dictionary.size),
+            sums,
+            by_nuisance,
+        )
+
+    def _take_out(self, totals: np.ndarray, grams: np.ndarray, moments: np.ndarray) -> None:
+        """Turn each fold's sums for b into those for b̃, in place.
+
+        `totals` is Σ w·b over (cells, dictionary), and `moments` has the nuisances first.
+        """
+        effects, level, codes = self.effects, self.level, self.cell_codes
+        targets = np.array([self._target(each) for each in self.wanted])
+        lines = targets if effects.weights is None else targets * effects.weights
+        own = np.array([np.concatenate([np.bincount(f, y) for f in codes]) for y in lines]).T
+        into_levels = dummies(level[:, None], None, effects.count)
+        self.of_columns = effects.solve(into_levels @ totals)
+        of_targets = effects.solve(into_levels @ own)
+        self.of_target = dict(zip(self.wanted, of_targets.T, strict=True))
+        # Residuals sum to zero in a whole level, so only the factors that folds split need theirs.
+        is_whole = bool(codes[0].max() + 1 == effects.finest)
+        first = effects.finest * is_whole
+        crossed = effects.crossed(self.cells[:, int(is_whole) :] - first, not is_whole)
+        left = totals[first:] - crossed @ self.of_columns[first:]
+        own_left = own[first:] - crossed @ of_targets[first:]
+        sizes = np.einsum("kjj->j", grams)
+        # A target that is net of some columns already has moments of rounding alone in them.
+        rounding = ROUNDING * np.sqrt(np.outer(np.einsum("kn,kn->k", lines, targets), sizes))
+        # Of a column that the fixed effects span, only rounding is left. A functional that moves
+        # it keeps its moment, so that the solver finds that it has no representer.
+        cancels = [[isinstance(n, Regression) or n.functional.stratifies] for n in self.wanted]
+        vanishes = np.array(cancels) | (self.study.dictionary.pairs[:, 0] == 0)
+        for k, (gram, moment) in enumerate(zip(grams, moments.swapaxes(0, 1), strict=True)):
+            held = np.flatnonzero(self.fold == k)
+            raw, cut = totals[held], held[held >= first] - first
+            a, c = self.of_columns[level[held]], of_targets[level[held]]
+            whole = len(held) - len(cut)
+            if is_whole and len(cut):  # the fold's own levels are all that its other cells meet
+                reaching, met = effects.reaching(held[:whole]), level[held[whole:]] - first
+                left[cut] -= (reaching @ a[:whole])[met]
+                own_left[cut] -= (reaching @ c[:whole])[met]
+            removed = raw.T @ a + a[whole:].T @ left[cut]
+            gram -= (removed + removed.T) / 2
+            moment -= c.T @ raw + own_left[cut].T @ a[whole:]
+            spanned = gram.diagonal() <= ROUNDING * sizes
+            gram[spanned], gram[:, spanned] = 0.0, 0.0
+            moment[(np.abs(moment) <= rounding) | spanned & vanishes] = 0.0
+
+    def _loadings(self, train: np.ndarray) -> Loadings:
+        loadings, rows = super()._loadings(train), self.study.pilot_positions
+        levels = self.effects.levels[rows].T
+        loadings.offsets = lambda nuisance, t: self._offsets(nuisance, t).take(levels, 0).sum(0).T
+        for cluster in self.study.clusters:
+            # A pilot of whole units holds more of a cluster's pairs of rows than a random one.
+            own = cluster[rows]
+            held, whole = np.bincount(own)[own] - 1, np.bincount(cluster)[own] - 1
+            loadings.coverage = max(loadings.coverage, held.sum() / max(whole.sum(), 1))
+        return loadings
+
+    def _estimate_net(self, fit: CrossFit) -> None:
+        """Put in the lasso's place an estimator of the outcome less the lasso's fixed effects."""
+        from sklearn.base import is_classifier
+
+        study, split, (_, estimator, seed) = self.study, self.split, self.learners
+        if is_classifier(estimator):
+            raise RieszError(
+                f"{type(estimator).__name__} is a classifier, but an outcome less its fixed "
+                "effects has no classes. Use a regressor."
+            )
+        assert isinstance(fit.nuisance, Regression)
+        net = {fit.nuisance.column: fit.outcome - fit.mean_offsets}
+        block = Block(study.dictionary, study.sample.gather(study.reads) | net, study.weight)
+        fit.functions = [EstimatorFunction(estimator, block, list(net), split, seed)]
+        every = fit.functions[0].by_fold(block, {})
+        own = (every - self.effects.within(every))[None, split.fold, np.arange(block.n)]
+        fit.offsets = self.effects.on_rows(self.of_target[fit.nuisance]) - own
+
+
+def _on_a_constant(functional: Functional, rows: columns.Rows) -> np.ndarray:
+    coefficients = (piece.coefficient for piece in functional.pieces(rows))
+    return sum(coefficients, np.zeros(columns.length(rows)))
 
 
 def _on_fixed_effects(study: Study, functional: Functional) -> np.ndarray:
@@ -50,38 +196,6 @@ def _on_fixed_effects(study: Study, functional: Functional) -> np.ndarray:
         return np.zeros(study.sample.n)
     names = functional.columns or study.reads[:1]
     return np.concatenate(list(study.sample.map(partial(_on_a_constant, functional), names)))
-
-
-def _target(study: Study, nuisance: Nuisance) -> np.ndarray:
-    if isinstance(nuisance, Regression):
-        return columns.numbers(study.sample.column(nuisance.column))
-    return _on_fixed_effects(study, nuisance.functional)
-
-
-@dataclass(frozen=True)
-class Cells:
-    """A cell is the rows of one level in one fold. A level that a fold holds whole is one cell."""
-
-    codes: list[np.ndarray]  # for each factor
-    of_rows: np.ndarray  # the same, numbered in one run over (rows, factors)
-    level: np.ndarray
-    fold: np.ndarray
-
-    @classmethod
-    def of(cls, effects: FixedEffects, split: Split, width: int) -> Cells:
-        pairs = (codes * split.count + split.fold for codes in effects.factors)
-        codes = [(np.cumsum(np.bincount(each) > 0) - 1)[each] for each in pairs]
-        cells = numbered_on(codes)
-        count = int(cells.max()) + 1
-        if count * width > MAX_VALUES:
-            raise SizeError(
-                f"{effects.count:,} fixed effects and {width:,} columns need {count * width:,} "
-                f"totals, past the limit of {MAX_VALUES:,}. Move factors from the controls to the "
-                "formula's third part, use fewer controls, or pass dictionary='linear'."
-            )
-        level, fold = np.empty(count, np.intp), np.empty(count, np.intp)
-        level[cells], fold[cells] = effects.levels, split.fold[:, None]
-        return cls(codes, cells, level, fold)
 
 
 def _sum_by_cell(
@@ -102,157 +216,3 @@ def _sum_by_cell(
         reached[cells] = True
     which = slice(None) if reached.all() else np.flatnonzero(reached)
     return sums, which, totals[which]
-
-
-class Within:
-    """It holds one split's fixed effects of the dictionary, and of each nuisance's target."""
-
-    def __init__(self, study: Study, nuisances: Sequence[Nuisance], split: Split) -> None:
-        assert study.effects is not None
-        self.study, self.effects, self.nuisances = study, study.effects, list(nuisances)
-        self.cells = Cells.of(self.effects, split, study.dictionary.size)
-
-    def take_out(self, totals: np.ndarray, grams: np.ndarray, moments: np.ndarray) -> None:
-        """Turn each fold's sums for b into those for b̃, in place.
-
-        `totals` is Σ w·b over (cells, dictionary), and `moments` has the nuisances first.
-        """
-        effects, cells = self.effects, self.cells
-        targets = np.array([_target(self.study, each) for each in self.nuisances])
-        lines = targets if effects.weights is None else targets * effects.weights
-        own = np.array([np.concatenate([np.bincount(f, y) for f in cells.codes]) for y in lines]).T
-        into_levels = dummies(cells.level[:, None], None, effects.count)
-        self.of_columns = effects.solve(into_levels @ totals)
-        self.of_targets = effects.solve(into_levels @ own)
-        # Residuals sum to zero in a whole level, so only the factors that folds split need theirs.
-        is_whole = bool(cells.codes[0].max() + 1 == effects.finest)
-        first = effects.finest * is_whole
-        crossed = effects.crossed(cells.of_rows[:, int(is_whole) :] - first, not is_whole)
-        left = totals[first:] - crossed @ self.of_columns[first:]
-        own_left = own[first:] - crossed @ self.of_targets[first:]
-        sizes = np.einsum("kjj->j", grams)
-        # A target that is net of some columns already has moments of rounding alone in them.
-        rounding = ROUNDING * np.sqrt(np.outer(np.einsum("kn,kn->k", lines, targets), sizes))
-        dictionary = self.study.dictionary
-        cancels = np.array(
-            [[isinstance(n, Regression) or n.functional.stratifies] for n in self.nuisances]
-        )
-        for k, gram in enumerate(grams):
-            held = np.flatnonzero(cells.fold == k)
-            raw, cut = totals[held], held[held >= first] - first
-            a, c = self.of_columns[cells.level[held]], self.of_targets[cells.level[held]]
-            whole = len(held) - len(cut)
-            if is_whole:  # the fold's own levels are all that its other cells meet
-                reaching, met = effects.reaching(held[:whole]), cells.level[held[whole:]] - first
-                left[cut] -= (reaching @ a[:whole])[met]
-                own_left[cut] -= (reaching @ c[:whole])[met]
-            removed = raw.T @ a + a[whole:].T @ left[cut]
-            gram -= (removed + removed.T) / 2
-            moments[:, k] -= c.T @ raw + own_left[cut].T @ a[whole:]
-            moments[:, k][np.abs(moments[:, k]) <= rounding] = 0.0
-            # Of a column that the fixed effects span, only rounding is left. A functional that
-            # moves it keeps its moment, so that the solver finds that it has no representer.
-            spanned = gram.diagonal() <= ROUNDING * sizes
-            gram[spanned], gram[:, spanned] = 0.0, 0.0
-            moments[:, k][spanned & (cancels | (dictionary.pairs[:, 0] == 0))] = 0.0
-
-    def of_target(self, nuisance: Nuisance) -> np.ndarray:
-        """Give the fixed effects of a nuisance's target, on each row."""
-        return self.effects.on_rows(self.of_targets[:, self.nuisances.index(nuisance)])
-
-    def of_fit(self, coefficients: np.ndarray) -> np.ndarray:
-        """Give the fixed effects of b′t on each row, with the t that its fold held out."""
-        cells = self.cells
-        fold = cells.fold if len(coefficients) > 1 else 0
-        by_cell = (self.of_columns @ coefficients.T)[cells.level, fold]
-        return np.sum([by_cell[factor] for factor in cells.of_rows.T], axis=0)
-
-    def on_pilot(self, nuisance: Nuisance, coefficients: np.ndarray) -> np.ndarray:
-        """Give what the fixed effects add to every fold's b′t, over (folds, pilot rows)."""
-        by_level = self.of_targets[:, [self.nuisances.index(nuisance)]]
-        by_level = by_level - self.of_columns @ coefficients.T
-        return by_level[self.effects.levels[self.study.pilot_positions]].sum(axis=1).T
-
-
-class WithinFitter(StudyFitter):
-    """It learns the nuisances of a study that has fixed effects."""
-
-    def _learn(self, split: Split, repeat: int, seed: int) -> tuple[Functions, Scored]:
-        within = Within(self.study, list(self.wanted), split)
-        grams, sums, moments = self._problems(split, within)
-        by_nuisance = dict(zip(self.wanted, moments, strict=True))
-        loadings_for = partial(self._loadings_within, within)
-        functions: Functions = {}
-        of_fits = []
-        for key, coefficients in self._solve(
-            split, grams, sums, by_nuisance, {}, loadings_for
-        ).items():
-            functions[key], of_fit = LinearFunction(coefficients), within.of_fit(coefficients)
-            if isinstance(key.nuisance, Regression) and not self._selector(key.nuisance):
-                offsets = within.of_target(key.nuisance) - of_fit
-                functions[key], of_fit = self._estimate_net(key.nuisance, offsets, split, seed)
-            of_fits.append(of_fit)
-        scored = self._held_out(split, functions)
-        on_effects = cache(partial(_on_fixed_effects, self.study))
-        for i, (key, of_fit) in enumerate(zip(functions, of_fits, strict=True)):
-            values, of_target = scored["values", i] - of_fit, within.of_target(key.nuisance)
-            if self._is_clipped(key):
-                values = _within_training_range(values, split)
-            scored["values", i], scored["offsets", i] = values + of_target, of_target - of_fit
-            for j, functional in enumerate(self.wanted[key.nuisance]):
-                scored["applied", i, j] += on_effects(functional) * scored["offsets", i]
-        return functions, scored
-
-    def _problems(self, split: Split, within: Within) -> tuple[FoldGrams, Sums, np.ndarray]:
-        """Give each fold's G for b̃, its sums, and M over (nuisances, folds, dictionary)."""
-        dictionary, nuisances, cells = self.study.dictionary, within.nuisances, within.cells
-        sums = Sums(dictionary, len(nuisances), split.count)
-        totals = np.zeros((len(cells.level), dictionary.size))
-        summing = partial(_sum_by_cell, dictionary, nuisances, split.count, len(totals))
-        for more, reached, own in self._pass(summing, np.column_stack([split.fold, cells.of_rows])):
-            sums += more
-            totals[reached] += own
-        grams, moments = sums.fold_grams(dictionary), sums.fold_moments(dictionary)
-        within.take_out(totals, grams, moments)
-        return FoldGrams.plain(SummedCells(grams[:, None]), dictionary.size), sums, moments
-
-    def _loadings_within(self, within: Within, split: Split) -> Loadings:
-        loadings, rows = self._loadings(split), self.study.pilot_positions
-        loadings.offsets = within.on_pilot
-        for cluster in self.study.clusters:
-            # A pilot of whole units holds more of a cluster's pairs of rows than a random one.
-            own = cluster[rows]
-            held, whole = np.bincount(own)[own] - 1, np.bincount(cluster)[own] - 1
-            loadings.coverage = max(loadings.coverage, held.sum() / max(whole.sum(), 1))
-        return loadings
-
-    def _estimate_net(
-        self, regression: Regression, offsets: np.ndarray, split: Split, seed: int
-    ) -> tuple[FittedFunction, np.ndarray]:
-        """Fit an estimator to the outcome less the lasso's fixed effects, and give its own."""
-        from sklearn.base import is_classifier
-
-        if is_classifier(self.learners.regression):
-            raise RieszError(
-                f"{type(self.learners.regression).__name__} is a classifier, but an outcome less "
-                "its fixed effects has no classes. Use a regressor."
-            )
-        study, rows = self.study, self.study.sample.gather(self.study.reads)
-        assert study.effects is not None
-        net = {regression.column: _target(study, regression) - offsets}
-        block = Block(study.dictionary, rows | net, study.weight)
-        function = EstimatorFunction(
-            self.learners.regression, block, [regression.column], split, seed
-        )
-        every = function.by_fold(block, {})
-        return function, (every - study.effects.within(every))[split.fold, np.arange(block.n)]
-
-
-def _within_training_range(values: np.ndarray, split: Split) -> np.ndarray:
-    """Clip held-out values to those on each fold's training rows, so that none decides alone."""
-    low, high = np.full(split.count, np.inf), np.full(split.count, -np.inf)
-    np.minimum.at(low, split.fold, values)
-    np.maximum.at(high, split.fold, values)
-    low = np.where(split.train, low, np.inf).min(axis=1)
-    high = np.where(split.train, high, -np.inf).max(axis=1)
-    return values.clip(low[split.fold], high[split.fold])

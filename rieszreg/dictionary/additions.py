@@ -14,8 +14,8 @@ from rieszreg.dictionary.matrices import centred, directions, in_batches, length
 from rieszreg.limits import ROUNDING, TINY
 from rieszreg.search.find import FEWEST_SEARCHED
 from rieszreg.search.space import FEW_CONTROLS
-from rieszreg.solvers.gram import Symmetric
-from rieszreg.solvers.screening import RowsOnDemand, critical_value, post_lasso, rough_coefficients
+from rieszreg.solvers.gram import LazyGram, Symmetric
+from rieszreg.solvers.screening import critical_value, post_lasso, rough_coefficients
 
 MOST_BENDS = 20
 STRONGEST_CONFOUNDERS = 3
@@ -75,7 +75,7 @@ def leftover_precision(controls: np.ndarray, treatments: np.ndarray, outcomes: n
     values = centred(np.vstack([controls, outcomes]))
     values -= values @ np.linalg.pinv(arms) @ arms
     controls, outcomes = np.split(directions(values) * np.sqrt(n), [len(controls)])
-    gram, usable, share = RowsOnDemand(controls), lengths(controls) > 0, _LEFTOVER[0]
+    gram, usable, share = LazyGram.of(controls), lengths(controls) > 0, _LEFTOVER[0]
     for y in outcomes[outcomes.any(axis=1)] if usable.any() else ():
         # As if on a quarter of the rows, which doubles the threshold: noise must not be selected.
         residuals = y - post_lasso(gram, controls @ y / n, 1.0, n // 4, usable) @ controls
@@ -105,7 +105,7 @@ def near_dependences(values: np.ndarray, candidates: np.ndarray) -> dict[int, np
         full = values @ values.T / n
         gram, suspect = full, _shares_left(full) * n / (n - width) < 1.5 * _LITTLE_LEFT
     else:  # on so few rows, every column is a combination of the others
-        gram, suspect = RowsOnDemand(values), _closest_correlations(values) > _CORRELATED
+        gram, suspect = LazyGram.of(values), _closest_correlations(values) > _CORRELATED
     found, suspects = {}, candidates[suspect[candidates]]
     for column, moments in zip(suspects, gram[suspects], strict=True):
         slopes = post_lasso(gram, moments, 1.0, n, np.arange(width) != column, _ROUNDS)

@@ -16,6 +16,7 @@ import numpy as np
 
 from rieszreg.limits import MIN_ARM, PILOT_ROWS, ROUNDING, TINY
 from rieszreg.overlap.propensity import some_rows
+from rieszreg.solvers.glm import ridge_glm
 from rieszreg.solvers.links import LOG
 
 _LEAVING = 0.08  # the share of those at risk that leaves in one window
@@ -80,7 +81,7 @@ class ArmSurvival:
         time, mass, design = self.time[rows], self.mass[rows], self._design[:, rows]
         exposure = hazard(np.minimum(time, stop)) - hazard(start)
         rate = (self.died[rows] & (time <= stop)) / np.maximum(exposure, TINY)
-        index = LOG.newton(design, rate, exposure * mass / mass.mean(), _RIDGE) @ self._design
+        index = ridge_glm(LOG, design, rate, exposure * mass / mass.mean(), _RIDGE) @ self._design
         return np.exp(np.minimum(index, index[first:].max()))
 
     def _ends(self, points: np.ndarray) -> Iterator[tuple[float, np.ndarray]]:

@@ -27,6 +27,7 @@ from rieszreg.exceptions import DataError, FormulaError, RieszError
 from rieszreg.inference.notes import Advice, Note, VariableName
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.nuisances import Functional, Regression, partialling_out
+from rieszreg.limits import DOMINANT
 from rieszreg.overlap.requirements import ArmsMeet, Requirement, Varies
 from rieszreg.overlap.support import NEARLY_ALL, Need
 from rieszreg.solvers.links import LOG, LOGIT
@@ -36,7 +37,7 @@ _LINKS = {
     "log": (LOG, "With the log link, a unit more multiplies the outcome's mean by exp(coef)."),
     "logit": (LOGIT, "With the logit link, a unit more multiplies the odds by exp(coef)."),
 }
-_LARGE_SHARE, _NEARLY_THE_TOTAL = 0.5, 0.9  # of the outcome's total, in one row
+_LARGE_SHARE = 0.5  # of the outcome's total, in one row
 
 
 def per_unit_of_treatment(fitted: Fitted) -> Score:
@@ -101,9 +102,7 @@ class PartiallyLinear(LinearFunctional):
     def notes(self, fitted: Fitted) -> Iterator[str]:
         name, study = self.design.partialled, fitted.study
         found = staggered_over(study.effects, study.sample, fitted["treatment"].outcome)
-        if (
-            found is not None and not self.design.stands_alone
-        ):  # an instrument makes other comparisons
+        if found and not self.design.stands_alone:  # an instrument makes other comparisons
             yield Note.of(
                 "Units adopt ",
                 VariableName(name),
@@ -143,7 +142,7 @@ class Linked(PartiallyLinear):
     def check(self, study: Study) -> None:
         if self.localization.tilt is not None:
             raise FormulaError(f"{self.call} has one coefficient, so it takes weights=, not tilt=.")
-        if largest := self._largest_row(study, _NEARLY_THE_TOTAL):
+        if largest := self._largest_row(study, DOMINANT):
             raise DataError(
                 f"{largest} The other rows count for too little to give a coefficient. Correct or "
                 "drop that row, or leave link= out and take the outcome's log."

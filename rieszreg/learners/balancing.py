@@ -6,16 +6,16 @@ imbalance is M − Gt. The dense part of t charges for its square, and the spars
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from rieszreg.learners.dense import DensePart
-from rieszreg.learners.loadings import Loadings
 from rieszreg.learners.nuisances import Nuisance
 from rieszreg.learners.selectors import Lasso, Selector
-from rieszreg.learners.training import FoldProblem, Training
-from rieszreg.learners.tuning import fit_folds
+from rieszreg.learners.training import Programs, Training
+from rieszreg.learners.tuning import Loadings, fit_folds
 from rieszreg.limits import MAX_DENSE_COLUMNS, ROUNDING
 from rieszreg.solvers.lava import RidgeProgram
 from rieszreg.solvers.screening import critical_value
@@ -54,7 +54,7 @@ class Balancer:
 
     def _program(self, penalties: np.ndarray) -> RidgeProgram:
         columns = np.flatnonzero(penalties < np.inf)
-        return RidgeProgram(self._training.all_grams.block(columns)[0], columns, penalties)
+        return RidgeProgram(self._training.grams.block(columns)[0], columns, penalties)
 
     @cached_property
     def _ridge(self) -> RidgeProgram:
@@ -78,7 +78,8 @@ class Balancer:
         dictionary = self._training.dictionary
         if dictionary.listed_precision:
             return self._training
-        return self._training.freeing(dictionary.listed & self._usable)
+        freed = replace(dictionary, free=dictionary.free | dictionary.listed & self._usable)
+        return replace(self._training, dictionary=freed)
 
     def fit(self, nuisance: Nuisance, by_fold: np.ndarray) -> np.ndarray:
         """Give coefficients over (1, dictionary), from each fold's sum for M."""
@@ -86,15 +87,15 @@ class Balancer:
         (moments,) = training.means(by_fold)
         if np.abs(moments).max() > ROUNDING * np.abs(by_fold).max() / training.count[0]:
             # This raises if no weights can balance the unpenalized columns.
-            FoldProblem(Lasso(), training, 0, moments).refit(training.free)
+            Programs(Lasso(), training, by_fold).least_squares(training.free)
         # Even the true representer leaves imbalances of this size, by chance.
         level = critical_value(self._usable.sum()) / np.sqrt(training.count[0])
         (noise,) = self._loadings.relative(nuisance, self._ridge.solve(moments)[None])
         bounds = level * np.sqrt(self._variance) * np.maximum(noise, noise[0])
         bounds[~self._usable | training.dictionary.on_surface] = np.inf
-        gram, slack = training.grams[0], _SLACK * self._variance
-        t = self._ridge.with_lasso(gram, gram.times, moments, bounds, slack)
-        self._fits[nuisance] = t, moments - gram.times(t)
+        times, slack = training.grams.times, _SLACK * self._variance
+        t = self._ridge.with_lasso(training.G[0], times, moments, bounds, slack)
+        self._fits[nuisance] = t, moments - times(t)
         return t[None]
 
     def regress(
@@ -125,10 +126,9 @@ class Balancer:
         if representer not in self._fits:
             return None
         t, gaps = self._fits[representer]
-        training, added = self._training, regression.solve(gaps)
-        gram = training.grams[0]
+        times, added = self._training.grams.times, regression.solve(gaps)
         if self._weak.any():
             # Other columns cancel much of their part, and the rest is orthogonal to those.
-            own = self._weak * t - self._without_weak.solve(gram.times(self._weak * t))
+            own = self._weak * t - self._without_weak.solve(times(self._weak * t))
             return (t + (np.sqrt(2) - 1) * own + added)[None]
-        return None if added @ gaps <= ROUNDING * t @ gram.times(t) else (t + added)[None]
+        return None if added @ gaps <= ROUNDING * t @ times(t) else (t + added)[None]

@@ -14,10 +14,10 @@ from rieszreg.data.columns import Rows
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import Matrix, observations, stack
 from rieszreg.learners.nuisances import Changes, Functional, Nuisance, Piece, Regression
+from rieszreg.limits import PILOT_ROWS
 
 _BLOCK_CELLS = 1 << 20  # a block of this many numbers stays in the processor's cache
 _FEWEST_BLOCK_ROWS = 1 << 12
-_MOST_BLOCK_ROWS = 1 << 15
 
 
 class Block:
@@ -74,6 +74,10 @@ class Block:
             self._pieces[functional] = functional.pieces(self.rows)
         return self._pieces[functional]
 
+    def totals(self, lines: np.ndarray) -> np.ndarray:
+        """Sum each line times each static column, over (lines, static)."""
+        return np.hstack([lines @ part.T for part in self.parts])
+
     def apply(self, functional: Functional, f: Callable[[Changes], np.ndarray]) -> np.ndarray:
         """Give the sum of the functional's pieces, where f scores the changed rows."""
         terms = (piece.coefficient * f(piece.changes) for piece in self.pieces(functional))
@@ -100,7 +104,7 @@ def cut_into_blocks(
     dictionary: Dictionary, rows: Rows, weight: str | None
 ) -> Iterator[tuple[Block, slice]]:
     """Yield blocks with their places, so that memory does not grow with rows × columns."""
-    size = _MOST_BLOCK_ROWS
+    size = PILOT_ROWS
     if not dictionary.static.is_sparse:
         size = min(max(_BLOCK_CELLS // dictionary.static.width, _FEWEST_BLOCK_ROWS), size)
     for start in range(0, columns.length(rows), size):

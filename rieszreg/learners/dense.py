@@ -37,7 +37,7 @@ class DensePart(NamedTuple):
         used = (sparse != 0) | training.free
         precision[used] = (self.selected * dictionary.added * training.ridge_scale)[used]
         columns = np.flatnonzero((precision < np.inf).any(axis=0))
-        blocks, penalties = training.all_grams.block(columns), precision / training.count[:, None]
+        blocks, penalties = training.grams.block(columns), precision / training.count[:, None]
         for block, own in zip(blocks, penalties, strict=True):
             yield RidgeProgram(block, columns, own)
 
@@ -56,14 +56,14 @@ def choose_dense_part(
     dictionary, unselected = training.dictionary, (sparse == 0).any(axis=0) & ~training.free
     best = DensePart(_SELECTED_ROWS)
     fits = best.refit(training, by_fold, sparse)
-    losses = training.held_out.losses(fits, by_fold)
+    losses = training.grams.losses(fits, by_fold)
 
     def improves(errors: float = 0.0, **change: Any) -> bool:
         """Take a change if the folds' mean gain is over this many standard errors."""
         nonlocal best, fits, losses
         part = best._replace(**change)
         trial = part.refit(training, by_fold, sparse)
-        gains = losses - training.held_out.losses(trial, by_fold)
+        gains = losses - training.grams.losses(trial, by_fold)
         if gains.mean() <= errors * gains.std() / np.sqrt(max(len(gains) - 1, 1)):
             return False
         best, fits, losses = part, trial, losses - gains
@@ -79,9 +79,8 @@ def choose_dense_part(
         # Any ridge erases a small difference between controls, which least squares would find.
         if not dictionary.listed_precision:
             improves(listed=0.0)
-    if (unselected & dictionary.added).any() and (
-        ~dictionary.on_surface
-    ).sum() <= MAX_DENSE_COLUMNS:
+    has_room = np.count_nonzero(~dictionary.on_surface) <= MAX_DENSE_COLUMNS
+    if (unselected & dictionary.added).any() and has_room:
         follow("added", _PLAIN_GAIN)
     if dictionary.on_surface.any():
         improves(surface=True)

@@ -25,10 +25,6 @@ class Split:
         """Make one fold that is trained on itself, for a fit that cannot overfit."""
         return cls(np.zeros(n, np.int16), np.ones((1, 1), bool))
 
-    def whole(self) -> Split:
-        """Keep the folds, but train one fit on all of them."""
-        return Split(self.fold, np.ones((1, self.count), bool))
-
     @property
     def count(self) -> int:
         return len(self.train)

@@ -1,4 +1,5 @@
-"""Each fold's G, of which only the rows that a solver asks for are ever formed.
+"""G and M, summed by fold. Sums add up over blocks and partitions, and a training set's are those
+of its folds. Of a large G, only the rows that a solver asks for are ever formed.
 
 A *cell* is the rows of one fold and one arm. Within it the moving columns are constant, so G is
 a mixture of the cells' Grams of the static columns, which are far smaller.
@@ -6,17 +7,27 @@ a mixture of the cells' Grams of the static columns, which are far smaller.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import compress
+from functools import cached_property, partial
+from itertools import accumulate, compress, groupby, pairwise
 
 import numpy as np
 
-from rieszreg.dictionary.matrices import in_batches
-from rieszreg.limits import CHUNK_CELLS, ROUNDING
+from rieszreg.dictionary.dictionary import Dictionary
+from rieszreg.dictionary.matrices import Matrix, in_batches, stack, times
+from rieszreg.learners.blocks import Block
+from rieszreg.learners.nuisances import Nuisance
+from rieszreg.limits import CHUNK_CELLS, ROUNDING, ROWS_PER_COLUMN
+from rieszreg.solvers.gram import FEW_COLUMNS, LazyGram, Symmetric
 
-_FEW_COLUMNS = 300  # up to here, all rows at once cost less than several requests
+Tile = tuple[int, int, int, int]  # its fold, arm, first row and first column
+
+
+def _used(slopes: np.ndarray) -> np.ndarray | slice:
+    """Give the columns with any slope, or all if copying so many costs more than reading all."""
+    used = np.flatnonzero(slopes.any(axis=(0, 1)))
+    return slice(None) if 4 * len(used) > slopes.shape[2] else used
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,7 @@ class SummedCells:
 
     grams: np.ndarray
 
+    @cached_property
     def diagonal(self) -> np.ndarray:
         return np.einsum("kajj->kaj", self.grams)
 
@@ -34,9 +46,6 @@ class SummedCells:
     def rows(self, columns: np.ndarray) -> np.ndarray:
         return self.grams.take(columns, axis=2)
 
-    def whole(self) -> np.ndarray:
-        return self.grams
-
     def block(self, columns: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Give each fold's Gram of some columns, which `sizes` scales over (columns, arms)."""
         total = np.zeros((len(self.grams), len(columns), len(columns)))
@@ -45,8 +54,10 @@ class SummedCells:
         return total
 
     def times(self, slopes: np.ndarray, mix: np.ndarray) -> np.ndarray:
-        """Give Σ mix[k, j] × fold j's Grams times slopes[k], over (k, arms, columns)."""
-        return np.einsum("kj,jack->kac", mix, self.grams @ slopes.transpose(1, 2, 0))
+        """Multiply slopes over (k, arms, columns) by one mix of the folds' Grams."""
+        used = _used(slopes)
+        (grams,) = np.tensordot(mix, self.grams[:, :, used], 1)
+        return (slopes[..., used].swapaxes(0, 1) @ grams).swapaxes(0, 1)
 
     @cached_property
     def _total(self) -> np.ndarray:
@@ -59,10 +70,9 @@ class SummedCells:
 
     def squares(self, slopes: np.ndarray) -> np.ndarray:
         """Give Σ u′Su over each fold's cells, for slopes u over (folds, arms, columns)."""
-        used = np.flatnonzero(slopes.any(axis=(0, 1)))
-        if 4 * len(used) > slopes.shape[2]:  # copying so many rows costs more than reading all
-            return np.sum((slopes[:, :, None] @ self.grams)[:, :, 0] * slopes, axis=(1, 2))
-        return np.sum((slopes[:, :, None, used] @ self.rows(used))[:, :, 0] * slopes, axis=(1, 2))
+        used = _used(slopes)
+        fitted = slopes[:, :, None, used] @ self.grams[:, :, used]
+        return np.sum(fitted[:, :, 0] * slopes, axis=(1, 2))
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ class KeptCells:
 
     matrices: list[list[np.ndarray]]  # by fold and arm
 
+    @cached_property
     def diagonal(self) -> np.ndarray:
         return np.array([[np.vecdot(z, z) for z in fold] for fold in self.matrices])
 
@@ -80,29 +91,24 @@ class KeptCells:
     def rows(self, columns: np.ndarray) -> np.ndarray:
         return np.array([[z[columns] @ z.T for z in fold] for fold in self.matrices])
 
-    def whole(self) -> np.ndarray:
-        folds, arms, width = len(self.matrices), len(self.matrices[0]), len(self.matrices[0][0])
-        grams = np.empty((folds, arms, width, width))
-        for fold, arm in np.ndindex(folds, arms):
-            z = self.matrices[fold][arm]
-            np.matmul(z, z.T, out=grams[fold, arm])
-        return grams
+    def root(self, fold: int, columns: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        by_arm = zip(self.matrices[fold], sizes.T, strict=True)
+        return np.hstack([z[columns] * size[:, None] for z, size in by_arm])
 
     def block(self, columns: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         total = np.empty((len(self.matrices), len(columns), len(columns)))
-        for fold, out in zip(self.matrices, total, strict=True):
-            roots = np.hstack([z[columns] * sizes[:, arm, None] for arm, z in enumerate(fold)])
-            np.matmul(roots, roots.T, out=out)
+        for fold, out in enumerate(total):
+            root = self.root(fold, columns, sizes)
+            np.matmul(root, root.T, out=out)
         return total
 
     def times(self, slopes: np.ndarray, mix: np.ndarray) -> np.ndarray:
-        used, totals = np.flatnonzero(slopes.any(axis=(0, 1))), np.zeros_like(slopes)
-        chosen = slice(None) if 2 * len(used) > slopes.shape[2] else used
-        for fold, by_arm in enumerate(self.matrices):
+        """Give Σ mix[k, j] × fold j's Grams times slopes[k], over (k, arms, columns)."""
+        used, totals = _used(slopes), np.zeros_like(slopes)
+        for by_arm, shares in zip(self.matrices, mix.T, strict=True):
             for arm, z in enumerate(by_arm):
-                totals[:, arm] += (
-                    z @ (slopes[:, arm, chosen] @ z[chosen] * mix[:, fold, None]).T
-                ).T
+                fitted = slopes[:, arm, used] @ z[used] * shares[:, None]
+                totals[:, arm] += (z @ fitted.T).T
         return totals
 
     def pooled(self, arms: np.ndarray) -> KeptCells:
@@ -111,7 +117,7 @@ class KeptCells:
         )
 
     def squares(self, slopes: np.ndarray) -> np.ndarray:
-        used, total = np.flatnonzero(slopes.any(axis=(0, 1))), np.zeros(len(slopes))
+        used, total = _used(slopes), np.zeros(len(slopes))
         for k, (fold, by_arm) in enumerate(zip(self.matrices, slopes[:, :, used], strict=True)):
             for z, own in zip(fold, by_arm, strict=True):
                 fitted = own @ z[used]
@@ -120,20 +126,124 @@ class KeptCells:
 
 
 @dataclass(frozen=True)
-class FoldGrams:
-    """It stands for Σ w·b·b′ in each fold. Column j of b is the row `pairs[j, 0]` of `patterns`,
-    which is over (moving, arms), times the cells' column `pairs[j, 1]`."""
+class Grams:
+    """Fit k's G is Σ mix[k, j] × fold j's Σ w·b·b′. Column j of b is the row `pairs[j, 0]` of
+    `patterns`, which is over (moving, arms), times the cells' column `pairs[j, 1]`."""
 
     cells: SummedCells | KeptCells
     patterns: np.ndarray
     pairs: np.ndarray
     width: int  # the cells' columns
-    _blocks: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    mix: np.ndarray
+    _block: list[np.ndarray] = field(default_factory=list)  # the last, which all mixes share
 
     @classmethod
-    def plain(cls, cells: SummedCells | KeptCells, size: int) -> FoldGrams:
+    def plain(cls, cells: SummedCells | KeptCells, folds: int, size: int) -> Grams:
         """Take cells that have one arm, and whose columns are those of b itself."""
-        return cls(cells, np.ones((1, 1)), np.argwhere(np.ones((1, size))), size)
+        return cls(cells, np.ones((1, 1)), np.argwhere(np.ones((1, size))), size, np.eye(folds))
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        return self.pairs[:, 0] * self.width + self.pairs[:, 1]
+
+    @cached_property
+    def _whole(self) -> np.ndarray | None:
+        is_small = len(self.patterns) * self.width <= FEW_COLUMNS
+        return self.rows(np.arange(len(self.pairs))) if is_small else None
+
+    @property
+    def has_roots(self) -> bool:
+        """It tells whether G is known through the rows of the data."""
+        return isinstance(self.cells, KeptCells)
+
+    @cached_property
+    def diagonal(self) -> np.ndarray:
+        return self.entries(np.arange(len(self.pairs)), np.arange(len(self.pairs)))
+
+    def for_solvers(self) -> Sequence[Symmetric]:
+        """Give each fit's G."""
+        if self._whole is not None:
+            return list(self._whole)
+        formed: list[dict[int, np.ndarray]] = [{} for _ in self.mix]
+
+        def form(fit: int, columns: np.ndarray) -> np.ndarray:
+            if not self.has_roots:
+                return self.rows(columns, [fit])[0]
+            every = self.rows(columns)  # a product for one fit does most of the work for all
+            for own, rows in zip(formed, every, strict=True):
+                own.update(zip(columns.tolist(), rows, strict=True))
+            return every[fit]
+
+        return [LazyGram(self.diagonal[k], partial(form, k), own) for k, own in enumerate(formed)]
+
+    def rows(self, columns: np.ndarray, fits: list[int] | slice = slice(None)) -> np.ndarray:
+        """Give these rows of G, over (fits, rows, dictionary)."""
+        mix, size = self.mix[fits], len(self.patterns) * self.width
+        result = np.empty((len(mix), len(columns), len(self.pairs)))
+        # Rows with the same static column come together, since they share the cells' work.
+        order = np.argsort(self.pairs[columns, 1], kind="stable")
+        for batch in in_batches(order, size, CHUNK_CELLS):
+            moving, static = self.pairs[columns[batch]].T
+            distinct, place = np.unique(static, return_inverse=True)
+            own = self.cells.rows(distinct)
+            products = self.patterns[moving, None] * self.patterns
+            for shares, out in zip(mix, result, strict=True):  # one at a time, to stay in the cache
+                mixed = (shares @ own.reshape(len(own), -1)).reshape(own.shape[1:])
+                flat = (products @ mixed.swapaxes(0, 1)[place]).reshape(len(batch), size)
+                out[batch] = flat if size == len(self.pairs) else flat.take(self._places, axis=1)
+        return result
+
+    def entries(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Give G at these pairs of columns, over (fits, pairs)."""
+        if self._whole is not None:
+            return self._whole[:, first, second]
+        moving, static = self.pairs.T
+        if np.array_equal(static[first], static[second]):
+            entries = self.cells.diagonal[:, :, static[first]]
+        else:
+            entries = self.cells.entries(static[first], static[second])
+        products = self.patterns[moving[first]] * self.patterns[moving[second]]
+        return self.mix @ np.einsum("ja,kaj->kj", products, entries)
+
+    def block(self, columns: np.ndarray) -> np.ndarray:
+        """Give G on some sorted columns, over (fits, columns, columns)."""
+        if self._whole is not None:
+            return self._whole.take(columns, axis=1).take(columns, axis=2)
+        if not self._block or not np.isin(columns, self._block[0]).all():
+            moving, static = self.pairs[columns].T
+            self._block[:] = columns, self.cells.block(static, self.patterns[moving])
+        held, grams = self._block
+        if len(columns) == len(held):
+            return np.tensordot(self.mix, grams, 1)
+        places = held.searchsorted(columns)
+        if len(self.mix) == 1 and 2 * len(columns) > len(held):
+            return np.tensordot(self.mix, grams, 1).take(places, axis=1).take(places, axis=2)
+        return np.tensordot(self.mix, grams.take(places, axis=1).take(places, axis=2), 1)
+
+    def roots(self, fit: int, columns: np.ndarray) -> np.ndarray:
+        """Give B over (columns, training rows), such that BB′ is G on these columns."""
+        assert isinstance(self.cells, KeptCells)
+        (moving, static), shares = self.pairs[columns].T, np.sqrt(self.mix[fit])
+        sizes = shares[:, None, None] * self.patterns[moving]
+        return np.hstack([self.cells.root(k, static, sizes[k]) for k, s in enumerate(shares) if s])
+
+    def times(self, coefficients: np.ndarray, fits: list[int] | slice = slice(None)) -> np.ndarray:
+        """Give Gt for a t, or for several in one pass: each with its fit's G, or all with one."""
+        slopes = self.patterns.T @ self._grid(np.atleast_2d(coefficients))
+        totals = self.patterns @ self.cells.times(slopes, self.mix[fits])
+        return totals.reshape(*coefficients.shape[:-1], -1)[..., self._places]
+
+    def losses(self, coefficients: np.ndarray, moments: np.ndarray) -> np.ndarray:
+        """Give each held-out fold's t′Gt − 2M′t, from sums as `Training.means` takes them."""
+        moments = moments if moments.ndim == 2 else np.einsum("kkp->kp", moments)
+        squares = self.cells.squares(self.patterns.T @ self._grid(coefficients))
+        return squares - 2 * np.vecdot(coefficients, moments)
+
+    def _grid(self, values: np.ndarray) -> np.ndarray:
+        """Spread an array over (folds, dictionary) over (folds, moving, the cells' columns)."""
+        grid = np.zeros((len(values), len(self.patterns) * self.width))
+        grid[:, self._places] = values
+        return grid.reshape(len(values), -1, self.width)
 
     def unvisited(self, moments: np.ndarray) -> np.ndarray:
         """Mark the arms that have no part in M, which is over (folds, dictionary).
@@ -143,194 +253,135 @@ class FoldGrams:
         arms, low = self.patterns.shape[1], self.patterns[1:].min(axis=1, keepdims=True)
         if not np.array_equal(self.patterns[1:] > low, np.eye(arms)):
             return np.zeros(arms, bool)
-        grid, held = self.grid(moments), self.grid(np.ones((1, len(self.pairs))))
+        grid, held = self._grid(moments), self._grid(np.ones((1, len(self.pairs))))
         own = np.abs(grid[:, 1:] - low * grid[:, :1]) * held[:, 1:]  # as if they were not centred
         return (own <= ROUNDING * np.abs(grid).max(axis=1, keepdims=True)).all(axis=(0, 2))
 
-    def pooling(self, arms: np.ndarray) -> tuple[FoldGrams, np.ndarray]:
+    def pooling(self, arms: np.ndarray) -> tuple[Grams, np.ndarray]:
         """Make the marked arms one, without their dummies. Also mark the columns that remain."""
         moving = np.append(True, ~arms)
         kept = moving[self.pairs[:, 0]]
         pairs = self.pairs[kept]
         pairs[:, 0] = np.cumsum(moving)[pairs[:, 0]] - 1
         patterns = self.patterns[moving][:, [*np.flatnonzero(~arms), arms.argmax()]]
-        return FoldGrams(self.cells.pooled(arms), patterns, pairs, self.width), kept
-
-    def grid(self, values: np.ndarray) -> np.ndarray:
-        """Spread an array over (folds, dictionary) over (folds, moving, the cells' columns)."""
-        shape = len(values), len(self.patterns), self.width
-        if len(self.pairs) == shape[1] * shape[2]:
-            return values.reshape(shape)
-        grid = np.zeros((shape[0], shape[1] * shape[2]))
-        grid[:, self.places] = values
-        return grid.reshape(shape)
-
-    def rows(self, columns: np.ndarray, mix: np.ndarray) -> np.ndarray:
-        """Give these rows of Σ mix[k, j] × fold j's Gram, over (k, rows, dictionary)."""
-        moving, static = self.pairs[columns].T
-        distinct, place = np.unique(static, return_inverse=True)
-        own = self.cells.rows(distinct)
-        mixed = (mix @ own.reshape(len(own), -1)).reshape(len(mix), *own.shape[1:])
-        grid = self.patterns[moving, None] * self.patterns @ mixed.swapaxes(1, 2)[:, place]
-        flat = grid.reshape(len(mix), len(columns), -1)
-        return flat if flat.shape[2] == len(self.pairs) else flat.take(self.places, axis=2)
-
-    def block(self, columns: np.ndarray, mix: np.ndarray) -> np.ndarray:
-        """Give Σ mix[k, j] × fold j's Gram on some sorted columns, over (k, columns, columns).
-
-        The last block that was formed is kept, since several fits ask for parts of one.
-        """
-        if not self._blocks or not np.isin(columns, self._blocks[0][0]).all():
-            moving, static = self.pairs[columns].T
-            self._blocks[:] = [(columns, self.cells.block(static, self.patterns[moving]))]
-        held, grams = self._blocks[0]
-        if len(columns) == len(held):
-            return np.tensordot(mix, grams, 1)
-        places = held.searchsorted(columns)
-        if len(mix) == 1 and 2 * len(columns) > len(held):
-            grams, mix = np.tensordot(mix, grams, 1), np.ones((1, 1))
-        return np.tensordot(mix, grams.take(places, axis=1).take(places, axis=2), 1)
-
-    @cached_property
-    def places(self) -> np.ndarray:
-        return self.pairs[:, 0] * self.width + self.pairs[:, 1]
-
-    def all_rows(self, mix: np.ndarray) -> np.ndarray:
-        """Give what `rows` would for every column, by a way that suits a small dictionary."""
-        own, moving = self.cells.whole(), len(self.patterns)
-        products = (self.patterns[:, None] * self.patterns)[:, None]
-        grid = np.empty((len(mix), moving, self.width, moving, self.width))
-        for shares, out in zip(mix, grid, strict=True):  # one at a time, to stay in the cache
-            mixed = (shares @ own.reshape(len(own), -1)).reshape(own.shape[1:])
-            np.matmul(products, mixed.swapaxes(0, 1), out=out)
-        flat = grid.reshape(len(mix), -1, moving * self.width)
-        if flat.shape[2] == len(self.pairs):
-            return flat
-        return flat.take(self.places, axis=1).take(self.places, axis=2)
-
-    def batches(self, columns: np.ndarray) -> list[np.ndarray]:
-        """Cut a request for rows into parts whose temporary arrays are small."""
-        return in_batches(columns, len(self.patterns) * self.width, CHUNK_CELLS)
-
-    def in_full(self, folds: int) -> np.ndarray:
-        size = len(self.pairs)
-        result = np.empty((folds, size, size))
-        for batch in self.batches(np.arange(size)):
-            result[:, batch] = self.rows(batch, np.eye(folds))
-        return result
-
-    def loss(self, coefficients: np.ndarray, moments: np.ndarray) -> float:
-        return float(self.losses(coefficients, moments).sum())
-
-    def losses(self, coefficients: np.ndarray, moments: np.ndarray) -> np.ndarray:
-        """Give each fold's t′Gt − 2M′t, from sums as `Training.means` takes them."""
-        moments = moments if moments.ndim == 2 else np.einsum("kkp->kp", moments)
-        squares = self.cells.squares(self.patterns.T @ self.grid(coefficients))
-        return squares - 2 * np.vecdot(coefficients, moments)
+        return Grams(self.cells.pooled(arms), patterns, pairs, self.width, self.mix), kept
 
 
-class TrainingGrams:
-    """It forms a row of a fold's training G when that is first needed, and keeps it."""
+class Sums:
+    """Grams are kept in tiles on or below the diagonal, so that sparse columns stay sparse.
 
-    def __init__(self, held_out: FoldGrams, averaging: np.ndarray) -> None:
-        self.held_out, self.averaging = held_out, averaging
-        self._block = np.empty(0, np.intp), np.empty((len(averaging), 0, 0))
-        folds, size = len(averaging), len(held_out.pairs)
-        self._whole = len(held_out.patterns) * held_out.width <= _FEW_COLUMNS
-        if self._whole:
-            self._rows = held_out.all_rows(averaging)
-            self.diagonal = np.einsum("kjj->kj", self._rows).copy()
-            return
-        self._rows = np.empty((folds, size, size))  # memory is taken only as it fills
-        self._place, self._count = np.full((folds, size), -1), np.zeros(folds, int)
-        self._diagonals = held_out.cells.diagonal()
-        self.diagonal = self.between(np.arange(size), np.arange(size))
+    A factor with 2,000 levels then has 2,000 non-zero sums, not four million, to add up and send.
+    Where all `n` rows are few beside the columns, they are kept instead of their Grams.
+    """
 
-    def between(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Give the entries for these pairs of columns, over (folds, pairs)."""
-        if self._whole:
-            return self._rows[:, first, second]
-        patterns, (moving, static) = self.held_out.patterns, self.held_out.pairs.T
-        if np.array_equal(static[first], static[second]):
-            entries = self._diagonals[:, :, static[first]]
-        else:
-            entries = self.held_out.cells.entries(static[first], static[second])
-        mix = patterns[moving[first]] * patterns[moving[second]]
-        return self.averaging @ np.einsum("ja,kaj->kj", mix, entries)
+    def __init__(
+        self, dictionary: Dictionary, nuisances: int, folds: int, n: float = np.inf
+    ) -> None:
+        # Where the arms decide the moving columns, the Grams are each arm's, of the static columns
+        # alone. Otherwise, or if those would be larger, they are those of the whole dictionary.
+        patterns, width = dictionary.patterns, dictionary.static.width
+        if patterns is not None and patterns.shape[1] * width**2 > 2 * dictionary.size**2:
+            patterns = None
+        self.patterns = patterns
+        self.arms: int = 1 if patterns is None else patterns.shape[1]
+        self.width = dictionary.size if patterns is None else width
+        columns = self.width * (1 if patterns is None else len(patterns))
+        is_wide = columns > FEW_COLUMNS and n < ROWS_PER_COLUMN * self.width
+        self.keeps_rows = is_wide and not dictionary.static.is_sparse
+        self.kept: list[tuple[int, int, np.ndarray]] = []  # a fold, an arm and some of its rows
+        self.tiles: dict[Tile, Matrix] = {}
+        # Σ w·m(W, b) or Σ w·Y·b
+        self.moments = np.zeros((nuisances, folds, dictionary.moving.width, width))
+        self.weight, self.count = np.zeros(folds), np.zeros(folds)
 
-    def rows(self, fold: int, columns: np.ndarray) -> np.ndarray:
-        if self._whole:
-            return self._rows[fold].take(columns, axis=0)
-        place = self._place[fold]
-        missing = columns[place[columns] < 0]
-        if len(missing):
-            self._form(fold, np.unique(missing))
-        return self._rows[fold].take(place[columns], axis=0)
+    def __iadd__(self, other: Sums) -> Sums:
+        for tile, sums in other.tiles.items():
+            self._add_tile(tile, sums)
+        self.kept += other.kept
+        self.moments += other.moments
+        self.weight += other.weight
+        self.count += other.count
+        return self
 
-    @property
-    def has_roots(self) -> bool:
-        """Tell whether G is large, and known through the rows of the data."""
-        return not self._whole and isinstance(self.held_out.cells, KeptCells)
+    def _add_tile(self, tile: Tile, sums: Matrix) -> None:
+        self.tiles[tile] = self.tiles[tile] + sums if tile in self.tiles else sums
 
-    def _cells(self) -> Iterator[tuple[int, int, np.ndarray]]:
-        assert isinstance(self.held_out.cells, KeptCells)
-        for fold, by_arm in enumerate(self.held_out.cells.matrices):
-            for arm, z in enumerate(by_arm):
-                yield fold, arm, z
+    def add(self, block: Block, fold: np.ndarray, nuisances: list[Nuisance]) -> None:
+        """Add each row of the block to the sums of its fold."""
+        dictionary = block.dictionary
+        folds, arms = len(self.count), self.arms
+        cell = fold if self.patterns is None else (fold * arms + block.arms).astype(np.int16)
+        order = np.argsort(cell, kind="stable")
+        ends = np.searchsorted(cell[order], np.arange(folds * arms + 1))
+        parts = block.parts_in(order)
+        drives = [block.compact_drive(each) for each in nuisances]
+        # A drive that is the same on all rows, as an arm's is, needs only the columns' totals.
+        varying = [i for i, drive in enumerate(drives) if drive.shape[1] > 1]
+        lines = np.vstack([np.ones(block.n), *(drives[i].take(order, axis=1) for i in varying)])
+        levels = np.array([drive[:, :1] for drive in drives])
+        levels[varying] = 0.0
+        if block.weights is not None:
+            root = np.sqrt(block.weights[order])
+            parts, lines = [times(part, root) for part in parts], lines * root
+        for k, moments in enumerate(self.moments.swapaxes(0, 1)):
+            span = slice(ends[k * arms], ends[(k + 1) * arms])
+            totals = np.hstack([lines[:, span] @ part[:, span].T for part in parts])
+            moments += levels * totals[0]
+            moments[varying] += totals[1:].reshape(-1, *moments.shape[1:])
+        if self.patterns is None:
+            parts = _products(dictionary, block.moving.take(order, axis=1), parts)
+        starts = [0, *accumulate(part.shape[0] for part in parts)]
+        for index, (first, last) in enumerate(pairwise(ends)):
+            if first < last:
+                k, arm = divmod(index, arms)
+                own = [part[:, first:last] for part in parts]
+                if self.keeps_rows:
+                    self.kept.append((k, arm, own[0]))
+                    continue
+                for i, lower in enumerate(own):
+                    for j, upper in enumerate(own[: i + 1]):
+                        self._add_tile((k, arm, starts[i], starts[j]), lower @ upper.T)
+        self.weight += np.bincount(fold, block.weights, folds)
+        self.count += np.bincount(fold, minlength=folds)
 
-    def roots(self, fold: int, columns: np.ndarray) -> np.ndarray:
-        """Give B over (columns, training rows), such that BB′ is G on these columns."""
-        moving, static = self.held_out.pairs[columns].T
-        sizes = np.sqrt(self.averaging[fold])[:, None, None] * self.held_out.patterns[moving]
-        parts = [
-            z[static] * sizes[k, :, a, None] for k, a, z in self._cells() if self.averaging[fold, k]
-        ]
-        return np.concatenate(parts, axis=1)
+    def _summed(self) -> SummedCells:
+        grams = np.zeros((len(self.count), self.arms, self.width, self.width))
+        for (fold, arm, row, column), sums in self.tiles.items():
+            below, above = grams[fold, arm, row:, column:], grams[fold, arm].T[row:, column:]
+            for corner in [below] if row == column else [below, above]:
+                if isinstance(sums, np.ndarray):
+                    corner[: len(sums), : sums.shape[1]] = sums
+                else:
+                    entries = sums.tocoo()
+                    corner[entries.row, entries.col] = entries.data
+        return SummedCells(grams)
 
-    def times(self, folds: list[int], coefficients: np.ndarray) -> np.ndarray:
-        """Give Gt for each of these folds and its own t, in one pass over the rows."""
-        patterns = self.held_out.patterns
-        slopes = patterns.T @ self.held_out.grid(coefficients)
-        totals = self.held_out.cells.times(slopes, self.averaging[folds])
-        return (patterns @ totals).reshape(len(folds), -1)[:, self.held_out.places]
+    def _kept(self) -> KeptCells:
+        matrices = [[np.empty((self.width, 0))] * self.arms for _ in self.count]
+        for fold, arm, rows in self.kept:
+            earlier = matrices[fold][arm]
+            matrices[fold][arm] = np.hstack([earlier, rows]) if earlier.size else rows
+        return KeptCells(matrices)
 
-    def block(self, columns: np.ndarray) -> np.ndarray:
-        """Give every fold's G on some sorted columns, over (folds, columns, columns).
-
-        It must not be changed, since it serves again where only the penalties differ.
-        """
-        if not np.array_equal(columns, self._block[0]):
-            if self._whole:
-                grams = self._rows.take(columns, axis=1).take(columns, axis=2)
-            else:
-                grams = self.held_out.block(columns, self.averaging)
-            self._block = columns, grams
-        return self._block[1]
-
-    def _form(self, fold: int, columns: np.ndarray) -> None:
-        # From kept rows, a product for one fold has done most of the work for the others.
-        folds = slice(None) if self.has_roots else slice(fold, fold + 1)
-        for batch in self.held_out.batches(columns):
-            first, last = self._count[fold], self._count[fold] + len(batch)
-            self._rows[folds, first:last] = self.held_out.rows(batch, self.averaging[folds])
-            self._place[folds, batch], self._count[folds] = np.arange(first, last), last
+    def grams(self, dictionary: Dictionary) -> Grams:
+        """Give each fold's Σ w·b·b′, with its rows still to be formed."""
+        cells, folds = self._kept() if self.keeps_rows else self._summed(), len(self.count)
+        if self.patterns is None:
+            return Grams.plain(cells, folds, dictionary.size)
+        return Grams(cells, self.patterns, dictionary.pairs, self.width, np.eye(folds))
 
 
-@dataclass(frozen=True)
-class TrainingGram:
-    """One fold's G, as a solver reads it."""
-
-    grams: TrainingGrams
-    fold: int
-
-    def diagonal(self) -> np.ndarray:
-        return self.grams.diagonal[self.fold]
-
-    def roots(self, columns: np.ndarray) -> np.ndarray:
-        return self.grams.roots(self.fold, columns)
-
-    def times(self, coefficients: np.ndarray) -> np.ndarray:
-        return self.grams.times([self.fold], coefficients[None])[0]
-
-    def __getitem__(self, columns: np.ndarray) -> np.ndarray:
-        return self.grams.rows(self.fold, columns)
+def _products(dictionary: Dictionary, moving: np.ndarray, parts: list[Matrix]) -> list[Matrix]:
+    """Give b(X) itself, as runs of dense and of sparse columns."""
+    if len(parts) == 1:
+        return [dictionary.product(moving, parts[0])]
+    width, products = len(parts[0]), []
+    for segment in dictionary.segments:
+        chosen = dictionary.pairs[segment.span, 1]
+        by_part = chosen[chosen < width], chosen[chosen >= width] - width
+        for part, own in zip(parts, by_part, strict=True):
+            if len(own):
+                used = part if len(own) == part.shape[0] else part[own]
+                products.append(times(used, moving[segment.moving]))
+    runs = [list(run) for _, run in groupby(products, type)]
+    return [run[0] if len(run) == 1 else stack(run) for run in runs]

@@ -9,8 +9,6 @@ from typing import ClassVar
 import numpy as np
 
 from rieszreg.exceptions import RieszError
-from rieszreg.solvers import DantzigProgram, LassoProgram
-from rieszreg.solvers.gram import Symmetric
 
 PENALTIES = ("auto", "cv", "plugin", "paper")
 
@@ -33,11 +31,6 @@ class Selector:
     def __str__(self) -> str:
         return self.name if self.penalty == "auto" else f"{self.name}, penalty {self.penalty}"
 
-    def program(
-        self, gram: Symmetric, moments: np.ndarray, costs: np.ndarray
-    ) -> LassoProgram | DantzigProgram:
-        raise NotImplementedError
-
 
 class Lasso(Selector):
     """The lasso: minimize t′Gt − 2M′t + 2λ Σ Dⱼ|tⱼ|.
@@ -51,9 +44,6 @@ class Lasso(Selector):
 
     name = "lasso"
 
-    def program(self, gram: Symmetric, moments: np.ndarray, costs: np.ndarray) -> LassoProgram:
-        return LassoProgram(gram, moments)
-
 
 class Dantzig(Selector):
     """The generalized Dantzig selector: minimize Σ|tⱼ| subject to |Gt − M|ⱼ ≤ λDⱼ.
@@ -63,9 +53,6 @@ class Dantzig(Selector):
     """
 
     name = "Dantzig selector"
-
-    def program(self, gram: Symmetric, moments: np.ndarray, costs: np.ndarray) -> DantzigProgram:
-        return DantzigProgram(gram, moments, costs)
 
 
 class Balancing(Lasso):

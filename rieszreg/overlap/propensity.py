@@ -10,6 +10,7 @@ from scipy.special import expit
 from rieszreg.crossfit.study import Study
 from rieszreg.dictionary.matrices import Matrix, centred, dense, observations
 from rieszreg.limits import ROUNDING, TINY
+from rieszreg.solvers.glm import ridge_glm
 from rieszreg.solvers.links import LOGIT
 from rieszreg.solvers.screening import rough_coefficients
 
@@ -77,7 +78,7 @@ class Index:
         centre, size = values.mean(axis=1), np.maximum(values.std(axis=1), TINY)
         design = np.vstack([np.ones(len(arm)), (values - centre[:, None]) / size[:, None]])
         mass = np.ones(len(arm)) if weights is None else weights
-        t = LOGIT.newton(design, arm, mass, _RIDGE)
+        t = ridge_glm(LOGIT, design, arm, mass, _RIDGE)
         slopes = t[1:] / size
         return replace(self, slopes=slopes, intercept=float(t[0] - slopes @ centre))
 

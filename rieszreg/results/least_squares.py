@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rieszreg.crossfit.passes import other_totals
 from rieszreg.data.threads import blas_threads
 from rieszreg.dictionary.basis import Basis, Term
 from rieszreg.estimand.contract import Pool
@@ -186,7 +185,7 @@ def _imbalances(textbook: TextbookEstimates, group: int, multiples: np.ndarray) 
     for share, functional in functionals:
         own = study.weight_of(functional)
         masses = multiples @ (study.weights if own is None else study.weights * own)
-        totals -= share * masses[:, None, None] * other_totals(study, functional)
+        totals -= share * masses[:, None, None] * study.other_totals(functional)
     return dictionary.select(totals)
 
 

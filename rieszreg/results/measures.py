@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from rieszreg.crossfit.passes import other_totals
 from rieszreg.crossfit.second_stage import arm_codes
 from rieszreg.estimand.contract import Fitted
 from rieszreg.estimand.protocols import HasSensitivity
@@ -146,7 +145,7 @@ class Measures:
         means = sums / sums[2, 0]
         (centre, contrast, square), own = means[2:], study.weight_of(functional)
         share = 1.0 if own is None else float(np.average(own, weights=mass))
-        gaps = means[:2] - share * other_totals(study, functional)[0]
+        gaps = means[:2] - share * study.other_totals(functional)[0]
         in_means = functional in study.other_samples or self.member.arms
         size = share if in_means else np.sqrt(contrast[0]) or 1.0
         spread = np.sqrt(np.maximum(square - centre**2, 0))

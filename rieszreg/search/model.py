@@ -11,6 +11,7 @@ from scipy import sparse
 
 from rieszreg.limits import ROUNDING, TINY
 from rieszreg.search.space import FEWEST_ROWS, Space
+from rieszreg.solvers.glm import Glm
 from rieszreg.solvers.links import LOGIT
 
 SPANNED = 1e-5  # a column with less of its square left than this adds nothing but instability
@@ -64,8 +65,8 @@ class Model:
 
     def _linearize(self, logits: np.ndarray) -> None:
         logits = logits.clip(-_SUREST_LOGIT, _SUREST_LOGIT)
-        slope, self._working = LOGIT.linearized(self.target, logits)
-        self.weights = self.space.weights * slope
+        self.weights, _, residuals = Glm(LOGIT, self.target, self.space.weights).linearized(logits)
+        self._working = logits + residuals
 
     def _weigh_arms(self, residuals: np.ndarray) -> None:
         """Unweighted, a quiet arm could not object to a term that belongs only in a noisy one."""

@@ -12,10 +12,9 @@ from itertools import product
 import numpy as np
 
 from rieszreg.exceptions import RieszError
-from rieszreg.solvers.gram import NOISE, Floats, Gram, Indices, Symmetric
-from rieszreg.solvers.lasso import LassoProgram
+from rieszreg.solvers.gram import NOISE, Floats, Indices, Symmetric
+from rieszreg.solvers.lasso import BATCH, LassoProgram
 
-_BATCH = 12
 # HiGHS's tolerances are absolute, so the solution and its costs are scaled to this size.
 _MAGNITUDE = 100.0
 _TOLERANCE = 1e-9
@@ -27,12 +26,10 @@ _OPTIONS: dict[str, bool | float | str] = {
     "small_matrix_value": NOISE,
     "simplex_iteration_limit": 1_000_000,
 }
-# The program is feasible and bounded, so a failure is numerical: start afresh, then ask for less.
-_DUAL, _PRIMAL = 1, 4
-_ATTEMPTS = [(_TOLERANCE, _DUAL), *product((_TOLERANCE, 1e-7, 1e-5), (_DUAL, _PRIMAL))]
+_TOLERANCES = (_TOLERANCE, 1e-7, 1e-5)
 
 
-class DantzigProgram:
+class DantzigProgram(LassoProgram):
     """Minimize Σ costs_j |t_j| subject to |Gt − M|_j ≤ bounds_j, starting from the last basis.
 
     A bound of 0 is an equality. An infinite one excludes the column and drops its constraint.
@@ -41,14 +38,17 @@ class DantzigProgram:
     def __init__(self, G: Symmetric, M: Floats, costs: Floats) -> None:
         import highspy
 
-        self._gram = Gram(G, M)
-        self.lasso = LassoProgram(G, M)
+        super().__init__(G, M)
         self._costs = costs * self._gram.inverse_scale
-        self._rows = np.empty(0, dtype=np.intp)
-        self._columns = np.empty(0, dtype=np.intp)
+        self._rows = self._columns = np.empty(0, dtype=np.intp)
         self._signs = np.empty(0)
         self._optimal = highspy.HighsModelStatus.kOptimal
         self._basic = highspy.HighsBasisStatus.kBasic
+        # The program is feasible and bounded, so a failure is numerical: start afresh, and then
+        # ask for less.
+        simplex = highspy.simplex_constants
+        dual, primal = int(simplex.kSimplexStrategyDual), int(simplex.kSimplexStrategyPrimal)
+        self._attempts = [(_TOLERANCE, dual), *product(_TOLERANCES, (dual, primal))]
         self._highs = highspy.Highs()
         for option, value in _OPTIONS.items():
             self._highs.setOptionValue(option, value)
@@ -61,7 +61,7 @@ class DantzigProgram:
         gram = self._gram
         # The lasso's optimality conditions are these constraints. So it either proves that they
         # cannot be met, or gives columns that keep every working program feasible.
-        feasible = self.lasso.solve(bounds, most) / gram.inverse_scale
+        feasible = super().solve(bounds, most) / gram.inverse_scale
         bounds = gram.unit_bounds(bounds)
         included, support = bounds < np.inf, feasible.nonzero()[0]
         cost_unit = self._costs[support].max(initial=0.0) / _MAGNITUDE
@@ -100,9 +100,6 @@ class DantzigProgram:
             else:
                 return self._polish(t, lower, upper) * unit * gram.inverse_scale
 
-    def refit(self, support: np.ndarray) -> Floats:
-        return self.lasso.refit(support)
-
     def _polish(self, t: Floats, lower: Floats, upper: Floats) -> Floats:
         """Put t exactly on its vertex, which HiGHS's updated factors only come close to."""
         gram, support = self._gram, t.nonzero()[0]
@@ -120,7 +117,7 @@ class DantzigProgram:
 
     def _largest(self, excess: Floats) -> Indices:
         found = (excess > _TOLERANCE).nonzero()[0]
-        return found[np.argsort(-excess[found])[: _BATCH + len(self._rows) // 4]]
+        return found[np.argsort(-excess[found])[: BATCH + len(self._rows) // 4]]
 
     def _add_rows(self, rows: Indices) -> None:
         entries = self._gram.unit_entries(rows, self._columns) * self._signs
@@ -148,7 +145,7 @@ class DantzigProgram:
         highs.changeColsBounds(count, positions, np.zeros(count), ceilings)
         for position, row in enumerate(self._rows.tolist()):
             highs.changeRowBounds(position, lower[row], upper[row])
-        for tolerance, strategy in _ATTEMPTS:
+        for tolerance, strategy in self._attempts:
             highs.setOptionValue("simplex_strategy", strategy)
             highs.setOptionValue("primal_feasibility_tolerance", tolerance)
             highs.setOptionValue("dual_feasibility_tolerance", tolerance)

@@ -17,7 +17,6 @@ from rieszreg.limits import ROUNDING
 
 _FEW_LEVELS = 400  # a system of this size is inverted, and a larger one iterated
 _DENSE = 4  # entries for each row
-_TOLERANCE = 1e-11
 _MOST_STEPS = 20_000
 
 
@@ -169,7 +168,7 @@ class FixedEffects:
         solution, left, direction = np.zeros_like(right), right.copy(), right / rest
         error = np.einsum("lc,lc->c", left, direction)
         for _ in range(_MOST_STEPS):
-            unsolved = error > _TOLERANCE**2 * size
+            unsolved = error > ROUNDING**2 * size
             if not unsolved.any():
                 return solution
             image = own @ direction - shared.T @ (shared @ direction / first)

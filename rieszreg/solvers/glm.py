@@ -1,7 +1,8 @@
-"""A generalized linear model with fixed effects, by iteratively reweighted least squares."""
+"""Generalized linear models by Newton's method: with fixed effects, or with a ridge penalty."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -9,29 +10,82 @@ from itertools import combinations
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
+from scipy.special import expit
 
 from rieszreg.limits import ROUNDING, TINY
-from rieszreg.solvers.conditional import given_counts, has_events
 from rieszreg.solvers.effects import FixedEffects
-from rieszreg.solvers.gram import pseudo_inverse
-from rieszreg.solvers.links import LOG, Link
-from rieszreg.solvers.screening import RowsOnDemand, post_lasso
+from rieszreg.solvers.gram import LazyGram, pseudo_inverse
+from rieszreg.solvers.links import LOG, Elementwise, Link
+from rieszreg.solvers.screening import post_lasso
 
-_MOST_STEPS = 60
+_MOST_STEPS, _MOST_RIDGE_STEPS = 60, 12
 _EXACT, _ROUGH = 1e-6, 1e-3  # a step's mean square, as a share of the residuals'
+_CONVERGED = 1e-4  # the fall in deviance, in rows, that a ridge fit's next step would bring
+LONGEST_STEP = 2.0  # on the scale of the link, for rows with too little weight to hold it
 _REACH = 25.0  # how far an index may lie from that of the mean, so that no weight vanishes
 _STILL_MOVING = 0.02  # a step in a slope, times its column's range
 _MOST_VARIANCE = 2.0  # of a level's effect; an expansion in a larger one means nothing
 _SELECTIONS = 4
 _SEARCHED_WEIGHT = 0.8  # the quantile at which a search's weights are capped
-_PRIOR = 1.0  # the variance of a selected column's part in the index, lest it separate the outcome
+_FREQUENCIES, _PERIOD = 7, 7.0  # of a count's characteristic function, in standard deviations
 
 
 @dataclass(frozen=True)
 class GlmFit:
+    """A fit, or a Newton step from one."""
+
     index: np.ndarray
     slopes: np.ndarray
     unbounded: np.ndarray  # marks the slopes that never settle, and so are infinite
+
+
+def _newton(
+    fit: GlmFit,
+    propose: Callable[[GlmFit], tuple[GlmFit, bool]],
+    loss: Callable[[np.ndarray, np.ndarray], float],
+    steps: int,
+    recentred: Elementwise = np.positive,
+) -> GlmFit:
+    """Take the steps that are proposed, until one is called the last. `loss` takes an index and
+    its slopes."""
+    for _ in range(steps):
+        step, is_last = propose(fit)
+        # A step that moves no index by more than one always gains. Halve others until they do.
+        share, longest = 1.0, np.abs(step.index).max()
+        before = loss(fit.index, fit.slopes) if longest > 1 else np.inf
+        while True:
+            index, slopes = fit.index + share * step.index, fit.slopes + share * step.slopes
+            if not share * longest > 1 or loss(index, slopes) <= before:
+                break
+            share /= 2
+        fit = GlmFit(index if is_last else recentred(index), slopes, step.unbounded)
+        if is_last:
+            break
+    return fit
+
+
+def ridge_glm(
+    link: Link, design: np.ndarray, y: np.ndarray, weights: np.ndarray, ridge: float
+) -> np.ndarray:
+    """Minimize the weighted loss plus ridge × |t|² / 2, for a `design` over (columns, rows).
+
+    The fit is rough: it stops before a step that would gain little.
+    """
+    zero = GlmFit(np.zeros(len(y)), np.zeros(len(design)), np.zeros(len(design), bool))
+
+    def propose(fit: GlmFit) -> tuple[GlmFit, bool]:
+        mean = link.mean(fit.index)
+        curvature = (design * (weights * link.variance(mean))) @ design.T
+        gradient = design @ (weights * (y - mean)) - ridge * fit.slopes
+        step = np.linalg.solve(curvature + ridge * np.eye(len(design)), gradient)
+        if gradient @ step < _CONVERGED:
+            return zero, True
+        return GlmFit(step @ design, step, zero.unbounded), False
+
+    def loss(index: np.ndarray, t: np.ndarray) -> float:
+        return weights @ link.loss(y, index) + ridge * t @ t / 2
+
+    return _newton(zero, propose, loss, _MOST_RIDGE_STEPS).slopes
 
 
 @dataclass(frozen=True)
@@ -41,11 +95,7 @@ class Glm:
     link: Link
     y: np.ndarray
     weights: np.ndarray
-    effects: FixedEffects | None
-
-    @cached_property
-    def _levels(self) -> FixedEffects:
-        return self.effects or FixedEffects([np.zeros(len(self.y), np.intp)])
+    effects: FixedEffects | None = None
 
     @cached_property
     def _centre(self) -> float:
@@ -74,11 +124,12 @@ class Glm:
             squares = np.bincount(codes, (self.weights * (self.y - mean)) ** 2)
             variance = np.minimum(squares / np.bincount(codes, weights) ** 2, _MOST_VARIANCE)
             residuals += effects.within(variance[codes] * (0.5 - mean))
-        return weights / weights.mean(), effects, residuals
+        return weights, effects, residuals
 
     def recentred(self, index: np.ndarray) -> np.ndarray:
         """Give each level in turn the effect that fits its total, where that has a closed form."""
-        for codes in self._levels.factors[::-1] if self.link is LOG else ():
+        factors = self.effects.factors if self.effects else [np.zeros(len(index), np.intp)]
+        for codes in factors[::-1] if self.link is LOG else ():
             fitted = np.bincount(codes, self.weights * np.exp(self._bounded(index)))
             ratios = np.bincount(codes, self.weights * self.y) / fitted
             index = index + np.log(np.maximum(ratios, ROUNDING))[codes]
@@ -95,24 +146,24 @@ class Glm:
         fit, count, chosen, noise = self.fit(columns), len(columns), np.arange(0), 0.0
         for _ in range(_SELECTIONS if len(candidates) else 0):
             used = np.vstack([columns, candidates[chosen]])
-            weights, effects, residuals = self.linearized(fit.index)
-            lines = self._within(weights, effects, np.vstack([residuals, used, candidates]))
+            weights, _, lines = self._within(fit.index, used, candidates)
             lines *= np.sqrt(weights)
             (target,), own, others = np.split(lines, [1, 1 + len(used)])
             sizes = np.vecdot(others, others)
-            others -= others @ own.T @ pseudo_inverse(own @ own.T, ROUNDING) @ own
+            others -= others @ own.T @ pseudo_inverse(own @ own.T) @ own
             least = 1e-6 * sizes + ROUNDING * np.vecdot(candidates, candidates)
             usable = np.vecdot(others, others) > least
             others[~usable] = 0.0
             # As if on a quarter of the rows, since rare events are easily fitted by chance.
             n, sums = len(target), (others @ target, target @ target)
             noise = max(noise, sums[1] / n)
-            picked = post_lasso(RowsOnDemand(others), sums[0] / n, sums[1] / n, n // 4, usable)
+            picked = post_lasso(LazyGram.of(others), sums[0] / n, sums[1] / n, n // 4, usable)
             new = np.flatnonzero(picked)
             if not len(new):
                 break
             chosen = np.append(chosen, new)
-            ridge = np.append(np.zeros(count), noise / _PRIOR * candidates[chosen].var(axis=1))
+            # Each column's part in the index has a prior of variance one, against separation.
+            ridge = np.append(np.zeros(count), noise * candidates[chosen].var(axis=1))
             fit = replace(fit, slopes=np.append(fit.slopes, np.zeros(len(new))))
             fit = self._improve(np.vstack([columns, candidates[chosen]]), fit, ridge, _ROUGH)
         slopes = np.zeros(count + len(candidates))
@@ -128,50 +179,77 @@ class Glm:
         """
         fit = self.select(columns, candidates)
         weights, effects, residuals = self.linearized(fit.index)
-        weights = np.minimum(weights, np.quantile(weights, _SEARCHED_WEIGHT))
+        weights = np.minimum(weights, np.quantile(weights, _SEARCHED_WEIGHT)) / weights.mean()
         working = fit.index + residuals - fit.slopes[: len(columns)] @ columns
         return working, weights, effects and effects.reweighted(weights / weights.mean())
 
-    def _within(
-        self, weights: np.ndarray, effects: FixedEffects | None, lines: np.ndarray
-    ) -> np.ndarray:
-        return (
-            effects.within(lines) if effects else lines - (lines @ weights)[:, None] / len(weights)
-        )
+    def _within(self, index: np.ndarray, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Give a step's weights with mean one, its residuals, and those stacked on the columns net
+        of the fixed effects."""
+        weights, effects, residuals = self.linearized(index)
+        weights, lines = weights / weights.mean(), np.vstack([residuals, *columns])
+        if effects:
+            return weights, residuals, effects.within(lines)
+        return weights, residuals, lines - (lines @ weights)[:, None] / len(weights)
 
     def _improve(
-        self, columns: np.ndarray, fit: GlmFit, ridge: np.ndarray, tolerance: float
+        self, columns: np.ndarray, start: GlmFit, ridge: np.ndarray, tolerance: float
     ) -> GlmFit:
-        index, slopes, ranges = fit.index, fit.slopes, np.ptp(columns, axis=1) * (not ridge.any())
-        for _ in range(_MOST_STEPS):
-            weights, effects, residuals = self.linearized(index)
-            lines = self._within(weights, effects, np.vstack([residuals, columns]))
+        ranges = np.ptp(columns, axis=1) * (not ridge.any())
+
+        def propose(fit: GlmFit) -> tuple[GlmFit, bool]:
+            weights, residuals, lines = self._within(fit.index, columns)
             sums = (lines * weights) @ lines.T
             # Of a column that the fixed effects span, only rounding is left.
             varies = sums.diagonal()[1:] > ROUNDING**2 * np.vecdot(columns, columns)
             gram = (sums[1:, 1:] + np.diag(ridge)) * np.outer(varies, varies)
-            step = pseudo_inverse(gram, ROUNDING) @ (sums[0, 1:] - ridge * slopes)
+            step = pseudo_inverse(gram) @ (sums[0, 1:] - ridge * fit.slopes)
             change = residuals - lines[0] + step @ lines[1:]
-            del lines
-            share = self._share(index, change)
-            index, slopes = index + share * change, slopes + share * step
             moving = np.abs(step) * ranges > _STILL_MOVING
-            if weights @ change**2 <= tolerance * sums[0, 0] + ROUNDING**2 and not moving.any():
-                break
-            index = self.recentred(index)
-        return GlmFit(index, slopes, moving)
+            is_small = weights @ change**2 <= tolerance * sums[0, 0] + ROUNDING**2
+            return GlmFit(change, step, moving), is_small and not moving.any()
 
-    def _share(self, index: np.ndarray, change: np.ndarray) -> float:
-        """Halve a long step until the loss falls."""
-        share, longest = 1.0, np.abs(change).max()
-        if longest > 1:
-            before = self.weights @ self.link.loss(self.y, self._bounded(index))
-            while share * longest > 1:
-                trial = self._bounded(index + share * change)
-                if self.weights @ self.link.loss(self.y, trial) <= before:
-                    break
-                share /= 2
-        return share
+        def loss(index: np.ndarray, slopes: np.ndarray) -> float:
+            return self.weights @ self.link.loss(self.y, self._bounded(index))
+
+        return _newton(start, propose, loss, _MOST_STEPS, self.recentred)
+
+
+def has_events(y: np.ndarray) -> bool:
+    return bool(((y == 0) | (y == 1)).all())
+
+
+def given_counts(
+    y: np.ndarray, index: np.ndarray, codes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give each row's conditional chance (Chamberlain, 1980), its slope in the index net of the
+    level, and the change in the level's effect that fits its count.
+
+    A count's chances come from its characteristic function, so the work is linear in the rows.
+    """
+    counts = np.bincount(codes, y)
+    varies = (counts > 0) & (counts < np.bincount(codes))
+    shift = np.zeros(len(counts))
+    for _ in range(_MOST_STEPS):  # the sums below are precise only near a count's mean
+        p = expit(index + shift[codes])
+        gaps, variance = (counts - np.bincount(codes, p)) * varies, np.bincount(codes, p * (1 - p))
+        if np.abs(gaps).max() < 0.1:
+            break
+        shift += (gaps / (variance + ROUNDING)).clip(-LONGEST_STEP, LONGEST_STEP)
+    spacing = 2 * np.pi / np.maximum(2 * _FREQUENCIES + 1, _PERIOD * np.sqrt(variance))
+    joint, total = p / 2, np.full(len(counts), 0.5)
+    for k in range(1, _FREQUENCIES + 1):
+        event = p * np.exp(1j * k * spacing)[codes]
+        either = 1 - p + event
+        angle = np.bincount(codes, np.angle(either)) - k * spacing * counts
+        wave = np.exp(np.bincount(codes, np.log(np.abs(either))) + 1j * angle)
+        joint, total = joint + (wave[codes] * event / either).real, total + wave.real
+    chance = np.where(varies[codes], joint / np.maximum(total, ROUNDING)[codes], y).clip(0, 1)
+    # A level's outcomes then have nearly the covariance of residuals under these weights.
+    slope = chance * (1 - chance) + ROUNDING
+    free = 1 - np.bincount(codes, slope**2) / np.bincount(codes, slope) ** 2
+    shift += gaps / (variance + 0.1)
+    return chance, slope / np.maximum(free, 0.25)[codes], shift[codes]
 
 
 def separated(link: Link, y: np.ndarray, factors: list[np.ndarray]) -> np.ndarray:

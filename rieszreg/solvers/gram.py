@@ -6,7 +6,6 @@ Blocks are scaled to a unit diagonal, so no tolerance depends on the units of a 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -22,8 +21,7 @@ Indices = NDArray[np.intp]
 NOISE = 1e-12
 # A relative slope below this along a null direction is put down to rounding.
 _HARMLESS_SLOPE = 1e-7
-# A block with no eigenvalue below this is safe to factor without pivoting.
-_SAFE_EIGENVALUE = 1e-6
+FEW_COLUMNS = 300  # up to here, all of G costs less than a few requests for rows
 
 
 class Symmetric(Protocol):
@@ -32,6 +30,34 @@ class Symmetric(Protocol):
     def diagonal(self) -> Floats: ...
 
     def __getitem__(self, rows: Indices, /) -> Floats: ...
+
+
+class LazyGram:
+    """A large G, of which a lasso reads only a few rows. Each is formed once, on demand."""
+
+    def __init__(
+        self,
+        diagonal: Floats,
+        form: Callable[[Indices], Floats],
+        formed: dict[int, Floats] | None = None,
+    ) -> None:
+        self._diagonal, self._form = diagonal, form
+        self._formed = {} if formed is None else formed
+
+    @classmethod
+    def of(cls, columns: Floats) -> LazyGram:
+        """Stand for the mean products of some columns, which are over (columns, rows)."""
+        n = columns.shape[1]
+        return cls(np.vecdot(columns, columns) / n, lambda rows: columns[rows] @ columns.T / n)
+
+    def diagonal(self) -> Floats:
+        return self._diagonal
+
+    def __getitem__(self, rows: Indices) -> Floats:
+        asked, formed = rows.tolist(), self._formed
+        if missing := sorted(set(asked).difference(formed)):
+            formed.update(zip(missing, self._form(np.array(missing)), strict=True))
+        return np.array([formed[row] for row in asked]).reshape(len(asked), len(self._diagonal))
 
 
 class Unbounded(Exception):
@@ -156,7 +182,7 @@ class Factorization:
     def _is_nearly_singular(self) -> bool:
         # Unpivoted pivots can all look sound, but a null direction blows up a generic solve.
         probe = dpotrs(self._factor, np.cos(self.columns), lower=1)[0]
-        return probe.dot(probe) > _SAFE_EIGENVALUE**-2
+        return probe.dot(probe) > 1 / NOISE
 
     def _matrix(self) -> Floats:
         matrix = self.rows.take(self.columns, axis=1)
@@ -195,29 +221,6 @@ class Factorization:
         reachable = self.onto_range(right)[self._independent]
         solution[self._independent] = dpotrs(self._factor, reachable, lower=1)[0]
         return self.onto_range(solution)
-
-
-def least_squares(G: Symmetric, M: Floats, support: NDArray[np.bool_]) -> Floats:
-    """Solve Gt = M on the columns in `support`, leaving the others at zero.
-
-    Among several solutions, this is the shortest once G is scaled to a unit diagonal.
-    Raises `Unbounded` if there is none.
-    """
-    gram = Gram(G, M)
-    return solve_on(gram, support, partial(Factorization, gram))
-
-
-def solve_on(
-    gram: Gram, support: NDArray[np.bool_], factor: Callable[[Indices], Factorization]
-) -> Floats:
-    """Do as `least_squares`, for a caller that may hold the factorization already."""
-    bounds = gram.unit_bounds(np.where(support, 0.0, np.inf))
-    columns = (bounds == 0).nonzero()[0]
-    block = factor(columns)
-    gram.check_bounded(columns, block.null, bounds)
-    t = np.zeros(len(bounds))
-    t[columns] = block.solve(gram.unit_M[columns]) * block.inverse_scale
-    return t
 
 
 def pseudo_inverse(gram: np.ndarray, tolerance: float = ROUNDING) -> np.ndarray:

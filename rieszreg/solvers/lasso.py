@@ -7,6 +7,9 @@ its bound, then drops columns until the minimum has the signs that were assumed.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from rieszreg.exceptions import RieszError
@@ -18,12 +21,14 @@ from rieszreg.solvers.gram import (
     Gram,
     Indices,
     Symmetric,
+    Unbounded,
     rank_tolerance,
-    solve_on,
 )
 
 # A round adds this many columns more than are active, so the active set can double.
-_BATCH = 12
+BATCH = 12
+_WIDE_BATCH = 100  # the same for a working set, whose rounds each cost a pass over the data
+_NEAR = 0.9  # a column that is this close to its bound is likely to reach it
 # The relative gradient that a ridge may leave over on nearly collinear columns.
 _RIDGE_SLACK = 1e-3
 
@@ -57,8 +62,16 @@ class LassoProgram:
         return self._last * gram.inverse_scale
 
     def refit(self, support: np.ndarray) -> Floats:
-        """Give least squares on these columns. On the last solution's, it factors nothing."""
-        return solve_on(self._gram, support, self._factor)
+        """Give the shortest least squares on these columns, or raise `Unbounded` if there is none.
+
+        On the last solution's columns, it factors nothing.
+        """
+        gram = self._gram
+        bounds = gram.unit_bounds(np.where(support, 0.0, np.inf))
+        block, t = self._factor((bounds == 0).nonzero()[0]), np.zeros(len(bounds))
+        gram.check_bounded(block.columns, block.null, bounds)
+        t[block.columns] = block.solve(gram.unit_M[block.columns]) * block.inverse_scale
+        return t
 
     def _search(self, bounds: Floats, most: float = np.inf) -> Floats | None:
         """The minimizer on the unit scale, or None if the search stalls."""
@@ -86,7 +99,7 @@ class LassoProgram:
             if face in visited:
                 return None
             visited.add(face)
-            entering, room = (excess > noise).nonzero()[0], _BATCH + len(active)
+            entering, room = (excess > noise).nonzero()[0], BATCH + len(active)
             if len(entering) > room:
                 entering = entering[excess[entering].argpartition(-room)[-room:]]
             signs[entering] = np.sign(gradient[entering])
@@ -229,3 +242,63 @@ class LassoProgram:
         shortest = np.zeros(len(t))
         shortest[columns] = np.where((sign != 0) & (values * sign <= dust), 0.0, values)
         return shortest
+
+
+class WorkingLasso:
+    """The lasso on a growing working set, for a G that is wide beside the rows of the data.
+
+    A whole row of G then costs a pass over the data, and few of its entries matter. So G is formed
+    only among the columns near their bounds, as BB′ for the B that `roots` gives. The caller shows
+    Gt to `accepts`, so that one pass can check several programs.
+    """
+
+    def __init__(self, roots: Callable[[Indices], Floats], M: Floats) -> None:
+        self._roots_of, self._M = roots, M
+        self._columns, self._held = np.empty(0, np.intp), np.zeros(len(M), bool)
+        self._roots: list[Floats] = []  # one matrix for each time that the set grew
+        self._G = np.empty((0, 0))
+        self._program = LassoProgram(self._G, np.empty(0))
+        self._last = self._gaps = self._bounds = np.zeros(len(M))
+
+    def solve(self, bounds: Floats, most: float = np.inf) -> Floats:
+        """Minimize over the working set. This is the whole minimum if `accepts` says so."""
+        self._bounds, free = bounds, np.flatnonzero((bounds == 0) & ~self._held)
+        if len(free) or self._outside().any():
+            near = np.flatnonzero(self._outside(_NEAR) & (bounds > 0))
+            order = np.argsort(bounds[near] / self._gaps[near])
+            self._admit(np.append(free, near[order[: _WIDE_BATCH + np.count_nonzero(self._last)]]))
+        self._last = self._spread(partial(self._program.solve, most=most), bounds)
+        return self._last
+
+    def refit(self, support: np.ndarray) -> Floats:
+        self._admit(np.flatnonzero(support & ~self._held))
+        return self._spread(self._program.refit, support)
+
+    def accepts(self, fitted: Floats) -> bool:
+        """Tell from Gt whether the last solution is that of the whole problem."""
+        self._gaps = np.abs(self._M - fitted)
+        return not self._outside().any()
+
+    def _outside(self, share: float = 1 - ROUNDING) -> np.ndarray:
+        """Ties count, so that they are broken as in the whole problem."""
+        return (self._gaps > share * self._bounds) & ~self._held
+
+    def _admit(self, columns: Indices) -> None:
+        if len(columns):
+            new, count = self._roots_of(columns), len(self._columns)
+            self._roots.append(new)
+            border = np.hstack([new @ roots.T for roots in self._roots])
+            G = np.empty((count + len(columns),) * 2)
+            G[:count, :count], G[count:], G[:, count:] = self._G, border, border.T
+            self._G, self._columns, self._held[columns] = G, np.append(self._columns, columns), True
+            self._program = LassoProgram(G, self._M[self._columns], self._last[self._columns])
+
+    def _spread(self, solver: Callable[[np.ndarray], Floats], given: np.ndarray) -> Floats:
+        whole = np.zeros(len(given))
+        try:
+            if len(self._columns):
+                whole[self._columns] = solver(given[self._columns])
+        except Unbounded as proof:
+            whole[self._columns] = proof.direction
+            raise Unbounded(whole) from None
+        return whole

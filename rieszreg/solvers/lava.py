@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg.lapack import dpotrf, dpotrs, dtrtrs
+from scipy.linalg.lapack import dpotrf, dpotrs
 
-from rieszreg.solvers.gram import Floats, Indices, Symmetric
+from rieszreg.solvers.gram import Floats, Indices, LazyGram, Symmetric
 from rieszreg.solvers.lasso import LassoProgram
 
 _JITTERS = (1e-10, 1e-8, 1e-6, 1e-4)  # as shares of G's diagonal, for collinear columns
-_BATCH = 100  # the working set grows by at most this many columns more than it holds
 
 
 class RidgeProgram:
@@ -34,9 +33,11 @@ class RidgeProgram:
         raise np.linalg.LinAlgError("The Gram matrix is not positive semi-definite.")
 
     def solve(self, M: Floats) -> Floats:
-        t = np.zeros(len(M))
+        """Give t for one M, or for each row of several."""
+        t = np.zeros(M.shape)
         if len(self._columns):
-            t[self._columns] = dpotrs(self._factor, M[self._columns] * self._used, lower=1)[0]
+            right = M[..., self._columns] * self._used
+            t[..., self._columns] = dpotrs(self._factor, right.T, lower=1)[0].T
         return t
 
     def with_lasso(
@@ -52,23 +53,17 @@ class RidgeProgram:
         That holds each |M − Gt|_j to its bound, or as near to it as the slack makes worthwhile.
         `times` gives Gt, so that only the rows of G for the sparse part are read.
         """
+
+        def net_of_ridge(rows: Indices) -> Floats:
+            left = G[rows] - times(self.solve(G[rows]))
+            left[np.arange(len(rows)), rows] += slack[rows]
+            return left
+
         t = self.solve(M)
-        gaps = first_gaps = M - times(t)
-        working = np.empty(0, np.intp)
-        while True:
-            over = np.setdiff1d(np.flatnonzero(np.abs(gaps) > bounds), working)
-            if not len(over):
-                return t
-            worst = np.argsort(bounds[over] / np.abs(gaps[over]))[: _BATCH + len(working)]
-            working = np.append(working, over[worst])
-            rows = G[working]
-            left = rows[:, working] + np.diag(slack[working])
-            if len(self._columns):
-                explained = dtrtrs(self._factor, (rows[:, self._columns] * self._used).T, lower=1)[
-                    0
-                ]
-                left -= explained.T @ explained
-            sparse = LassoProgram(left, first_gaps[working]).solve(bounds[working])
-            t = self.solve(M - sparse @ rows)
-            t[working] += sparse
-            gaps = M - times(t)
+        gaps = M - times(t)
+        if (np.abs(gaps) <= bounds).all():
+            return t
+        # The ridge part is linear in s, which leaves a plain lasso. Its diagonal is only a scale.
+        sparse = LassoProgram(LazyGram(G.diagonal() + slack, net_of_ridge), gaps).solve(bounds)
+        used = np.flatnonzero(sparse)
+        return sparse + self.solve(M - sparse[used] @ G[used])

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from rieszreg import Lasso, dml
-from rieszreg.crossfit.passes import StudyFitter
+from rieszreg.crossfit.passes import SplitFitter
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import dense
 from rieszreg.estimand.design import OUTCOME
@@ -45,15 +45,15 @@ def data():
 def fit_in_pieces(monkeypatch, data, case, partition, block):
     """The results, with the fitter and the split behind them."""
     monkeypatch.setattr("rieszreg.data.sources.PARTITION_ROWS", partition)
-    for limit in ("_FEWEST_BLOCK_ROWS", "_MOST_BLOCK_ROWS"):
+    for limit in ("_FEWEST_BLOCK_ROWS", "PILOT_ROWS"):
         monkeypatch.setattr(f"rieszreg.learners.blocks.{limit}", block)
     monkeypatch.setattr("rieszreg.specification.absorbing.FEW_VALUES", ROWS)  # keeps the dummies
-    calls, sums = [], StudyFitter._sums
+    calls, sums = [], SplitFitter._sums
     formula, options = CASES[case]
     with monkeypatch.context() as patch:
-        patch.setattr(StudyFitter, "_sums", lambda *given: calls.append(given[:2]) or sums(*given))
+        patch.setattr(SplitFitter, "_sums", lambda *given: calls.append(given[0]) or sums(*given))
         results = dml(formula, data, context={"other": data[data.x1 > 0]}, repeats=1, **options)
-    return results, *calls[0]
+    return results, calls[0], calls[0].split
 
 
 @pytest.mark.parametrize("rest", ["", " + C(many)", " | many"])
@@ -94,8 +94,9 @@ def test_sums_are_those_of_the_whole_matrix(monkeypatch, data, case):
     block = Block(dictionary, rows)
     b = dense(dictionary.product(block.moving, block.static))
     weights = study.weights
-    sums = fitter._sums(split, list(fitter.wanted))
-    grams, moments = sums.fold_grams(dictionary), sums.fold_moments(dictionary)
+    sums = fitter._sums(list(fitter.wanted))
+    grams = sums.grams(dictionary).rows(np.arange(dictionary.size))
+    moments = dictionary.select(sums.moments)
     for k in range(split.count):
         own = split.fold == k
         weighted = b[:, own] * weights[own]

@@ -16,8 +16,7 @@ from scipy.special import expit
 from statsmodels.discrete.conditional_models import ConditionalLogit
 
 from rieszreg import DataError, FormulaError, Lasso, dml
-from rieszreg.solvers.conditional import given_counts
-from rieszreg.solvers.glm import separated
+from rieszreg.solvers.glm import given_counts, separated
 from rieszreg.solvers.links import LOG, LOGIT
 
 POISSON, LOGISTIC = "plr(d, link='log')", "plr(d, link='logit')"

@@ -8,8 +8,8 @@ from statsmodels.formula.api import ols
 
 from rieszreg import Lasso, dml
 from rieszreg.learners import tuning
-from rieszreg.learners.grams import TrainingGrams
-from rieszreg.learners.training import FoldProblem
+from rieszreg.learners.grams import Grams
+from rieszreg.learners.training import Programs
 
 
 def wide(n, p):
@@ -28,7 +28,7 @@ def test_a_working_set_gives_the_lasso_on_all_columns(penalty, monkeypatch):
     lasso = Lasso(penalty=penalty)
     options = {"riesz": lasso, "regression": lasso, "dictionary": "linear", "repeats": 1}
     quick = dml(formula, data, **options)
-    monkeypatch.setattr(TrainingGrams, "has_roots", False)
+    monkeypatch.setattr(Grams, "has_roots", False)
     whole = dml(formula, data, **options)
     assert_allclose(quick.resid, whole.resid, atol=1e-7)
     assert_allclose(quick.riesz, whole.riesz, atol=1e-7)
@@ -78,8 +78,8 @@ def test_many_arms_written_without_products_have_the_errors_of_least_squares():
 
 def test_a_path_gives_up_before_the_lasso_runs_out_of_rows(monkeypatch):
     formula, data = wide(150, 500)
-    proofs, exclude = [], FoldProblem._exclude
-    monkeypatch.setattr(FoldProblem, "_exclude", lambda *given: proofs.append(exclude(*given)))
+    proofs, exclude = [], Programs._exclude
+    monkeypatch.setattr(Programs, "_exclude", lambda *given: proofs.append(exclude(*given)))
     early = dml(formula, data, riesz=Lasso(), dictionary="linear", repeats=1)
     assert not proofs
     monkeypatch.setattr(tuning, "DEAR_SUPPORT", np.inf)

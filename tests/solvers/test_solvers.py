@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog
 from sklearn.linear_model import Lasso
 
-from rieszreg.solvers import DantzigProgram, LassoProgram, Unbounded, gram, least_squares
+from rieszreg.solvers import gram
+from rieszreg.solvers.dantzig import DantzigProgram
+from rieszreg.solvers.gram import Unbounded
+from rieszreg.solvers.lasso import LassoProgram
 
 seeds = st.integers(0, 2**32 - 1)
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -177,7 +180,7 @@ def test_no_penalty_gives_the_shortest_least_squares_fit(seed):
     inverse = np.linalg.pinv(G[used][:, used] / np.outer(scale, scale), rcond=1e-12)
     expected = np.zeros(len(M))
     expected[used] = inverse @ (M[used] / scale) / scale
-    assert_same(least_squares(G, M, support), expected)
+    assert_same(LassoProgram(G, M).refit(support), expected)
     assert_same(LassoProgram(G, M).solve(np.where(support, 0, np.inf)), expected)
 
 
@@ -197,7 +200,7 @@ def test_a_dummy_with_no_treated_row_is_named_and_can_be_excluded(program):
 def test_least_squares_proves_that_there_is_no_solution():
     G, M = no_treated_row()
     with pytest.raises(Unbounded, match=r"\[0, 1, 4, 7\]") as caught:
-        least_squares(G, M, np.ones(8, dtype=bool))
+        LassoProgram(G, M).refit(np.ones(8, dtype=bool))
     assert_certificate(G, M, np.zeros(8), pickle.loads(pickle.dumps(caught.value)).direction)
 
 
@@ -208,7 +211,7 @@ def test_nearly_equal_columns_do_not_make_a_regression_unbounded(gap):
     X[:, 3] = X[:, 2] + gap * X[:, 3]
     G, M = X.T @ X / 50, X.T @ rng.normal(size=50) / 50
     for t in (
-        least_squares(G, M, np.ones(4, dtype=bool)),
+        LassoProgram(G, M).refit(np.ones(4, dtype=bool)),
         LassoProgram(G, M).solve(np.zeros(4)),
         DantzigProgram(G, M, np.ones(4)).solve(np.zeros(4)),
     ):
@@ -233,7 +236,7 @@ def test_a_null_direction_that_barely_involves_the_last_column_is_found():
     X[:, 1] = X[:, 0] + 1e-5 * X[:, 2]
     G = X.T @ X / 50 + 1e-13 * np.eye(3)
     with pytest.raises(Unbounded):
-        least_squares(G, np.array([1.0, 0, 0]), np.ones(3, dtype=bool))
+        LassoProgram(G, np.array([1.0, 0, 0])).refit(np.ones(3, dtype=bool))
 
 
 @both_programs
