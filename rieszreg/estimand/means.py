@@ -41,10 +41,10 @@ def mixing_of(pool: Pool) -> Mixing | None:
 def averages(pool: Pool) -> Section:
     """Give the reported means of the pool's own score."""
     score, local = pool.score, pool.estimand.localization
-    mixing = None if local.by is None and local.tilt is None else mixing_of(pool)
     section = pool.means(score)
     if pool.estimand.design.arm_effects is not None:
         return replace(section, estimates=_with_hidden_noise(pool, score, section.estimates))
+    mixing = None if local.by is None and local.tilt is None else mixing_of(pool)
     if mixing is None:
         return section
     codes = local.group_codes(pool.variance.n)

@@ -76,10 +76,8 @@ def _compared(
     above = weighted_sum([(1.0, effects), (1.0, below)])
     if is_bounded and any(each.variance for each in effects.corrections):  # events are few
         assert effect.representer is not None
-        weights = effect.representer + reference.representer
-        above = replace(
-            above, corrections=estimate(replace(reference, representer=weights)).corrections
-        )
+        treated = replace(reference, representer=effect.representer + reference.representer)
+        above = replace(above, corrections=estimate(treated).corrections)
     means = Mean(above, is_bounded), Mean(below, is_bounded)
     return compared(scale, effects, *means, pool.variance, names)
 
@@ -92,11 +90,8 @@ def _averages(pool: Pool) -> tuple[Section, Estimates | None, dict[int, str]]:
 
 def without_a_ratio(pool: Pool) -> dict[str, str]:
     """Give the reason why a group has no value on the pool's scale, under its label."""
-    if (
-        pool.estimand.design.scale is None
-        or pool.estimand.localization.along
-        or not len(pool.groups)
-    ):
+    estimand = pool.estimand
+    if estimand.design.scale is None or estimand.localization.along or not len(pool.groups):
         return {}
     return {pool.group_labels[i]: why for i, why in _averages(pool)[2].items()}
 

@@ -107,21 +107,26 @@ def first_stage(
             _check_is_spread(weights[rows] * net[0] ** 2, rows, variance, where)
             index[0, rows] = net[0]
             return None
-        usable, stages, coefficients = net[:count], net[count:], []
+
+        usable, stages = net[:count], net[count:]
+        coefficients = []
         is_whole = len(rows) == n and local.tilt is None and kept.all()
         if is_whole and count <= FEW_INSTRUMENTS and np.linalg.cond(np.corrcoef(usable)) <= 1e10:
             names = [name for z in instruments for name in z.names()]
             coefficients = [
                 projection(Score(d[None], None), variance, usable, names) for d in stages
             ]
+
         net *= root
         usable = usable if kept.all() else usable[kept]
         combination = Combination(usable, stages, held_out[:, rows] * root, variance, rows)
         if len(stages) > 1:
             size = np.maximum(lengths(raw[count:] * root), TINY)[:, None]
             _check_is_identified(combination.rank, treatments, stages / size, where)
-        strengths, agreement = combination.conditional_f(controls), combination.overidentification()
+        strengths = combination.conditional_f(controls)
+        agreement = combination.overidentification()
         _check_clusters(combination, variance, where)
+
         combined, slopes = combination.index(), np.zeros((len(stages), len(raw)))
         slopes[:, :count][:, kept] = combination.coefficients
         # Each treatment gets the combination that moves no other, in standard deviations.

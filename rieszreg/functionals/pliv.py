@@ -150,7 +150,8 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
         if not self._combines:
             yield from super().sections(pool)
             return
-        yield (section := self._section(pool))
+        section = self._section(pool)
+        yield section
         # Each instrument's coefficient in the first stage follows, where they are few.
         for found in (each for each in self.first_stage.groups.values() if each.coefficients):
             estimates, treatment = found.coefficients[self.position], self.stage_outcome
@@ -163,18 +164,18 @@ class PartiallyLinearIV(Instrumented, PartiallyLinear):
     def _section(self, pool: Pool) -> Section:
         """Give the ratio and its first stage, where each unit's instrument comes from others."""
         (section,) = super().sections(pool)
-        stage, roots = section.denominators, self._dependence(pool, pool.pooled(self.stage_score))
+        stage = section.denominators
         assert stage is not None
-        outcome, below = roots[:, 0, 0], roots[:, 0, 1]
-        above = (outcome - section.estimates.values[:, None] * below) / stage.estimates.values[
-            :, None
-        ]
+        roots = self._dependence(pool, pool.pooled(self.stage_score).masses)
+        below = roots[:, 0, 1]
+        above = roots[:, 0, 0] - section.estimates.values[:, None] * below
+        above /= stage.estimates.values[:, None]
         return replace(self._dependent(section, above), denominators=self._dependent(stage, below))
 
-    def _dependence(self, pool: Pool, score: Score) -> np.ndarray:
-        """Give each group's `Combination.dependence`, over its sum of a score's denominator."""
+    def _dependence(self, pool: Pool, masses: np.ndarray) -> np.ndarray:
+        """Give each group's `Combination.dependence`, over its weighted sum of `masses`."""
         roots = np.array([self.first_stage.groups[group].dependence for group in pool.group_labels])
-        totals = np.bincount(pool.places + 1, pool.variance.weighted(score.masses))[1:]
+        totals = np.bincount(pool.places + 1, pool.variance.weighted(masses))[1:]
         return roots / totals[:, None, None, None]
 
     def _dependent(self, section: Section, roots: np.ndarray) -> Section:
@@ -250,8 +251,9 @@ class JointIV(PartiallyLinearIV):
             representers = [f"representer {j}" for j in range(count)]
             terms = np.array([[fitted.term(v, each) for v in variables] for each in representers])
             weights = fitted.study.weights * (1.0 if local.tilt is None else local.tilt)
-            solved, gram = Solved.of(terms, weights, local.group_codes(len(weights))), []
+            solved = Solved.of(terms, weights, local.group_codes(len(weights)))
             instruments = np.array([fitted[each].outcome_weights for each in representers])
+            gram = []
             for code, inverse in enumerate(solved.inverse):
                 rows = solved.group == code
                 own = instruments[:, rows] = inverse @ instruments[:, rows]
@@ -260,7 +262,8 @@ class JointIV(PartiallyLinearIV):
         return systems[fitted.estimator]
 
     def moments(self, fitted: Fitted) -> Sequence[Score]:
-        (solved, instruments, _), j = self._system(fitted), self.position
+        solved, instruments, _ = self._system(fitted)
+        j = self.position
         score = replace(solved.score(j), outcome=fitted["regression"].outcome, instrumented=True)
         # This puts it on the scale of its own representer, and leaves the ratio as it is.
         own = solved.inverse[solved.group, j, j]
@@ -275,22 +278,27 @@ class JointIV(PartiallyLinearIV):
 
     def stage_score(self, fitted: Fitted) -> Score:
         """Its instrument is scaled to a variance of one."""
-        (solved, instruments, gram), j = self._system(fitted), self.position
+        solved, instruments, gram = self._system(fitted)
         size, mix = self._stage(gram)
-        instrument = instruments[j] / size[solved.group]
-        return Score(solved.times(j, mix), instrument[None] ** 2, representer=instrument)
+        instrument = instruments[self.position] / size[solved.group]
+        return Score(
+            solved.times(self.position, mix), instrument[None] ** 2, representer=instrument
+        )
 
     def _slope(self, fitted: Fitted, k: int) -> Score:
         """Give the noise in one slope: its instrument times the k-th first stage's error."""
-        (solved, instruments, gram), j = self._system(fitted), self.position
+        solved, instruments, gram = self._system(fitted)
+        j = self.position
         slopes = np.array([inverted(each)[k] for each in gram])
         explained = instruments[j] * np.einsum("nl,ln->n", slopes[solved.group], instruments)
         return Score(solved.terms[j, 1 + k] - explained, None, representer=instruments[j])
 
     def _section(self, pool: Pool) -> Section:
-        (solved, _, gram), groups = self._system(pool.members[0]), pool.groups
+        solved, _, gram = self._system(pool.members[0])
+        groups = pool.groups
         # What the dependence between units adds to its equation, for each variable.
-        roots = self._dependence(pool, pool.pooled(lambda _: Score(solved.terms[0, 0], None)))
+        tilt = self.localization.tilt
+        roots = self._dependence(pool, np.ones(pool.variance.n) if tilt is None else tilt)
         roots = np.einsum("gl,glkr->kgr", solved.inverse[groups, self.position], roots)
         slopes = {}
         for _, k, heading in self.treatments:

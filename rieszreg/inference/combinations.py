@@ -41,16 +41,20 @@ class Combination:
         variance: Variance,
         rows: np.ndarray,
     ) -> None:
-        self._treatments, self._variance, self._rows, n = treatments, variance, rows, len(rows)
+        self._treatments, self._variance, self._rows = treatments, variance, rows
+        n = len(rows)
+
         # Each way to sum rows has a sign: two ways of clustering add, less their overlap.
         clusters = [pd.factorize(cluster[rows])[0] for cluster in variance.clusters]
         self._ways = [(1, codes) for codes in clusters or [None]]
         if len(clusters) == 2:
             self._ways.append((-1, combine(clusters, n)))
-        self._absorbed = variance.absorbed * n // variance.n
+
         # Fixed effects leave the residuals too small.
+        self._absorbed = variance.absorbed * n // variance.n
         self._inflation = 1 / np.sqrt(1 - variance.absorbed / variance.n)
         self._held_out = held_out * self._inflation
+
         size, roots, vectors = correlation_spectrum(instruments @ instruments.T)
         roots, vectors = roots[roots > ROUNDING], vectors[:, roots > ROUNDING]
         self.rank = len(roots)
@@ -122,7 +126,8 @@ class Combination:
         """Give, for each way of clustering, the largest share of a treatment's fit that no other
         cluster informs."""
         fits = self._moments @ self._orthonormal.T @ self._orthonormal @ self._columns
-        sizes, shares = lengths(fits @ self._columns.T) ** 2, []
+        sizes = lengths(fits @ self._columns.T) ** 2
+        shares = []
         for _, codes in self._ways[: len(self._variance.clusters)]:
             shares.append(np.max([np.sum(self._totals(codes, fit) ** 2) for fit in fits] / sizes))
         return shares

@@ -41,7 +41,8 @@ def restrictions_test(
     inference: Inference, matrix: np.ndarray, target: np.ndarray | float, hypothesis: str
 ) -> JointTest:
     """Test that Rθ = q, in a way that allows the denominators of any ratios to be weak."""
-    contrasts, test = replace(inference.mapped(matrix), nulls=target), inference.restricted(matrix)
+    contrasts = replace(inference.mapped(matrix), nulls=target)
+    test = inference.restricted(matrix)
     return wald_test(contrasts, hypothesis, test.least(target) if test else None)
 
 
@@ -140,7 +141,7 @@ def restrictions(hypothesis: Any, labels: list[str]) -> tuple[np.ndarray, np.nda
         ) from None
 
 
-def _evaluate(function: Any, params: pd.Series, name: str | None) -> pd.Series:
+def _evaluate(function: Any, params: pd.Series, name: str | None = None) -> pd.Series:
     value: Any
     try:
         with np.errstate(all="ignore"):
@@ -162,16 +163,11 @@ def _evaluate(function: Any, params: pd.Series, name: str | None) -> pd.Series:
     return values.set_axis([name]) if name and len(values) == 1 else values
 
 
-def delta_method(
-    function: Any, params: pd.Series, se: np.ndarray, name: str | None
-) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """Give the labels, values and Jacobian of the function at the estimates."""
-    values = _evaluate(function, params, name)
+def _jacobian(function: Any, params: pd.Series, se: np.ndarray) -> np.ndarray:
     size = np.abs(params.to_numpy())
     steps = np.maximum(1e-5 * np.where(size > 0, np.minimum(size, se), se), 1e-8 * size + TINY)
     slopes = [
-        (_evaluate(function, params + step, name) - _evaluate(function, params - step, name))
-        / (2 * step.sum())
+        (_evaluate(function, params + step) - _evaluate(function, params - step)) / (2 * step.sum())
         for step in np.diag(steps)
     ]
     if not np.any(slopes):
@@ -179,28 +175,21 @@ def delta_method(
             "The transform does not vary with the estimates, so it has no standard error. "
             "Use a smooth function, without rounding or comparisons."
         )
-    return [str(label) for label in values.index], values.to_numpy(), np.column_stack(slopes)
+    return np.column_stack(slopes)
 
 
-def at_nulls(function: Any, nulls: pd.Series, count: int) -> np.ndarray:
-    """Give a transform's `count` values where no row has an effect, or zeros if it has none."""
-    with suppress(RieszError):
-        return _evaluate(function, nulls, None).to_numpy()
-    return np.zeros(count)
-
-
-def transformed(
+def _delta_method(
     function: Any, inference: Inference, names: list[str], values: np.ndarray, jacobian: np.ndarray
 ) -> Inference:
-    """Apply the delta method. A function a + b·ratioᵏ of one row, such as 1 − ratio or 1 / ratio,
-    is on the log scale too, with a for its floor, so it keeps that row's test and interval."""
+    """A function a + b·ratioᵏ of one row, such as 1 − ratio or 1 / ratio, is on the log scale too,
+    with a for its floor, so it keeps that row's test and interval."""
     plain, heights = inference.mapped(jacobian, values), np.nan_to_num(inference.heights)
     used = jacobian != 0
     if not heights.any():
         return plain
     moved = (inference.centres + heights * np.expm1(_LOG_STEP * k) for k in (-1, 0, 1, 2))
     with suppress(RieszError), np.errstate(all="ignore"):
-        at = np.array([_evaluate(function, pd.Series(each, names), None) for each in moved])
+        at = np.array([_evaluate(function, pd.Series(each, names)) for each in moved])
         first, second, third = np.diff(at, axis=0)
         growth, own = second / first, used @ heights
         is_power = np.isclose(third / second, growth, rtol=1e-7) & ~np.isclose(growth, 1)
@@ -213,19 +202,29 @@ def transformed(
     return plain
 
 
-def checked_null(null: Any, log: bool) -> float:
+def transformed(
+    function: Any, given: Inference, names: list[str], name: str | None, null: Any, log: bool
+) -> tuple[list[str], Inference, np.ndarray]:
+    """Give the labels, the inference and the Jacobian for `Parameters.transform`."""
+    params = pd.Series(given.values, names)
+    values = _evaluate(function, params, name)
+    jacobian = _jacobian(function, params, given.se)
+    labels = [str(label) for label in values.index]
+    inference = _delta_method(function, given, names, values.to_numpy(), jacobian)
+    has_null = np.isfinite(given.floor) | (given.nulls != 0)
     if null is None:
-        return 1.0 if log else 0.0
-    if not isinstance(null, Real) or not (0 if log else -np.inf) < float(null) < np.inf:
+        null = float(log)
+        if not log and has_null[jacobian.any(axis=0)].all():
+            with suppress(RieszError):  # it may have no value where no row has an effect
+                null = _evaluate(function, pd.Series(given.nulls, names)).to_numpy()
+    elif not isinstance(null, Real) or not (0 if log else -np.inf) < float(null) < np.inf:
         kind = "positive" if log else "finite"
         raise RieszError(f"null={null!r} must be a {kind} number, such as 1 for a ratio.")
-    return float(null)
-
-
-def on_log_scale(inference: Inference, names: list[str]) -> Inference:
+    if not log:
+        return labels, replace(inference, nulls=null), jacobian
     for i in np.flatnonzero(np.minimum(inference.values, inference.centres) <= 0):
         raise RieszError(
-            f"{names[i]} is {inference.values[i]:.3g}, which is not positive or is too near zero "
+            f"{labels[i]} is {inference.values[i]:.3g}, which is not positive or is too near zero "
             "for the log scale. Leave out log=True."
         )
-    return replace(inference, floor=0.0)
+    return labels, replace(inference, nulls=null, floor=0.0), jacobian

@@ -80,7 +80,7 @@ class Estimates:
 
 def bessel(count: Any) -> Any:
     """Give G / (G − 1), by which the squares of G units about their own mean fall short."""
-    return count / np.maximum(count - 1, 1)
+    return count / np.where(count > 1, count - 1, 1)
 
 
 def sparse_rows(rows: Sequence[np.ndarray], values: Sequence[np.ndarray], n: int) -> Matrix:
@@ -205,11 +205,13 @@ def spread_over(
 ) -> Spread:
     """Give the spread of the estimates if units are independent. Without codes, they are rows."""
     by_unit = _joined(groups) if codes is None else _summed(groups, codes)
-    first, part = by_unit[0], by_unit[0].parts[0][1]
+    first = by_unit[0]
+    part = first.parts[0][1]
     added = _added_factors(groups, way, part.shape[1])
     k, units = added.shape
     is_plain = len(by_unit) == 1 and first.is_sparse and not (added.nnz or centred)
     starts = first.starts if is_plain and units > MANY_ROWS else None
+
     covariance, powers, support = np.zeros((k, k)), np.zeros((2, k)), np.zeros(k)
     for chunk in _chunks(by_unit, added, centred) if starts is None else [part]:
         covariance += dense(chunk @ chunk.T) if starts is None else _window_products(chunk, starts)
@@ -219,6 +221,7 @@ def spread_over(
     if codes is None:
         each = [np.full(len(g.values), units) if g.support is None else g.support for g in groups]
         support = np.concatenate(each)
+
     df = _effective_df(powers)
     concentration = 2 / np.where(df > 0, df, np.inf)
     if df.min() < PLENTY_OF_DF:

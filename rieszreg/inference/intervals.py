@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeAlias
 
@@ -26,6 +26,16 @@ def upper_tail(statistic: np.ndarray, df: np.ndarray) -> np.ndarray:
 
 def critical_values(tail: np.ndarray | float, df: np.ndarray) -> np.ndarray:
     return np.where(np.isinf(df), -ndtri(tail), -stdtrit(np.minimum(df, 1e9), tail))
+
+
+def bisect(is_short: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Bracket between 0 and 1 the point past which each entry of `is_short` is false."""
+    low, high = np.zeros(()), np.ones(())
+    for _ in range(45):
+        middle = (low + high) / 2
+        short = is_short(middle)
+        low, high = np.where(short, middle, low), np.where(short, high, middle)
+    return low, high
 
 
 def drawn_statistics(covariance: np.ndarray) -> np.ndarray:
@@ -202,12 +212,8 @@ class Inference:
     def _bias_aware_limits(self, alpha: float, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Bisect for the values whose p-value is alpha (Armstrong and Kolesár, 2020)."""
         outward = np.array([[-1.0], [1.0]]) * (self.se + bias)
-        low, high = np.zeros(outward.shape), np.ones(outward.shape)
-        for _ in range(45):
-            middle = (low + high) / 2
-            reach = outward * middle / (1 - middle)
-            accepted = self._chance_of(-reach, bias) > alpha
-            low, high = np.where(accepted, middle, low), np.where(accepted, high, middle)
+        low, high = bisect(lambda s: self._chance_of(-outward * s / (1 - s), bias) > alpha)
+        reach = outward * low / (1 - low)
         bounded = (high < 1).all(axis=0) | (outward[1] == 0)
         lower, upper = self._from_tangent(np.where(bounded, self.centres + reach, _EVERYTHING))
         return lower, upper

@@ -13,7 +13,7 @@ from scipy.linalg import block_diag
 
 from rieszreg.exceptions import DataError, OverlapError
 from rieszreg.inference.corrections import Corrector, left_by
-from rieszreg.inference.influence import Estimates, sparse_rows
+from rieszreg.inference.influence import Estimates, bessel, sparse_rows
 from rieszreg.inference.polynomials import (
     LocalPolynomial,
     PilotPolynomial,
@@ -233,7 +233,7 @@ def _from_neighbours(offsets: np.ndarray, residuals: np.ndarray) -> np.ndarray:
         further = offsets.searchsorted(padded[stop + 1], "right")
         stop = np.where(short & (ahead <= behind), further, stop)
     totals, count = np.r_[0.0, residuals.cumsum()], stop - start
-    return (residuals - (totals[stop] - totals[start]) / count) * np.sqrt(count / (count - 1))
+    return (residuals - (totals[stop] - totals[start]) / count) * np.sqrt(bessel(count))
 
 
 # Bandwidths

@@ -56,10 +56,12 @@ def _means(
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Correction]]:
     """Yield the mean of each set of rows by repeat, their influence on it, and its correction."""
     masses, weights = variance.weighted(score.masses), variance.row_weights
-    numerator, correct = variance.weighted(averaged(score.numerator)), Corrector(score, variance)
+    numerator = variance.weighted(averaged(score.numerator))
+    correct = Corrector(score, variance)
     for label, rows in zip(labels, members, strict=True):
         total = _total(masses[rows], label)
-        estimate, shares = numerator[rows].sum() / total, weights[rows] / total
+        estimate = numerator[rows].sum() / total
+        shares = weights[rows] / total
         influence = _centred(score, estimate, rows) * shares
         yield estimate + influence.sum(axis=1), averaged(influence), correct(label, rows, shares)
 

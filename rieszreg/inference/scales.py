@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import NamedTuple
@@ -20,7 +20,6 @@ _CLEAR = 2.0  # standard errors between zero and a divisor that could be negativ
 class RatioScale(NamedTuple):
     """An effect is floor + (null − floor) × a ratio, so its null stands for a ratio of one."""
 
-    name: str
     words: str  # beside a row's name in a table
     meaning: str
     null: float = 1.0
@@ -47,26 +46,13 @@ class RatioScale(NamedTuple):
         )
 
 
+_RATIO = "A ratio divides the mean under treatment by the reference mean."
+_ODDS = "An odds ratio compares the odds of the two mean outcomes."
+_PERCENT = "An effect in percent is 100·(ratio of means − 1)."
 SCALES = {
-    scale.name: scale
-    for scale in (
-        RatioScale(
-            "ratio", "ratio", "A ratio divides the mean under treatment by the reference mean."
-        ),
-        RatioScale(
-            "odds",
-            "odds ratio",
-            "An odds ratio compares the odds of the two mean outcomes.",
-            of_odds=True,
-        ),
-        RatioScale(
-            "percent",
-            "percent",
-            "An effect in percent is 100·(ratio of means − 1).",
-            null=0.0,
-            floor=-100.0,
-        ),
-    )
+    "ratio": RatioScale("ratio", _RATIO),
+    "odds": RatioScale("odds ratio", _ODDS, of_odds=True),
+    "percent": RatioScale("percent", _PERCENT, null=0.0, floor=-100.0),
 }
 
 
@@ -89,7 +75,6 @@ def weighted_sum(
     return Estimates(reduce(add, by_repeat), parts + mixed, outside, support)
 
 
-@dataclass(frozen=True)
 class Mean:
     """One of the two means behind each of k effects.
 
@@ -97,30 +82,18 @@ class Mean:
     half. To add it to every centre would raise the smaller arm's mean, and so reject too often.
     """
 
-    estimates: Estimates
-    is_bounded: bool  # whether it is an average of outcomes that are never negative
-
-    @property
-    def pseudo_events(self) -> tuple[np.ndarray, np.ndarray]:
-        """It gives what they add to the mean, and to its variance."""
-        corrections = corrections_of([self.estimates])
-        whole = np.array([(each.shift, each.variance) for each in corrections]).T
-        return whole[0] * self.is_bounded / 2, whole[1] * self.is_bounded / 2
-
-    @property
-    def values(self) -> np.ndarray:
-        """An arm without events has a mean of zero, though its estimate can stray below."""
-        values = self.estimates.values
-        return np.where(self.pseudo_events[0] > 0, np.maximum(values, 0), values)
-
-    @property
-    def centres(self) -> np.ndarray:
-        half = self.pseudo_events[0]
-        return np.where(half > 0, np.maximum(self.values, half), self.values)
+    def __init__(self, estimates: Estimates, is_bounded: bool) -> None:
+        """It `is_bounded` if it is an average of outcomes that are never negative."""
+        self.estimates, self.is_bounded = estimates, is_bounded
+        whole = np.array([(each.shift, each.variance) for each in corrections_of([estimates])])
+        self.shifts, self.added_variance = whole.T * is_bounded / 2
+        # An arm without events has a mean of zero, though its estimate can stray below.
+        self.values = np.where(self.shifts > 0, estimates.values.clip(0), estimates.values)
+        self.centres = np.where(self.shifts > 0, np.maximum(self.values, self.shifts), self.values)
 
     def why_unusable(self, scale: RatioScale, variance: Variance, is_below: bool) -> dict[int, str]:
         """Say which means have no logarithm, or no odds, that the data can measure."""
-        values, (shifts, _) = self.values, self.pseudo_events
+        values, shifts = self.values, self.shifts
         spread = variance.spread([replace(self.estimates, corrections=())])
         errors = np.sqrt(spread.covariance.diagonal())
         # An average of positive values exceeds its standard error, unless it is adjustment alone.
@@ -167,7 +140,7 @@ def compared(
         values = scale.height(above.values, below.values)
         centres = scale.height(above.centres, below.centres)
         up, down = (centres / (mean.centres * scale.rest(mean.centres)) for mean in (above, below))
-        added = up**2 * above.pseudo_events[1] + down**2 * below.pseudo_events[1]
+        added = up**2 * above.added_variance + down**2 * below.added_variance
         hidden = (up**2 + down**2) / 2 * effects.extra_variance
         linear = weighted_sum([(up, above.estimates), (-down, below.estimates)], rows)
     own = corrections_of([effects])

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rieszreg.inference.intervals import critical_values
+from rieszreg.inference.intervals import bisect, critical_values
 from rieszreg.limits import TINY
-
-_HALVINGS = 45
 
 
 def strength(cf_y: np.ndarray | float, cf_d: np.ndarray | float, rho: float) -> np.ndarray:
@@ -56,14 +54,15 @@ class Exposure:
         near = self._reach(np.zeros_like(self.scale), shift, alpha)
         if not self.noise[2, 2].any():
             return self.estimate + side * near
-        # Bisect for a step that equals its own reach. There is none if the bias could explain
-        # the first stage.
-        low, high = np.zeros(near.shape), np.ones(near.shape)
-        for _ in range(_HALVINGS):
-            middle = (low + high) / 2
-            step = near * middle / (1 - middle)
-            short = np.abs(step) < np.abs(self._reach(side * step, shift, alpha))
-            low, high = np.where(short, middle, low), np.where(short, high, middle)
+
+        def is_short(share: np.ndarray) -> np.ndarray:
+            step = near * share / (1 - share)
+            return np.abs(step) < np.abs(self._reach(side * step, shift, alpha))
+
+        # Find a step that equals its own reach. There is none if the bias could explain the
+        # first stage.
+        low, high = bisect(is_short)
+        step = near * low / (1 - low)
         return self.estimate + side * np.where((high < 1) & np.isfinite(near), step, np.inf)
 
     def side_of(self, null: float) -> np.ndarray:
@@ -72,12 +71,11 @@ class Exposure:
     def robustness(self, rho: float, null: float, alpha: float | None) -> np.ndarray:
         """Give the least cf_y = cf_d at which the bound, or its limit, reaches the null."""
         side = self.side_of(null)
-        low, high = np.zeros(len(side)), np.ones(len(side))
-        for _ in range(50):
-            middle = (low + high) / 2
-            reached = side * (self.limit(side, strength(middle, middle, rho), alpha) - null) >= 0
-            low, high = np.where(reached, low, middle), np.where(reached, middle, high)
-        return low
+
+        def is_short(share: np.ndarray) -> np.ndarray:
+            return ~(side * (self.limit(side, strength(share, share, rho), alpha) - null) >= 0)
+
+        return bisect(is_short)[0]
 
 
 def gains(full: Exposure, short: Exposure) -> dict[str, np.ndarray]:

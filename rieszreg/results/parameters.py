@@ -12,7 +12,7 @@ import pandas as pd
 from rieszreg.estimand.labels import Label
 from rieszreg.exceptions import RieszError
 from rieszreg.inference import hypotheses
-from rieszreg.inference.hypotheses import JointTest, delta_method
+from rieszreg.inference.hypotheses import JointTest
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.scales import SCALES
 from rieszreg.report.canvas import Canvas
@@ -350,17 +350,10 @@ class Parameters(Portable, Summarized, TableInterop):
         Examples:
             >>> risks.transform(lambda p: p.iloc[1] / p.iloc[0], name="risk ratio", log=True)
         """
-        names, values, jacobian = delta_method(function, self.params, self._inference.se, name)
-        given = self._inference
-        inference = hypotheses.transformed(function, given, self._names, values, jacobian)
-        has_null = np.isfinite(given.heights) | (given.nulls != 0)
-        if null is None and not log and has_null[jacobian.any(axis=0)].all():
-            nulls = hypotheses.at_nulls(function, self._series(given.nulls), len(values))
-        else:
-            nulls = np.full(len(values), hypotheses.checked_null(null, log))
-        if log:
-            inference = hypotheses.on_log_scale(inference, names)
-        note = _DELTA_METHOD
+        names, inference, jacobian = hypotheses.transformed(
+            function, self._inference, self._names, name, null, log
+        )
+        note, nulls = _DELTA_METHOD, inference.nulls
         if len(set(nulls)) == 1:
             note += f" Tests are against {nulls[0]:zg}" + (", on the log scale." if log else ".")
         if jacobian[:, self._inference.denominator_variance > 0].any():
@@ -369,9 +362,5 @@ class Parameters(Portable, Summarized, TableInterop):
         notes = [each for each in self._description.notes if not each.startswith(outdated)]
         about = replace(self._description, notes=[*notes, note])
         scores, known = self._scores, dict(zip(self._names, self._labels, strict=True))
-        return Parameters(
-            [known.get(name, Label(name)) for name in names],
-            replace(inference, nulls=nulls),
-            lambda: jacobian @ scores(),
-            about,
-        )
+        labels = [known.get(name, Label(name)) for name in names]
+        return Parameters(labels, inference, lambda: jacobian @ scores(), about)
