@@ -136,7 +136,7 @@ class Averages:
         if self.variance.plain or not self.comparisons.in_sample:
             return 1.0
         count = self.variance.effective_count(rows, self.variance.row_weights[rows])
-        return float(np.sqrt(count / (count - 1))) if count > 1.5 else 1.0
+        return float(np.sqrt(bessel(count))) if count > 1.5 else 1.0
 
     def _mean(self, name: str, total: _Total) -> CellAverage:
         (score, reach, levels), local = total, self.localization
