@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -57,8 +57,31 @@ def _refuse_rows(bad: np.ndarray, values: Values, name: str, sample: Sample, rem
         )
 
 
+class FittedColumns(NamedTuple):
+    """What a fit reads, as far as it bears on the variance."""
+
+    sample: Sample
+    factors: Callable[[str], Iterable[np.ndarray]]  # the codes of those that may mark a column
+    sides: Iterable[Iterable[Values]]  # the treatments, and then the outcomes
+    has_other_samples: bool
+
+
+class Dependence:
+    """Without strata= or vcov=, rows depend on each other only within their clusters."""
+
+    def variance(self, base: Variance, fit: FittedColumns) -> Variance:
+        return base
+
+    def splits_a_unit(self, cluster: str, unit: str, call: str) -> DataError:
+        """The rows of one unit of an estimand are never independent."""
+        return DataError(
+            f"cluster={cluster!r} splits the rows of one {unit}. Cluster by {unit!r}, or "
+            "by variables that are constant within it."
+        )
+
+
 @dataclass(frozen=True)
-class Survey:
+class Survey(Dependence):
     """The strata, with each one's sampling units in the whole of the data."""
 
     column: str
@@ -91,19 +114,13 @@ class Survey:
         stratum = sample.column(_STRATUM)
         return is_nested(codes, stratum) and is_nested(stratum, codes)
 
-    def as_clusters(
-        self,
-        base: Variance,
-        factors: Iterable[np.ndarray],
-        sides: Iterable[Iterable[Values]],
-        sample: Sample,
-    ) -> Variance | None:
+    def _as_clusters(self, base: Variance, fit: FittedColumns) -> Variance | None:
         """Cluster by the strata, if they are small and a factor's effects take their means out.
 
         The gap between two units then has the same influence in both, and leaves no spread. Of m
-        units, the spread misses 1/(m − 1)² of the variance that lies between units. `sides` holds
-        the treatments, and then the outcomes.
+        units, the spread misses 1/(m − 1)² of the variance that lies between units.
         """
+        sample, factors, sides = fit.sample, fit.factors(self.column), fit.sides
         stratum = pd.factorize(sample.column(_STRATUM))[0]
         (unit,) = base.clusters or (np.arange(base.n),)
         further = _units_in(stratum, unit)[stratum] - 1
@@ -125,8 +142,10 @@ class Survey:
         named = ((self.column, self.labels[sample.column(_STRATUM)]),)
         return replace(base, clusters=(stratum,), cluster_columns=named, notes=(note,))
 
-    def variance(self, base: Variance, sample: Sample) -> Variance:
-        stratum, present = pd.factorize(sample.column(_STRATUM))
+    def variance(self, base: Variance, fit: FittedColumns) -> Variance:
+        if whole := self._as_clusters(base, fit):
+            return whole
+        stratum, present = pd.factorize(fit.sample.column(_STRATUM))
         sizes = self.sizes[present]
         if base.clusters and not self.clustered:  # a panel's units, which were not named
             sizes = _units_in(stratum, base.clusters[0])
@@ -188,15 +207,25 @@ class Kernel(ABC):
 
 
 @dataclass(frozen=True)
-class Sites:
+class Sites(Dependence):
     """The periods or places of a kernel, with the block of each."""
 
     kernel: Kernel
     sites: np.ndarray
     blocks: np.ndarray
 
-    def variance(self, base: Variance, sample: Sample) -> Variance:
-        site, present = pd.factorize(sample.column(_SITE), sort=True)
+    def splits_a_unit(self, cluster: str, unit: str, call: str) -> DataError:
+        return DataError(
+            f"vcov={self.kernel} sets apart the rows of one {unit}, which {call} compares as one "
+            f"record. Leave vcov= out: errors are then clustered by {unit!r}, which allows any "
+            "serial correlation."
+        )
+
+    def variance(self, base: Variance, fit: FittedColumns) -> Variance:
+        if fit.has_other_samples:
+            note = "vcov= applies to the data alone. The other sample's rows count as independent."
+            base = replace(base, notes=(note,))
+        site, present = pd.factorize(fit.sample.column(_SITE), sort=True)
         # Numbered by their sites, blocks get the same folds in any order of the rows.
         blocks = pd.factorize(self.blocks[present], sort=True)[0]
         base, sites = replace(base, clusters=(blocks[site],)), self.sites[present]

@@ -25,7 +25,7 @@ from rieszreg.learners.folds import is_nested
 from rieszreg.learners.selectors import Selector
 from rieszreg.plan import Choice, Plan
 from rieszreg.solvers.effects import FixedEffects
-from rieszreg.specification.dependence import Sites, Survey
+from rieszreg.specification.dependence import Dependence, FittedColumns
 from rieszreg.specification.formula import BoundFormula
 from rieszreg.specification.levels import level_of
 from rieszreg.specification.options import Options
@@ -48,7 +48,7 @@ class Specification:
     absorbed: tuple[str, ...] = ()  # the column of each fixed effect
     panel: str | None = None  # the absorbed column whose levels the folds keep whole
     candidates: tuple[str, ...] = ()  # to cluster by unasked; the first is in use
-    dependence: Survey | Sites | None = None  # from strata= or vcov=
+    dependence: Dependence | None = None  # from strata= or vcov=
     plan: Plan = field(default_factory=Plan)
     seen: Mapping[str, str] = field(default_factory=dict)  # `Outcome.seen`, under its label
     everyone: Callable[[], Specification] | None = None  # adds the rows that lack an outcome
@@ -148,7 +148,7 @@ class Specification:
 
     def variance(self, estimands: Sequence[Estimand]) -> Variance:
         """Say how the rows were drawn."""
-        sample, dependence = self.sample, self.dependence
+        sample, dependence = self.sample, self.dependence or Dependence()
         designs = [estimand.design for estimand in estimands]
         units = list(dict.fromkeys(each.cluster for each in designs if each.cluster))
         defaults = [each.default_cluster for each in designs if each.default_cluster]
@@ -157,31 +157,12 @@ class Specification:
         clusters = tuple(map(self._cluster_codes, names))
         for unit, (name, cluster) in product(units, zip(names, clusters, strict=True)):
             if not is_nested(self._cluster_codes(unit), cluster):
-                raise self._splits_a_unit(name, unit, estimands[0].call)
+                raise dependence.splits_a_unit(name, unit, estimands[0].call)
         named = tuple(sample.gather(names).items())
         variance = Variance(sample.n, self.weight_values, clusters, sample.index, named)
-        if isinstance(dependence, Sites) and any(each.other_frames for each in designs):
-            note = "vcov= applies to the data alone. The other sample's rows count as independent."
-            variance = replace(variance, notes=(note,))
-        if isinstance(dependence, Survey):
-            factors, sides = self._factors(dependence.column), self._sides()
-            if whole := dependence.as_clusters(variance, factors, sides, sample):
-                return whole.absorbing(self.fixed_effects.values())
-        variance = variance.absorbing(self.fixed_effects.values())
-        return dependence.variance(variance, sample) if dependence else variance
-
-    def _splits_a_unit(self, cluster: str, unit: str, call: str) -> DataError:
-        """The rows of one unit of an estimand are never independent."""
-        if isinstance(self.dependence, Sites):
-            return DataError(
-                f"vcov={self.dependence.kernel} sets apart the rows of one {unit}, which "
-                f"{call} compares as one record. Leave vcov= out: errors are "
-                f"then clustered by {unit!r}, which allows any serial correlation."
-            )
-        return DataError(
-            f"cluster={cluster!r} splits the rows of one {unit}. Cluster by {unit!r}, or "
-            "by variables that are constant within it."
-        )
+        has_others = any(each.other_frames for each in designs)
+        model = FittedColumns(sample, self._factors, self._sides(), has_others)
+        return dependence.variance(variance, model).absorbing(self.fixed_effects.values())
 
     def _sides(self) -> Iterator[Iterable[columns.Values]]:
         yield self.treatments.values()
