@@ -18,6 +18,7 @@ from rieszreg.data.columns import Rows, Values, clean, may_be_text
 from rieszreg.data.sample import Source
 from rieszreg.data.threads import in_order
 from rieszreg.exceptions import DataError
+from rieszreg.limits import PROBE_ROWS
 
 PARTITION_ROWS = 1 << 17
 _COPIED_CELLS = 1 << 22
@@ -116,7 +117,7 @@ def _from_pandas(frame: pd.DataFrame, names: Sequence[str]) -> Rows:
     """On small data, one copy of the floats is far quicker than a Series for each."""
     position = {str(label): j for j, label in enumerate(frame.columns.tolist())}
     floats: Rows = {}
-    if len(names) * len(frame) <= _COPIED_CELLS:
+    if len(frame) <= PROBE_ROWS and len(names) * len(frame) <= _COPIED_CELLS:
         dtypes = frame.dtypes.tolist()
         plain = [name for name in names if dtypes[position[name]] == np.float64]
         block = frame.take([position[name] for name in plain], axis=1).to_numpy(float)
