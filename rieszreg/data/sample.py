@@ -1,4 +1,4 @@
-"""The rows that a fit uses, wherever they live."""
+"""The rows that a fit uses, wherever they live. Those with gaps are dropped or filled in."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import pandas as pd
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values
 from rieszreg.exceptions import DataError
-from rieszreg.limits import MOST_NAMED
+from rieszreg.limits import MANY_ROWS, MOST_NAMED
 
 
 class Source(ABC):
@@ -50,6 +50,11 @@ class Source(ABC):
                     "duplicates, as in data.loc[:, ~data.columns.duplicated()]."
                 )
         return [name for name in dict.fromkeys([*names, *spare]) if counts[name] == 1]
+
+
+def marker(name: str) -> str:
+    """Name the column that is one where this column has a gap."""
+    return f"missing({name})"
 
 
 @dataclass(frozen=True)
@@ -120,8 +125,13 @@ class Sample:
             span = slice(starts[i], starts[i + 1])
             arguments[i] = (self._kept_bits(i, span), columns.take(extra, span))
         plain = [name for name in names if name not in self.derived]
-        stored = list(dict.fromkeys([*plain, *copies.values()]))
-        return self.source.map(partial(_on_kept, function, plain, copies), stored, arguments)
+        on_kept = partial(_on_kept, function, plain, copies, self.fills)
+        return self.source.map(on_kept, self.stored([*plain, *copies.values()]), arguments)
+
+    def stored(self, names: Iterable[str]) -> list[str]:
+        """Name the columns to read for these. A marker is made from the column that it marks."""
+        marked = {marker(name): name for name in self.fills}
+        return list(dict.fromkeys(marked.get(name, name) for name in names))
 
     def _kept_bits(self, partition: int, span: slice) -> np.ndarray | None:
         """A bit for each of a partition's rows, or None if all are kept."""
@@ -152,21 +162,39 @@ def _same_numbers(derived: Values, stored: Values) -> bool:
     return np.array_equal(derived[:100], stored[:100]) and np.array_equal(derived, stored)
 
 
+def _filled(name: str, values: Values, fill: Any) -> Rows:
+    gaps = columns.is_missing(values)
+    if isinstance(fill, str) and not columns.is_labels(values):
+        values = pd.Categorical(values)  # a few new rows may show no text
+    if gaps.all() and not columns.is_labels(values):
+        values = np.full(len(gaps), fill)
+    elif gaps.any():
+        unseen = columns.is_labels(values) and fill not in values.categories
+        values = values.add_categories([fill]) if unseen else values.copy()
+        values[gaps] = fill
+    return {name: values, marker(name): gaps.astype(np.int8)}
+
+
 def _on_kept(
     function: Callable[[Rows], Any],
     plain: Sequence[str],
     copies: Mapping[str, str],
+    fills: Mapping[str, Any],
     rows: Rows,
     argument: tuple[np.ndarray | None, Rows],
 ) -> Any:
     bits, extra = argument
+    for name in fills.keys() & rows.keys():
+        rows = rows | _filled(name, rows[name], fills[name])
     if bits is not None:
         rows = columns.take(rows, np.flatnonzero(np.unpackbits(bits).view(bool)))
     copied = {name: columns.numbers(rows[stored]) for name, stored in copies.items()}
     return function({name: rows[name] for name in plain} | copied | extra)
 
 
-def _survey(rows: Rows, optional: Collection[str] | None) -> tuple[int, np.ndarray, Counter[str]]:
+def _survey(
+    rows: Rows, optional: Collection[str] | None = None
+) -> tuple[int, np.ndarray, Counter[str]]:
     """Count the rows, find the positions of incomplete ones, and count each column's gaps."""
     incomplete = np.zeros(columns.length(rows), bool)
     gaps: Counter[str] = Counter()
@@ -231,3 +259,54 @@ def complete_rows(
             f"No rows are left: {cause}. Leave such columns out, or check how the data were read."
         )
     return sample.subset(np.flatnonzero(complete)) if worst else sample
+
+
+def _marked_count(rows: Rows) -> int:
+    return int(np.any(list(rows.values()), axis=0).sum())
+
+
+def count_filled_rows(sample: Sample) -> int:
+    return sum(sample.map(_marked_count, map(marker, sample.fills)))
+
+
+def _ordinary(values: Values) -> Any:
+    """Give the commonest label or the median. Transforms are defined there, since it occurs."""
+    seen = values[~columns.is_missing(values)]
+    if columns.is_labels(seen):
+        return seen.categories[np.bincount(seen.codes).argmax()]
+    return np.sort(seen)[len(seen) // 2]
+
+
+def rows_with(sample: Sample, names: Iterable[str]) -> np.ndarray:
+    """Mark the rows that have a value in each of these columns."""
+    gappy = sample.gather(name for name in names if name in sample.gaps)
+    return ~np.any([np.zeros(sample.n, bool), *map(columns.is_missing, gappy.values())], axis=0)
+
+
+def on_all_rows(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Spread the values of the rows that are seen. The others get an ordinary one."""
+    if seen.all():
+        return values
+    spread = np.full(len(seen), _ordinary(values))
+    spread[seen] = values
+    return spread
+
+
+def with_gaps_filled(sample: Sample, names: Iterable[str]) -> Sample:
+    """Give the gaps in these columns an ordinary value, and a column that marks them."""
+    names = [name for name in dict.fromkeys(names) if name in sample.gaps]
+    if not names:
+        return sample
+    counts = sum((gaps for *_, gaps in sample.map(_survey, names)), Counter[str]())
+    probed = sample.subset(np.arange(0, sample.n, sample.n // MANY_ROWS + 1)).gather(names)
+    fills = {}
+    for name in filter(counts.get, names):
+        if counts[name] == sample.n:
+            raise DataError(f"The control {name!r} is missing in every row used. Leave it out.")
+        unseen = columns.is_missing(probed[name]).all()
+        fills[name] = _ordinary(sample.column(name) if unseen else probed[name])
+    held = {name: v for name, v in sample.held.items() if name not in fills}
+    filled = replace(sample, held=held, fills=fills)
+    for name in sample.derived.intersection(fills):
+        filled = filled.assign(_filled(name, sample.held[name], fills[name]))
+    return filled

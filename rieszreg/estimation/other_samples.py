@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,7 @@ import pandas as pd
 from rieszreg.crossfit.study import OtherSample, Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values
-from rieszreg.data.missing import FilledSource, rows_with
-from rieszreg.data.sample import Sample, complete_rows
+from rieszreg.data.sample import Sample, complete_rows, rows_with
 from rieszreg.data.sources import open_source
 from rieszreg.dictionary.factors import is_rowwise
 from rieszreg.estimand.checks import OUTSIDE_SHARE, check_within_range
@@ -32,7 +32,8 @@ _FEW_SHARE = 0.05
 def _open(frame: Any, needed: list[str], specification: Specification, label: str) -> Sample:
     if isinstance(frame, Expression | str):
         raise FormulaError(f"{label} needs a data frame. Pass it by name, through context=.")
-    source = FilledSource(open_source(frame), specification.sample.fills)
+    source, fills = open_source(frame), specification.sample.fills
+    needed = specification.sample.stored(needed)
     for name in needed:
         if name not in source.names:
             raise DataError(
@@ -46,7 +47,8 @@ def _open(frame: Any, needed: list[str], specification: Specification, label: st
     needed = needed + [name for name in source.names if name == specification.weights]
     optional = set(_cluster_columns(specification, source.names)).difference(needed)
     names, missing = list(dict.fromkeys([*needed, *optional])), specification.options.missing
-    return complete_rows(source.restricted(names), names, {}, missing, optional)
+    sample = complete_rows(source.restricted(names), names, {}, missing, {*optional, *fills})
+    return replace(sample, fills=fills)
 
 
 def read_other_samples(

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from rieszreg.data import columns
-from rieszreg.data.missing import count_filled_rows
+from rieszreg.data.sample import count_filled_rows
 from rieszreg.estimand.censored import Censored
 from rieszreg.estimand.contract import Fitted
 from rieszreg.estimand.design import OUTCOME

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -12,8 +12,7 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values, show
-from rieszreg.data.missing import FilledSource
-from rieszreg.data.sample import Sample, complete_rows
+from rieszreg.data.sample import Sample, complete_rows, every_row
 from rieszreg.data.sources import open_source
 from rieszreg.dictionary.factors import Factor, is_rowwise
 from rieszreg.exceptions import DataError, FormulaError, span, suggest
@@ -40,8 +39,8 @@ class Reader:
         made = {expression.label for expression in derived}
         read = [*names, *(name for expression in derived for name in expression.variables)]
         needed = [name for name in dict.fromkeys(read) if name not in made]
-        source = FilledSource(open_source(_as_frame(frame)), self.data.fills)
-        for name in needed:
+        source, stored = open_source(_as_frame(frame)), self.data.stored(needed)
+        for name in stored:
             if name not in source.names:
                 raise DataError(
                     f"The frame lacks the column {name!r}, which the predictions use. "
@@ -49,10 +48,9 @@ class Reader:
                 )
         spare = [name for name in optional if name in source.names]
         if not needed:  # any column tells how many rows there are
-            source = source.restricted(source.names[:1], spare)
-            counts = source.map(_length, source.names[:1], dict.fromkeys(range(source.partitions)))
-            return Sample(source, np.cumsum([0, *counts]))
-        sample = complete_rows(source.restricted(needed, spare), needed, {}, "drop")
+            return every_row(source.restricted(source.names[:1], spare), source.names[:1], {})
+        source, fills = source.restricted(stored, spare), self.data.fills
+        sample = replace(complete_rows(source, stored, {}, "drop", fills), fills=fills)
         return with_values(self._checked(sample, needed), derived)
 
     def _some(self, name: str) -> Values:
@@ -83,8 +81,10 @@ class Reader:
                 seen, asked = columns.numbers(known), columns.numbers(values)
                 unknown = _far_above(asked, seen) | _far_above(-asked, -seen)
             refused = np.flatnonzero(unknown)
-            if len(refused) and name in self.data.source.names:
-                every = Sample(self.data.source, self.data.bounds).column(name)
+            if len(refused) and self.data.stored([name])[0] in self.data.source.names:
+                every = Sample(self.data.source, self.data.bounds, fills=self.data.fills).column(
+                    name
+                )
                 refused = refused[_codes_among(values[refused], columns.levels(every)) < 0]
             if len(refused):
                 row = sample.index[refused[:1]].tolist()[0]
@@ -136,10 +136,6 @@ def _far(name: str, value: str, row: object, known: Values) -> DataError:
         f"{name!r} is {value} in row {row}, far outside the data, where it runs from {ran}. "
         "Check its units and any code for a missing value, or drop such rows."
     )
-
-
-def _length(rows: Rows, _: object) -> int:
-    return columns.length(rows)
 
 
 def _extremes(rows: Rows) -> np.ndarray:

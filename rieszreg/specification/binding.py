@@ -14,8 +14,15 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows, Values, show
-from rieszreg.data.missing import on_all_rows, rows_with, with_gaps_filled
-from rieszreg.data.sample import Sample, Source, complete_rows, every_row
+from rieszreg.data.sample import (
+    Sample,
+    Source,
+    complete_rows,
+    every_row,
+    on_all_rows,
+    rows_with,
+    with_gaps_filled,
+)
 from rieszreg.data.sources import as_series, open_source
 from rieszreg.estimand.censored import Censored, event_column
 from rieszreg.estimand.design import outcome_column

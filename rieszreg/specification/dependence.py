@@ -13,8 +13,7 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Values, show
-from rieszreg.data.missing import rows_with
-from rieszreg.data.sample import Sample
+from rieszreg.data.sample import Sample, rows_with
 from rieszreg.data.times import as_times, in_steps
 from rieszreg.exceptions import DataError, RieszError
 from rieszreg.inference import kernels

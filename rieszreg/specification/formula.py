@@ -15,7 +15,7 @@ import numpy as np
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
-from rieszreg.data.missing import marker
+from rieszreg.data.sample import marker
 from rieszreg.estimand import registry
 from rieszreg.estimand.censored import Censored, read_outcome
 from rieszreg.estimand.localization import Combinations
