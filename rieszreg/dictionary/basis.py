@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from itertools import combinations, product, takewhile
+from itertools import combinations, product
 
 import numpy as np
 
@@ -69,7 +69,8 @@ class Term:
         widest = max((f for f in self.factors if f.levels is not None), key=lambda f: f.width)
         assert widest.levels is not None
         dummies = one_hot(widest.codes(rows), len(widest.levels))
-        dummies = dummies if widest.coding is None else widest.coding @ dummies
+        if widest.coding is not None:
+            dummies = widest.coding @ dummies
         others = Term(tuple(factor for factor in self.factors if factor is not widest))
         if not others.factors:
             return dummies
@@ -118,8 +119,8 @@ class Basis:
         self._values = np.ones((1, columns.length(pilot)))
         self._useful = np.ones(1, bool)
         ordered = sorted(dict.fromkeys(term for term in terms if term.factors), key=Term.order)
-        self._sparse = {term: term for term in ordered if term.is_sparse}
-        self._sparse = {term: self._as_evaluated(term) for term in self._sparse}
+        self._sparse = [term for term in ordered if term.is_sparse]
+        self._sparse_evaluated = [self._as_evaluated(term) for term in self._sparse]
         self.is_sparse = bool(self._sparse)
         self.extend([term for term in ordered if not term.is_sparse])
 
@@ -142,16 +143,20 @@ class Basis:
     def add_remainders(self) -> None:
         """Where other columns nearly determine one, add what they leave of it."""
         live = np.flatnonzero(self._live)[1:]
-        single = {p.span.start: term for term, p in self._placed.items() if term.width == 1}
-        single = {j: term for j, term in single.items() if not term.factors[0].is_tail}
+        single = {
+            placed.span.start: term
+            for term, placed in self._placed.items()
+            if term.width == 1 and not term.factors[0].is_tail
+        }
         candidates = np.flatnonzero(np.isin(live, list(single)))
         if len(live) < 2 or not len(candidates):
             return
         against = {}
         for column, others in near_dependences(self._values[live], candidates).items():
-            first, *rest = single[live[column]].factors
+            source = single[live[column]]
+            first, *rest = source.factors
             term = Term((replace(first, label=f"remainder of {first.label}"), *rest))
-            against[term] = np.union1d(live[others], self._placed[single[live[column]]].against)
+            against[term] = np.union1d(live[others], self._placed[source].against)
         if against:
             self.extend(list(against), against)
 
@@ -288,7 +293,7 @@ class Basis:
         if not term.factors:
             return np.zeros(1, int)
         if term.is_sparse:
-            before = takewhile(lambda other: other != term, self._sparse)
+            before = self._sparse[: self._sparse.index(term)]
             return self.dense_width + sum(t.width for t in before) + np.arange(term.width)
         own = self._original[self._placed[term].span]
         return self._position[own[self._live[own]]]
@@ -316,7 +321,7 @@ class Basis:
         values = self.dense_part(rows, n, order)
         if not self._sparse:
             return [values]
-        rest = stack([term.sparse_matrix(rows) for term in self._sparse.values()])
+        rest = stack([term.sparse_matrix(rows) for term in self._sparse_evaluated])
         return [values, rest if order is None else observations(rest, order)]
 
     def dense_part(self, rows: Rows, n: int, order: np.ndarray | None = None) -> np.ndarray:

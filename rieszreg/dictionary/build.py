@@ -35,7 +35,8 @@ ONE = Term()
 
 class _Builder:
     def __init__(self, layout: Layout, maker: FactorMaker, outcome: np.ndarray) -> None:
-        self.layout, self.maker, self.pilot, self.outcome = layout, maker, maker.pilot, outcome
+        self.layout, self.maker, self.pilot = layout, maker, maker.pilot
+        self.outcome = outcome
         self.tidy = layout.style != "as_written"
         self._factors: dict[str, Factor | None] = {}
         self.arms = tuple(maker.make(Expression.column(name), True) for name in layout.arms)
@@ -104,7 +105,9 @@ class _Builder:
             )
 
     def term(self, *factors: Factor) -> Term:
-        return Term((self._halved(*factors),) if self.tidy and len(factors) == 1 else factors)
+        if self.tidy and len(factors) == 1:
+            return Term((self._halved(factors[0]),))
+        return Term(factors)
 
     def with_spline(self, expression: Expression) -> list[Term]:
         made = (self.factor(text, expression) for text in (expression.text, BEND + expression.text))
@@ -134,9 +137,10 @@ class _Builder:
             raise too_many_columns(count, self.layout.limit, cause)
 
     def make_bases(self, moving: list[Term], static: list[Term]) -> None:
-        whole, effects = self.maker.sample.n == columns.length(self.pilot), self.layout.effects
+        whole = self.maker.sample.n == columns.length(self.pilot)
+        absorbed = self.layout.effects.names if self.layout.effects else ()
         self.moving = Basis(moving, self.pilot, self.tidy, whole)
-        self.static = Basis(static, self.pilot, self.tidy, whole, effects.names if effects else ())
+        self.static = Basis(static, self.pilot, self.tidy, whole, absorbed)
 
     def as_written(self) -> Dictionary:
         written = self.written()

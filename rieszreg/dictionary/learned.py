@@ -147,20 +147,23 @@ class _Treatments:
         self.columns = dense(moving.matrix(rows, columns.length(rows)))
         self.targets: list[np.ndarray] = []
         self.modifiers: dict[Modifier, Term] = {}  # each with the term that it is a part of
+        # The rows in each arm of each treatment. A continuous one has no arms.
         self._arms: dict[Term, list[np.ndarray]] = {main: [] for main, *_ in splines}
         for main, *bends in splines:
             if main.label in layout.arms:
                 codes = main.factors[0].codes(rows)
                 self._arms[main] = arms = [codes == code for code in pd.unique(codes)]
-                dummies = [arm.astype(float) for arm in arms if len(arms) <= _MOST_ARMS]
+                if len(arms) > _MOST_ARMS:
+                    continue
+                dummies = [arm.astype(float) for arm in arms]
                 self.targets += dummies[:1] if len(dummies) == 2 else dummies
                 self.modifiers |= {Modifier(dummy, True, is_arm=True): main for dummy in dummies}
-                continue
-            self.targets.append(main.matrix(rows)[0])
-            own = [(term, j) for term in (main, *bends) for j in moving.positions(term)]
-            for term, j in own[:_SHAPES]:
-                values = self.columns[j] / (self.columns[j].std() or 1)
-                self.modifiers[Modifier(values, term is main)] = term
+            else:
+                self.targets.append(main.matrix(rows)[0])
+                own = [(term, j) for term in (main, *bends) for j in moving.positions(term)]
+                for term, j in own[:_SHAPES]:
+                    values = self.columns[j] / (self.columns[j].std() or 1)
+                    self.modifiers[Modifier(values, term is main)] = term
 
     def beside(self, values: np.ndarray) -> list[Term]:
         """The treatments that a found column is multiplied by. An arm in which it barely varies
@@ -229,7 +232,8 @@ def learn_terms(
         beside = treatments.beside(space.column(each.product)) + own
         learned.append(Learned(term, each.in_outcome, beside, text, variables))
     if surface is not None:
-        label = f"surface({', '.join(dict.fromkeys(titles[j].text for j in surface.positions))})"
+        listed = dict.fromkeys(titles[j].text for j in surface.positions)
+        label = f"surface({', '.join(listed)})"
         shape = replace(surface, modifiers={})  # their values would go to every worker
         term = _term(shape, label, len(surface.degrees), sources)
         beside = [modifiers[modifier] for modifier in surface.modifiers]

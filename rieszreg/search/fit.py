@@ -124,7 +124,10 @@ class Fit:
             rough = ((values * model.score) @ space.known.T) ** 2 / space.known_squares
             rough /= model.noise * (values**2 @ model.weights / space.n)[:, None]
             kinds, positions = np.divmod(shortlist(rough.ravel(), threshold), len(space.known))
-            columns = space.absorbed(space.known[positions] * values[kinds])
+            columns = space.known[positions]
+            for column, kind in zip(columns, kinds, strict=True):
+                column *= values[kind]
+            columns = space.absorbed(columns)
             count = len(model.keys)
             for j in model.choose(columns, threshold, room)[0]:
                 trial = model.trial(columns[j])

@@ -12,9 +12,8 @@ from rieszreg.search.fit import Fit, shortlist
 from rieszreg.search.steps import Extension, Grower, reshape
 from rieszreg.search.terms import CONSTANT, ControlIndex, Form, Product, Scale, ShapedPiece
 
-_STEPS = 4
+_MOST_BENDS, _MOST_TURNS = 3, 4  # in a row
 _LEAST_GAIN = 3.0  # in t²
-_ROUNDS = 3
 
 
 def first_index(fit: Fit, position: int, bowed: bool) -> ControlIndex | None:
@@ -64,7 +63,7 @@ def _index(fit: Fit, weights: dict[ShapedPiece, float], position: int) -> Contro
 def bend_indexes(fit: Fit, indexes: list[ControlIndex]) -> bool:
     """Add shapes in these indexes, alone or times a modifier, and tell whether any stayed."""
     fit.indexes = list(indexes)
-    for _ in range(_ROUNDS):
+    for _ in range(_MOST_BENDS):
         before, roots = fit.terms, fit.modified(CONSTANT)
         Grower(fit).admit([Extension(root, index) for root in roots for index in fit.indexes])
         new = [term for term in fit.terms if term not in before]
@@ -81,7 +80,7 @@ def tidy(fit: Fit, terms: list[Product]) -> None:
     reshape(fit, [term for term in terms if not term.is_plain])
     for i, index in enumerate(fit.indexes):
         if any(index in term.variables for term in terms):
-            for _ in range(_STEPS):
+            for _ in range(_MOST_TURNS):
                 if not _turn(fit, i):
                     break
     fit.add_known()

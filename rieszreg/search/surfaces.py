@@ -68,8 +68,10 @@ class Waves:
 
     def at(self, z: np.ndarray, top: int) -> np.ndarray:
         """Give the waves over (controls, degrees from 0 to `top`, rows), in the precision of z."""
-        places = [np.interp(x, *own) for x, own in zip(z, self._maps, strict=True)]
-        cosines = chebvander(np.cos(np.array(places, z.dtype)), top).swapaxes(1, 2)
+        places = np.empty_like(z)
+        for i, (points, mapped) in enumerate(self._maps):
+            places[i] = np.interp(z[i], points, mapped)
+        cosines = chebvander(np.cos(places), top).swapaxes(1, 2)
         return self._rotations[:, : top + 1, : top + 1].astype(z.dtype) @ cosines
 
 
