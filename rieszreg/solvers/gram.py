@@ -53,11 +53,15 @@ class LazyGram:
     def diagonal(self) -> Floats:
         return self._diagonal
 
+    def form(self, rows: Indices) -> None:
+        """Form some rows at once, which costs less than asking for a few at a time."""
+        if missing := sorted(set(rows.tolist()).difference(self._formed)):
+            self._formed.update(zip(missing, self._form(np.array(missing)), strict=True))
+
     def __getitem__(self, rows: Indices) -> Floats:
-        asked, formed = rows.tolist(), self._formed
-        if missing := sorted(set(asked).difference(formed)):
-            formed.update(zip(missing, self._form(np.array(missing)), strict=True))
-        return np.array([formed[row] for row in asked]).reshape(len(asked), len(self._diagonal))
+        self.form(rows)
+        formed = [self._formed[row] for row in rows.tolist()]
+        return np.array(formed).reshape(len(rows), len(self._diagonal))
 
 
 class Unbounded(Exception):

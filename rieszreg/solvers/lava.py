@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dpotrs
 
-from rieszreg.solvers.gram import Floats, Indices, LazyGram, Symmetric
+from rieszreg.solvers.gram import FEW_COLUMNS, Floats, Indices, LazyGram, Symmetric
 from rieszreg.solvers.lasso import LassoProgram
 
 _JITTERS = (1e-10, 1e-8, 1e-6, 1e-4)  # as shares of G's diagonal, for collinear columns
@@ -61,9 +61,12 @@ class RidgeProgram:
 
         t = self.solve(M)
         gaps = M - times(t)
-        if (np.abs(gaps) <= bounds).all():
+        over = np.flatnonzero(np.abs(gaps) > bounds)
+        if not len(over):
             return t
         # The ridge part is linear in s, which leaves a plain lasso. Its diagonal is only a scale.
-        sparse = LassoProgram(LazyGram(G.diagonal() + slack, net_of_ridge), gaps).solve(bounds)
+        net = LazyGram(G.diagonal() + slack, net_of_ridge)
+        net.form(over[np.argsort(bounds[over] / np.abs(gaps[over]))[:FEW_COLUMNS]])
+        sparse = LassoProgram(net, gaps).solve(bounds)
         used = np.flatnonzero(sparse)
         return sparse + self.solve(M - sparse[used] @ G[used])
