@@ -15,7 +15,7 @@ from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
 from rieszreg.estimand.contract import Estimand, on_seen
 from rieszreg.estimand.design import REFERENCE
-from rieszreg.estimand.queries import is_average, with_wording
+from rieszreg.estimand.queries import is_average, link_of, with_wording
 from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.learners.nuisances import (
@@ -57,7 +57,7 @@ def can_be_weighted(estimand: Estimand, absorbs: bool = False) -> bool:
     if absorbs and (_conditioning(estimand)[1] or estimand.nuisances.is_staged):
         return False
     return bool(_regressions(estimand)) and not (
-        any([design.batch, design.is_local, design.own_axis, design.instruments, design.link])
+        any([design.batch, design.own_options, design.instruments, link_of(estimand)])
         or any(each.given.rows for each in estimand.nuisances.every)
         or any(each.link or design.scale for each in _conditioning(estimand)[1])
     )

@@ -14,7 +14,6 @@ from rieszreg.estimand.instruments import Instrument
 from rieszreg.inference.scales import RatioScale
 from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import Functional, Regression, Representer
-from rieszreg.solvers.links import Link
 
 OUTCOME = internal("outcome")
 REFERENCE = "reference"  # the representer of the mean that scale= divides by
@@ -59,18 +58,16 @@ class Design:
     columns: Rows = field(default_factory=dict)  # derived ones, which the nuisances may read
     excluded: tuple[str, ...] = ()  # those that must stay out of the dictionary
     partialled: str = ""  # a treatment that is regressed on the controls, and is not moved
-    link: Link | None = None  # on whose scale the outcome's mean is linear in that treatment
     responses: tuple[str, ...] = ()  # those to shape the dictionary by, if not the regressions'
     instruments: tuple[Instrument, ...] = ()  # those that are not in the dictionary
-    needs_controls: bool = True  # if not, any term that reads an excluded column is dropped
     stands_alone: bool = False  # whether it ignores the treatments of the formula's other calls
     own_slopes: bool = False  # whether θ turns on each arm's own slope in every listed control
 
     # Rows
     batch: Batch | None = None
     other_frames: tuple[tuple[float, Any], ...] = ()  # m adds sign × the mean of f over each
-    cluster: str | None = None  # a column to cluster by, unless the user names a coarser one
-    default_cluster: str | None = None  # one to cluster by, unless the user names any other
+    cluster: str | None = None  # a column to cluster by, unless the user names another
+    is_panel: bool = False  # whether that column holds units, which no other cluster may split
     untreated: np.ndarray | None = None  # marks those rows, where no column of the data does
 
     # Fixed effects
@@ -78,9 +75,8 @@ class Design:
     effects_cancel: bool = False  # whether they cancel in θ, though not in each functional
 
     # What it is a function of
-    along: str = ""  # a moved column in which it is a curve, without along=
-    own_axis: str = ""  # what it is a curve in, if that is no column; at= picks the points
-    is_local: bool = False  # whether it is a limit at a point, and so has a bandwidth
+    own_axis: str = ""  # what it is a curve in without along=: a column it moves, or its own name
+    own_options: tuple[str, ...] = ()  # "at" or "bandwidth", where its `sections` read them
     stays_in_range: bool = False  # whether its moves can never leave the data
 
     # The call's options and fixed effects fill in the rest.

@@ -18,7 +18,13 @@ from rieszreg.estimand.design import filled
 from rieszreg.estimand.inputs import Inputs, indicator
 from rieszreg.estimand.labels import Heading
 from rieszreg.estimand.localization import Groups, Localization
-from rieszreg.estimand.queries import changes, takes_fixed_effects, weighted, with_design
+from rieszreg.estimand.queries import (
+    changes,
+    is_smoothed_along_its_axis,
+    takes_fixed_effects,
+    weighted,
+    with_design,
+)
 from rieszreg.exceptions import DataError, FormulaError, span
 from rieszreg.formula.expression import Expression
 from rieszreg.inference.windows import check_bandwidth
@@ -40,7 +46,7 @@ def _accepted(estimand: Estimand, given: dict[str, Expression]) -> dict[str, Exp
     ]
     for key, value in given.items():
         is_moved = not set(estimand.nuisances.moves).isdisjoint(value.variables)
-        reason, axis = estimand.wording.no_curve, design.along or design.own_axis
+        reason, axis = estimand.wording.no_curve, design.own_axis
         if (key == "along" and (reason or axis)) or (axis and is_moved):
             fields = {"call": call, "option": key, "variable": value.label}
             raise FormulaError(filled(reason or _IS_A_CURVE, **fields, axis=axis))
@@ -52,7 +58,9 @@ def _accepted(estimand: Estimand, given: dict[str, Expression]) -> dict[str, Exp
                 f"{key}={value.label} has no meaning for {call}, which cannot hold "
                 f"{min(clash)!r} fixed. Use a variable that is set before treatment."
             )
-    return given | {"along": Expression.column(design.along)} if design.along else given
+    if is_smoothed_along_its_axis(estimand):
+        return given | {"along": Expression.column(design.own_axis)}
+    return given
 
 
 def _points(at: Any, call: str) -> np.ndarray:
@@ -76,6 +84,7 @@ def _choose_headings(estimands: list[Estimand], local: Localization) -> list[Est
     """Where headings lie on an axis already, at= drops the other points, and along= drops all."""
     call, at = estimands[0].call, local.at
     points = {h.point: h.axis for e in estimands for h in e.headings if h.point is not None}
+    unread = {"at", "bandwidth"}.difference(estimands[0].design.own_options)
     if "along" in local.given:
         estimands = _keeping(estimands, lambda h: h.point is None and h.subtable is None)
         if not estimands:
@@ -85,9 +94,7 @@ def _choose_headings(estimands: list[Estimand], local: Localization) -> list[Est
         if len(absent):
             raise DataError(f"{call} has no estimate at {axis} = {show(absent[0])}.")
         estimands = _keeping(estimands, lambda h: h.point is None or h.point in at)
-    elif (at is not None and not estimands[0].design.own_axis) or (
-        local.bandwidth is not None and not estimands[0].design.is_local
-    ):
+    elif any(getattr(local, name) is not None for name in unread):
         raise FormulaError(f"at= and bandwidth= in {call} need a curve. Add along=v.")
     return estimands
 

@@ -8,15 +8,36 @@ from typing import Any, TypeVar
 from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.design import REFERENCE
 from rieszreg.formula.expression import Expression
-from rieszreg.learners.nuisances import PerRow, Representer
+from rieszreg.learners.nuisances import PerRow, Regression, Representer
+from rieszreg.solvers.links import Link
 
 Kind = TypeVar("Kind", bound=Estimand)
 
 
 def is_average(estimand: Estimand) -> bool:
     """Tell whether its rows are means of a score, not points of a curve or a limit."""
-    design = estimand.design
-    return not (estimand.localization.along or design.is_local or design.own_axis)
+    return not (estimand.localization.along or estimand.design.own_options)
+
+
+def has_own_bandwidth(estimand: Estimand) -> bool:
+    return "bandwidth" in estimand.design.own_options
+
+
+def is_smoothed_along_its_axis(estimand: Estimand) -> bool:
+    """Tell whether its own axis is a column, which then stands for along=."""
+    return bool(estimand.design.own_axis) and not estimand.design.own_options
+
+
+def needs_controls(estimand: Estimand) -> bool:
+    """Tell whether θ is identified through the controls. If not, they only add precision."""
+    design, every = estimand.design, estimand.nuisances.every
+    return bool(design.partialled or design.batch) or any(isinstance(n, Representer) for n in every)
+
+
+def link_of(estimand: Estimand) -> Link | None:
+    """Give any link on whose scale the outcome's mean is linear in a partialled treatment."""
+    regression = estimand.nuisances["regression"] if estimand.design.partialled else None
+    return regression.link if isinstance(regression, Regression) else None
 
 
 def treatments(estimand: Estimand) -> list[str]:
@@ -40,7 +61,7 @@ def takes_fixed_effects(estimand: Estimand) -> bool:
 def changes(estimand: Estimand, variable: Expression) -> bool:
     """Tell whether localizing by a variable needs representers of its own."""
     is_moved = not set(estimand.nuisances.moves).isdisjoint(variable.variables)
-    return bool(estimand.design.other_frames) or (is_moved and not estimand.design.along)
+    return bool(estimand.design.other_frames) or (is_moved and not estimand.design.own_axis)
 
 
 def with_design(estimand: Kind, **fields: Any) -> Kind:

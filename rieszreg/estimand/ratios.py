@@ -11,6 +11,7 @@ import numpy as np
 from rieszreg.estimand.average import Average
 from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.estimand.labels import FIRST_STAGE, Label, Section
+from rieszreg.estimand.queries import has_own_bandwidth
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.scores import Score
 
@@ -46,7 +47,7 @@ class Ratio(Average):
     def _stage_label(self, label: Label) -> Label:
         tilt = self.localization.given.get("tilt")
         # Outcomes share a first stage, unless each has a bandwidth of its own.
-        name = self.outcome.prefix + self.stage_name if self.design.is_local else self.stage_name
+        name = self.outcome.prefix + self.stage_name if has_own_bandwidth(self) else self.stage_name
         name += "" if tilt is None else f", tilt={tilt.label}"
         return label._replace(
             text=name + label.text.removeprefix(self.call),

@@ -1,20 +1,23 @@
-"""Names of functionals, and the binding of a call's arguments to an entry."""
+"""Names of functionals, their words in tables, and the check of a call's arguments."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rieszreg.data.columns import Rows
 from rieszreg.estimand.contract import Estimand
 from rieszreg.exceptions import FormulaError, suggest
 from rieszreg.formula.parse import Call
+from rieszreg.inference.scales import SCALES
 
 OPTIONS = ("tilt", "by", "along", "at", "bandwidth")
 # A built-in's parameters with these names take a column, or an expression that becomes one.
 COLUMN_PARAMETERS = ("d", "z", "time", "unit", "group", "treatment")
+_TREATMENTS = ("d", "treatment", "variable")
 SHORT_FORMS = {"gate": ("ate", "by"), "cate": ("ate", "along")}
 
 Function = TypeVar("Function", bound=Callable[..., list[Estimand]])
@@ -32,30 +35,69 @@ class Entry:
     # fill(sample, arguments, controls with gaps) gives new values for columns in which a missing
     # value has a meaning. It runs before any row is dropped.
     fill: Callable[..., Rows] | None = None
+    estimand: str = ""  # this and the rest are its words, as `builtin` describes them
+    labels: tuple[str, ...] = ()
+    meaning: str = ""
 
 
 REGISTRY: dict[str, Entry] = {}
 FOR_DURATIONS: dict[str, Entry] = {}  # in its place, where the outcome is Surv(time, event)
 
 
-def builtin(function: Function) -> Function:
-    REGISTRY[function.__name__] = Entry(function)
-    return function
+def builtin(
+    estimand: str = "",
+    *labels: str,
+    meaning: str = "",
+    fill: Callable[..., Rows] | None = None,
+    for_durations: bool = False,
+) -> Callable[[Function], Function]:
+    """Register a function under its name, with its words for tables.
 
-
-def for_durations(function: Function) -> Function:
-    FOR_DURATIONS[function.__name__] = Entry(function)
-    return function
-
-
-def filling(fill: Callable[..., Rows]) -> Callable[[Function], Function]:
-    """Register a built-in that has an `Entry.fill`."""
+    Args:
+        estimand: Its short name, such as "ATE". It is empty for what is not an effect.
+        labels: Templates for its rows. The first is used whose {arguments} the call gives.
+        meaning: What a summary says is estimated, for whom and on what assumption. It may also hold
+            {outcome}, {whom}, as in "over all rows", and {given}, as in ", given the controls".
+        fill: See `Entry`.
+        for_durations: Whether it takes an outcome in Surv(). It then has the words of any namesake.
+    """
 
     def register(function: Function) -> Function:
-        REGISTRY[function.__name__] = Entry(function, fill=fill)
+        entries = FOR_DURATIONS if for_durations else REGISTRY
+        entries[function.__name__] = Entry(function, None, fill, estimand, labels, meaning)
         return function
 
     return register
+
+
+class Phrase(NamedTuple):
+    """The words for one call."""
+
+    functional: str  # as the formula names it
+    estimand: str  # such as "ATE"; empty for what is not an effect
+    template: str  # the label of its rows, with a {field} for each argument
+    arguments: Mapping[str, str]
+    meaning: str = ""
+
+    @property
+    def treatment(self) -> str:
+        """It names the variable whose effect the call estimates, if there is one."""
+        given = [self.arguments[key] for key in _TREATMENTS if key in self.arguments]
+        return given[0] if given and self.estimand else ""
+
+
+def phrase(functional: str, arguments: Mapping[str, str]) -> Phrase | None:
+    """Give the words for a call, or None if it reads best as it was written."""
+    entry = REGISTRY.get(functional) or FOR_DURATIONS.get(functional)
+    if entry is None:
+        return None
+    for label in entry.labels:
+        if arguments.keys() >= set(re.findall(r"{(\w+)}", label)):
+            weighted = ", weighted by {tilt}" if "tilt" in arguments else ""
+            scale = SCALES.get(arguments.get("scale", ""))
+            label += f" ({scale.words})" if scale else ""
+            return Phrase(functional, entry.estimand, label + weighted, arguments, entry.meaning)
+    return None
 
 
 def expand_short_form(call: Call) -> Call:

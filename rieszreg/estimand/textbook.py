@@ -29,7 +29,7 @@ from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.design import REFERENCE
 from rieszreg.estimand.inputs import indicator
 from rieszreg.estimand.instruments import width_of
-from rieszreg.estimand.queries import is_average, unstratified
+from rieszreg.estimand.queries import is_average, link_of, unstratified
 from rieszreg.exceptions import SizeError
 from rieszreg.inference.scores import averaged
 from rieszreg.learners.folds import Split
@@ -62,7 +62,7 @@ class TextbookEstimates(NamedTuple):
 def has_textbook_estimate(pool: Pool) -> bool:
     """An average over the fit's own rows has one. Curves and comparisons of subsamples do not."""
     estimand = pool.estimand
-    if estimand.design.link or estimand.headings[1:]:  # it is on another scale, or no one number
+    if link_of(estimand) or estimand.headings[1:]:  # it is on another scale, or no one number
         return False
     is_staged = estimand.design.batch or estimand.nuisances.is_staged
     return is_average(estimand) and not is_staged and not pool.members[1:]

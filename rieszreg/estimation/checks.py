@@ -12,6 +12,7 @@ from rieszreg.data import columns
 from rieszreg.dictionary.matrices import dense, observations
 from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.pooling import too_few
+from rieszreg.estimand.queries import needs_controls
 from rieszreg.exceptions import ClustersError, DataError, OverlapError, listing, refusal
 from rieszreg.inference.variance import Variance
 from rieszreg.limits import MIN_ARM_CLUSTERS, ROUNDING, ROWS_FOR_A_RULE
@@ -108,7 +109,7 @@ def check_variation(study: Study, estimands: Sequence[Estimand], variance: Varia
         (name, e.localization): e
         for e in estimands
         for name in (*e.nuisances.moves, *e.design.excluded)
-        if e.design.needs_controls
+        if needs_controls(e)
     }
     for (name, local), estimand in calls.items():
         values, by, call = study.sample.column(name), local.by, estimand.call

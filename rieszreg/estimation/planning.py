@@ -44,7 +44,9 @@ def sharing_a_study(estimands: Sequence[Estimand]) -> list[list[Estimand]]:
     for estimand in estimands:
         design = estimand.design
         call = estimand.localization if design.excluded or design.stands_alone else None
-        weighting = design.link and estimand.outcome  # a link's slope differs with the outcome
+        weighting = (
+            queries.link_of(estimand) and estimand.outcome
+        )  # a link's slope differs with the outcome
         key = design.batch or call, design.arm_effects, weighting, estimand.outcome.seen
         groups.setdefault(key, []).append(estimand)
     return list(groups.values())
@@ -60,7 +62,7 @@ def plan_study(
     functionals = [f for estimand in members for f in estimand.nuisances.stages[given]]
     treatments = list(dict.fromkeys(n for e in members for n in e.nuisances.treatments(given)))
     groups, smooth = _joining_the_controls(members, specification.estimands, treatments, sample)
-    terms = _terms_without(first, formula)
+    terms, needs_controls = _terms_without(first, formula), queries.needs_controls(first)
     weight = None if specification.weights is None else WEIGHT
 
     regressed = [name for estimand in members for name in estimand.nuisances.targets(given)]
@@ -100,8 +102,8 @@ def plan_study(
         clusters,
         effects,
         training,
-        first.design.link,
-        first.design.needs_controls,
+        queries.link_of(first),
+        needs_controls,
         any(estimand.design.own_slopes for estimand in members),
     )
     maker = FactorMaker(sample, pilot, positions)
@@ -120,7 +122,7 @@ def plan_study(
     for cluster in clusters:
         own, told_apart = cluster[positions], False
         # With no check of overlap, dummies that fix the treatment would take its effect for theirs.
-        if first.design.needs_controls or not all(is_fixed_by(pilot[n], own) for n in treatments):
+        if needs_controls or not all(is_fixed_by(pilot[n], own) for n in treatments):
             dictionary, told_apart = _freeing_dummies(dictionary, pilot, own, effects)
         if told_apart or given_folds:
             strata.append(cluster)
@@ -200,7 +202,7 @@ def _terms_without(estimand: Estimand, formula: BoundFormula) -> Terms:
         clash = listed and listed.intersection(formula.variables_of([term]))
         if not clash:
             terms[term] = kept
-        elif not estimand.design.needs_controls:
+        elif not queries.needs_controls(estimand):
             continue
         elif len(term) > 1 or not re.fullmatch(r"\w+|(C|factor)\(\w+(,.*)?\)", term[0]):
             raise FormulaError(

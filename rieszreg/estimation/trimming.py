@@ -12,6 +12,7 @@ from rieszreg.crossfit.splits import draw_splits
 from rieszreg.crossfit.study import Study
 from rieszreg.dictionary.matrices import observations
 from rieszreg.estimand.pooling import is_left_out
+from rieszreg.estimand.queries import needs_controls
 from rieszreg.estimation.pipeline import checked_studies
 from rieszreg.exceptions import OverlapError, RieszError
 from rieszreg.learners.blocks import Block
@@ -65,7 +66,7 @@ def trimmed(specification: Specification) -> Specification:
                 "propensity score of their own. Drop the units without counterparts beforehand."
             )
         (split,) = draw_splits(study, options.folds, options.seed, 1)
-        kept = [e for e in estimands if e.design.needs_controls and not is_left_out(e, study)]
+        kept = [e for e in estimands if needs_controls(e) and not is_left_out(e, study)]
         for functional in (f for e in kept for f in e.nuisances.stages[study.given]):
             for label, arm in study.compared_arms(functional).items():
                 if label not in arms:

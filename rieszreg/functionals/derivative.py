@@ -16,7 +16,6 @@ from rieszreg.estimand.contract import Estimand, Fitted
 from rieszreg.estimand.design import Design, nuisances_of
 from rieszreg.estimand.inputs import Inputs
 from rieszreg.estimand.registry import builtin
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.text import readable
@@ -118,13 +117,12 @@ def _partial(data: Inputs, scale: Expression, speed: float) -> Callable[[Rows], 
     return form
 
 
-@worded(
+@builtin(
     "Average slope",
     "Average slope in {variable}",
     meaning="This is the slope of {outcome} in {variable}, averaged {whom}. It is causal if "
     "{variable} is as good as random{given}.",
 )
-@builtin
 def deriv(data: Inputs, variable: Any = None, /, **direction: Any) -> list[Estimand]:
     """The average derivative is E[∂γ/∂x], for a column x or a function of one."""
     if (variable is None) == (not direction):

@@ -18,9 +18,8 @@ from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.design import Design, nuisances_of
 from rieszreg.estimand.inputs import Inputs, indicator
 from rieszreg.estimand.labels import Heading
-from rieszreg.estimand.registry import filling
+from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.scales import on_scale
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, listing
 from rieszreg.functionals.staggered.estimand import WORDING, Staggered, by_event_time
 from rieszreg.functionals.staggered.panel import Panel, fill, read_panel
@@ -75,14 +74,14 @@ def _caveats(timing: Timing, universal: bool, skipped: list[str]) -> Iterator[st
         yield "The panel is unbalanced: each change uses the units seen in both periods."
 
 
-@worded(
+@builtin(
     "ATT",
     "ATT of {d}",
     "ATT",
     meaning="This is the average effect of {d} on {outcome}, among the treated. It is causal if "
     "untreated trends are parallel{given}, and nobody reacts before adoption.",
+    fill=fill,
 )
-@filling(fill)
 def did(
     data: Inputs,
     d: Any = None,
@@ -134,8 +133,8 @@ def did(
             columns={f"arm({name})": arms},
             excluded=panel.reads,
             stands_alone=True,
-            cluster=None if unit is None else owner,
-            default_cluster=owner if clustered else None,
+            cluster=owner if clustered or unit is not None else None,
+            is_panel=unit is not None,
             untreated=period < cohort,
         ),
         wording=WORDING._replace(note=_method_note(timing, sizes)),

@@ -17,7 +17,6 @@ from rieszreg.estimand.labels import Heading, Section
 from rieszreg.estimand.populations import averaged_over
 from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.scales import on_scale
-from rieszreg.estimand.wording import worded
 from rieszreg.learners.nuisances import Functional, Piece, Representer
 
 
@@ -62,13 +61,12 @@ def _contrasts(data: Inputs, d: Any, ref: Any, among: str, scale: Any) -> list[E
     return estimands
 
 
-@worded(
+@builtin(
     "ATE",
     "ATE of {d}",
     meaning="This is the average effect of {d} on {outcome}, {whom}. It is causal if {d} is as "
     "good as random{given}.",
 )
-@builtin
 def ate(
     data: Inputs, d: Any, ref: Any = None, *, scale: Any = None, to: Any = None
 ) -> list[Estimand]:
@@ -76,37 +74,34 @@ def ate(
     return [averaged_over(each, to) for each in _contrasts(data, d, ref, "all", scale)]
 
 
-@worded(
+@builtin(
     "ATT",
     "ATT of {d}",
     meaning="This is the average effect of {d} on {outcome}, among the treated. It is causal if "
     "{d} is as good as random{given}.",
 )
-@builtin
 def att(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
     """The effect on the treated is E[γ(1, Z) − γ(0, Z) | D = 1]."""
     return _contrasts(data, d, ref, "treated", scale)
 
 
-@worded(
+@builtin(
     "ATU",
     "ATU of {d}",
     meaning="This is the average effect that {d} would have on {outcome} among the untreated. It "
     "is causal if {d} is as good as random{given}.",
 )
-@builtin
 def atu(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
     """The effect on the untreated is E[γ(1, Z) − γ(0, Z) | D = 0]."""
     return _contrasts(data, d, ref, "untreated", scale)
 
 
-@worded(
+@builtin(
     "",
     "Mean outcome at {d} =",
     meaning="Each row is the mean of {outcome}, had all rows that level of {d}. It is causal if "
     "{d} is as good as random{given}.",
 )
-@builtin
 def apo(data: Inputs, d: Any) -> list[Estimand]:
     """The average potential outcome at each level k is E[γ(k, Z)]."""
     arms = data.arms(d)

@@ -20,7 +20,6 @@ from rieszreg.estimand.design import NO_ROW_EFFECTS, Design, Wording, nuisances_
 from rieszreg.estimand.inputs import Inputs
 from rieszreg.estimand.labels import Heading, Section
 from rieszreg.estimand.registry import builtin
-from rieszreg.estimand.wording import worded
 from rieszreg.functionals.discrete import mean_at
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.scores import Score, averaged
@@ -80,13 +79,12 @@ class DoseResponse(LinearFunctional):
         return Traced(traced, nodes=nodes, part=part)
 
 
-@worded(
+@builtin(
     "",
     "Mean outcome",
     meaning="Each point is the mean of {outcome}, had all rows that amount of {d}. It is causal "
     "if {d} is as good as random{given}.",
 )
-@builtin
 def dose(data: Inputs, d: Any) -> list[Estimand]:
     """A dose with few values has an average potential outcome at each, and any other a curve."""
     name = data.name(d)
@@ -110,7 +108,7 @@ def dose(data: Inputs, d: Any) -> list[Estimand]:
     curve = DoseResponse(
         nuisances=nuisances_of(replace(Functional.of(*pieces), traced=True)),
         headings=(Heading(level=True),),
-        design=Design(absorbs_controls=False, along=name, stays_in_range=True),
+        design=Design(absorbs_controls=False, own_axis=name, stays_in_range=True),
         wording=Wording(no_row_effects=NO_ROW_EFFECTS),
         nodes=nodes,
     )

@@ -17,7 +17,6 @@ from rieszreg.estimand.design import Design, Wording, nuisances_of
 from rieszreg.estimand.inputs import Inputs, indicator
 from rieszreg.estimand.labels import Heading
 from rieszreg.estimand.registry import builtin
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError
 from rieszreg.functionals.discrete import difference
 from rieszreg.inference.scores import Score, averaged
@@ -66,8 +65,9 @@ class Decomposition(Average):
         ]
 
 
-@worded("", "Gap by {group}", meaning="The rows split the difference in mean {outcome} by {group}.")
-@builtin
+@builtin(
+    "", "Gap by {group}", meaning="The rows split the difference in mean {outcome} by {group}."
+)
 def gap(data: Inputs, group: Any, ref: Any = None) -> list[Estimand]:
     """The total is a group's mean outcome less the reference group's."""
     name = data.name(group)

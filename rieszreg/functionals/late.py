@@ -20,7 +20,6 @@ from rieszreg.estimand.queries import with_design
 from rieszreg.estimand.ratios import Ratio
 from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.scales import on_scale
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.functionals.discrete import difference
 from rieszreg.functionals.instruments import one_at_a_time
@@ -93,13 +92,12 @@ class AmongCompliers(Instrumented):
         return replace(fitted.score(), numerator=fitted.term("untreated"), outcome=None)
 
 
-@worded(
+@builtin(
     "LATE",
     "LATE of {d}",
     meaning="This is the effect of {d} on {outcome}, for those whom {z} moves. It is causal if "
     "{z} is as good as random{given}, acts only through {d}, and moves it one way.",
 )
-@builtin
 def late(
     data: Inputs, d: Any, z: Any, *others: Any, ref: Any = None, scale: Any = None
 ) -> list[Estimand]:

@@ -13,7 +13,6 @@ from rieszreg.estimand.design import OUTCOME, Design, Wording, nuisances_of
 from rieszreg.estimand.inputs import Inputs
 from rieszreg.estimand.labels import Heading
 from rieszreg.estimand.registry import builtin
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import FormulaError
 from rieszreg.functionals.discrete import difference
 from rieszreg.inference.scores import Score
@@ -57,13 +56,12 @@ class Mediation(Average):
         ]
 
 
-@worded(
+@builtin(
     "",
     "Effect of {d}",
     meaning="The rows split the average effect of {d} on {outcome}. They are causal if {d} is as "
     "good as random{given}.",
 )
-@builtin
 def mediate(data: Inputs, d: Any, *mediators: Any, ref: Any = None) -> list[Estimand]:
     """The total effect is the natural direct effect, plus the indirect one of the mediators."""
     arms, given = data.arms(d), Given(data.later_controls(mediators, "mediator", data.name(d)))

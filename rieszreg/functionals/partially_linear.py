@@ -22,7 +22,6 @@ from rieszreg.estimand.labels import Heading, Section
 from rieszreg.estimand.pooling import lacking
 from rieszreg.estimand.queries import with_design, with_wording
 from rieszreg.estimand.registry import builtin
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, RieszError
 from rieszreg.inference.notes import Advice, Note, VariableName
 from rieszreg.inference.scores import Score, averaged
@@ -219,14 +218,13 @@ def _partial_out(data: Inputs, d: Any, ref: Any, binary: bool) -> PartiallyLinea
     )
 
 
-@worded(
+@builtin(
     "Partially linear",
     "Effect of {d} ({link} link)",
     "Effect of {d}",
     meaning="This is the slope of {outcome} in {d}, and leans toward the rows in which {d} varies"
     " most. It is causal if {d} is as good as random{given}.",
 )
-@builtin
 def plr(data: Inputs, d: Any, ref: Any = None, *, link: Any = None) -> list[Estimand]:
     """The partially linear coefficient is θ in link(E[Y | D, Z]) = θ·D + g(Z)."""
     linear = _partial_out(data, d, ref, binary=False)
@@ -244,17 +242,17 @@ def plr(data: Inputs, d: Any, ref: Any = None, *, link: Any = None) -> list[Esti
         no_bounds="{call} has a link, and these bounds hold for linear functionals. Fit ate().",
     )
     nuisances = linear.nuisances | {"regression": PartialRegression(OUTCOME, link=own)}
-    design = replace(linear.design, link=own)
-    return [Linked(nuisances=nuisances, headings=linear.headings, design=design, wording=wording)]
+    return [
+        Linked(nuisances=nuisances, headings=linear.headings, design=linear.design, wording=wording)
+    ]
 
 
-@worded(
+@builtin(
     "Overlap ATE",
     "Overlap ATE of {d}",
     meaning="This is the effect of {d} on {outcome}, for rows that could be in either arm. It is "
     "causal if {d} is as good as random{given}.",
 )
-@builtin
 def ato(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """For a binary treatment, the partially linear coefficient is the overlap-weighted effect."""
     note = (

@@ -24,7 +24,6 @@ from rieszreg.estimand.instruments import width_of
 from rieszreg.estimand.labels import FIRST_STAGE, OVERIDENTIFICATION, Heading, Label, Section
 from rieszreg.estimand.queries import with_design
 from rieszreg.estimand.registry import builtin
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, OverlapError, listing
 from rieszreg.functionals.first_stage import MUST_VARY, Endogenous, FirstStage, first_stage
 from rieszreg.functionals.instruments import read_instruments, read_treatments
@@ -327,14 +326,13 @@ class JointIV(PartiallyLinearIV):
             )
 
 
-@worded(
+@builtin(
     "Partially linear IV",
     "IV effect of {d}",
     meaning="This is the slope of {outcome} in the treatment, taken to be the same for all rows. "
     "It is causal if the instruments are as good as random{given}, and act only through "
     "the treatment.",
 )
-@builtin
 def pliv(data: Inputs, d: Any, *instruments: Any, ref: Any = None) -> list[Estimand]:
     """The coefficients are θ in Y = θ′D + g(X) + noise, where the noise is unrelated to the
     instruments at given controls X. D is one treatment, or a list."""

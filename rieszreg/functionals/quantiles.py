@@ -24,7 +24,6 @@ from rieszreg.estimand.labels import DISTRIBUTIONS, Heading, Label, Section, Sub
 from rieszreg.estimand.options import MAX_POINTS
 from rieszreg.estimand.protocols import FurtherTable
 from rieszreg.estimand.registry import builtin
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import FormulaError, OverlapError, SizeError
 from rieszreg.functionals.discrete import difference
 from rieszreg.inference.influence import Estimates
@@ -351,7 +350,7 @@ def _effects(data: Inputs, d: Any, ref: Any, on_treated: bool) -> list[Estimand]
         estimand = QuantileEffect(
             nuisances=nuisances_of(replace(functional, traced=True)),
             headings=(Heading(label),),
-            design=Design(own_axis="quantile"),
+            design=Design(own_axis="quantile", own_options=("at",)),
             wording=wording,
             levels=(level, base),
             on_treated=on_treated,
@@ -360,25 +359,23 @@ def _effects(data: Inputs, d: Any, ref: Any, on_treated: bool) -> list[Estimand]
     return estimands
 
 
-@worded(
+@builtin(
     "QTE",
     "Quantile effect of {d}",
     meaning="Each row is the effect of {d} on a quantile of {outcome}, {whom}. It is causal if "
     "{d} is as good as random{given}.",
 )
-@builtin
 def qte(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """The quantile effect is Q₁(τ) − Q₀(τ), for the quantiles of the two potential outcomes."""
     return _effects(data, d, ref, on_treated=False)
 
 
-@worded(
+@builtin(
     "QTT",
     "Quantile effect of {d} on the treated",
     meaning="Each row is the effect of {d} on a quantile of {outcome}, among the treated. It is "
     "causal if {d} is as good as random{given}.",
 )
-@builtin
 def qtt(data: Inputs, d: Any, ref: Any = None) -> list[Estimand]:
     """The quantile effect on the treated takes both quantiles among those with D = 1."""
     return _effects(data, d, ref, on_treated=True)

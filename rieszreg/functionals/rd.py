@@ -23,7 +23,6 @@ from rieszreg.estimand.protocols import Tabulate
 from rieszreg.estimand.ratios import Ratio
 from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.thin import for_each_group
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, listing
 from rieszreg.formula.expression import Expression
 from rieszreg.functionals.partially_linear import TREATMENT
@@ -456,14 +455,13 @@ _WORDING = Wording(
 )
 
 
-@worded(
+@builtin(
     "RD",
     "Effect of {treatment} at {score} = {cutoff}",
     "Jump at {score} = {cutoff}",
     meaning="This is the effect on {outcome} for rows at the cut-off of {score}. It is causal if "
     "nothing else jumps there.",
 )
-@builtin
 def rd(
     data: Inputs,
     score: Any,
@@ -509,11 +507,10 @@ def rd(
     design = Design(
         columns=derived,
         excluded=(*own, *left_out),
-        needs_controls=False,
         stands_alone=True,
         absorbs_controls=False,  # among the controls, a level needs no rows on both sides
         effects_cancel=True,  # they join the local fits
-        is_local=True,
+        own_options=("bandwidth",),
     )
     regression = Regression(OUTCOME, given, at=() if at_cutoff is None else (at_cutoff,))
     nuisances = Nuisances(regression=regression)

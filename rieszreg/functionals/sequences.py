@@ -20,7 +20,6 @@ from rieszreg.estimand.labels import Heading
 from rieszreg.estimand.pooling import lacking
 from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.scales import on_scale
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, SizeError, listing
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.text import parse_python
@@ -197,13 +196,12 @@ def _chain(stages: list[Given], fork: int, move: Functional, prefix: str) -> dic
     return named
 
 
-@worded(
+@builtin(
     "",
     "Effect of a plan of treatments",
     meaning="The estimate compares the mean of {outcome} if everyone kept to one plan of "
     "treatments with that under another: by default, always treated against never treated.",
 )
-@builtin
 def sequence(
     data: Inputs, *steps: Any, plan: Any = None, ref: Any = None, scale: Any = None
 ) -> list[Estimand]:

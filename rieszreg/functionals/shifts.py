@@ -14,20 +14,18 @@ from rieszreg.estimand.design import NO_ROW_EFFECTS, Design, Wording, nuisances_
 from rieszreg.estimand.inputs import Inputs
 from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.scales import on_scale
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.inference.scales import SCALES
 from rieszreg.learners.nuisances import Functional, Piece
 
 
-@worded(
+@builtin(
     "",
     "Effect of setting {changes}",
     meaning="This is what the change would do to the mean of {outcome}, {whom}. It is causal if "
     "what it changes is as good as random{given}.",
 )
-@builtin
 def transport(data: Inputs, /, *, scale: Any = None, **changes: Any) -> list[Estimand]:
     """The effect of changing each row is E[γ(changed row) − γ(row)]."""
     if scale is not None and "scale" in data.scope.columns and str(scale) not in SCALES:
@@ -63,7 +61,7 @@ _SHIFT = Wording(
 )
 
 
-@builtin
+@builtin()
 def dist_shift(data: Inputs, to: Any, base: Any = None) -> list[Estimand]:
     """The shift is the mean of γ over `to`, less its mean over `base` or over the data."""
     if to is base:

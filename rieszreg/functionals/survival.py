@@ -23,9 +23,8 @@ from rieszreg.estimand.labels import SURVIVAL, Heading, Label, Subtable
 from rieszreg.estimand.options import MAX_POINTS
 from rieszreg.estimand.pooling import lacking
 from rieszreg.estimand.protocols import FurtherTable
-from rieszreg.estimand.registry import for_durations
+from rieszreg.estimand.registry import builtin
 from rieszreg.estimand.scales import on_scale
-from rieszreg.estimand.wording import worded
 from rieszreg.exceptions import DataError, FormulaError, OverlapError, SizeError
 from rieszreg.functionals.discrete import difference
 from rieszreg.functionals.life_tables import ArmSurvival, LifeTable
@@ -289,7 +288,7 @@ def _survival(functional: Functional, heading: Heading, **fields: Any) -> Estima
     return Survival(
         nuisances=Nuisances(representer=Representer(replace(functional, traced=True))),
         headings=(heading,),
-        design=Design(own_axis="time", absorbs_controls=False),
+        design=Design(own_axis="time", own_options=("at",), absorbs_controls=False),
         wording=_WORDING,
         **fields,
     )
@@ -307,25 +306,25 @@ def _contrasts(
     return estimands
 
 
-@for_durations
+@builtin(for_durations=True)
 def ate(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
     """The effect on survival is P(T₁ > t) − P(T₀ > t)."""
     return _contrasts(data, d, ref, "all", scale)
 
 
-@for_durations
+@builtin(for_durations=True)
 def att(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
     """It takes both chances among those with D = 1."""
     return _contrasts(data, d, ref, "treated", scale)
 
 
-@for_durations
+@builtin(for_durations=True)
 def atu(data: Inputs, d: Any, ref: Any = None, *, scale: Any = None) -> list[Estimand]:
     """It takes both chances among those with D = 0."""
     return _contrasts(data, d, ref, "untreated", scale)
 
 
-@for_durations
+@builtin(for_durations=True)
 def apo(data: Inputs, d: Any) -> list[Estimand]:
     """The survival curve at each level k is P(Tₖ > t)."""
     arms = data.arms(d)
@@ -333,13 +332,13 @@ def apo(data: Inputs, d: Any) -> list[Estimand]:
     return [_survival(f, Heading(show(k), level=True), levels=(k,)) for k, f in means.items()]
 
 
-@worded(
+@builtin(
     "RMST difference",
     "Effect of {d} on mean survival to {horizon}",
     meaning="The estimate is how much {d} adds to the mean time without the event, up to time "
     "{horizon}. It is causal if {d} is as good as random{given}.",
+    for_durations=True,
 )
-@for_durations
 def rmst(
     data: Inputs, d: Any, horizon: Any = None, ref: Any = None, *, scale: Any = None
 ) -> list[Estimand]:

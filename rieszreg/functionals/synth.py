@@ -36,8 +36,7 @@ from rieszreg.estimand.labels import (
     Subtable,
 )
 from rieszreg.estimand.protocols import FurtherTable, Tabulate
-from rieszreg.estimand.registry import filling
-from rieszreg.estimand.wording import worded
+from rieszreg.estimand.registry import builtin
 from rieszreg.exceptions import DataError, FormulaError, RieszError, SizeError
 from rieszreg.functionals.staggered.panel import Panel, event_heading, fill, read_panel
 from rieszreg.functionals.synthetic.effects import MOST_PLACEBOS, Gaps
@@ -213,14 +212,14 @@ def _within(panel: Panel, y: np.ndarray) -> np.ndarray:
     return y
 
 
-@worded(
+@builtin(
     "ATT",
     "ATT of {d}",
     "ATT",
     meaning="This is the effect of {d} on {outcome}, in the treated units. It is causal if the "
     "donors show what those would have done without it.",
+    fill=fill,
 )
-@filling(fill)
 def synth(
     data: Inputs,
     d: Any = None,
@@ -247,8 +246,10 @@ def synth(
         excluded=panel.reads,
         stands_alone=True,
         cluster=panel.owner,
+        is_panel=True,
         untreated=untreated,
         own_axis=panel.time,
+        own_options=("at",),
     )
     wording = _WORDING._replace(note=" ".join([note, *grid.notes]))
     nuisances = Nuisances(regression=Regression(OUTCOME))

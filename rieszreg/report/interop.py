@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from rieszreg.estimand.wording import Phrase
+from rieszreg.estimand.registry import Phrase
 from rieszreg.exceptions import RieszError
 from rieszreg.limits import MOST_NAMED
 from rieszreg.report.escape import escape_latex, listed

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from rieszreg.estimand.wording import Phrase
+from rieszreg.estimand.registry import Phrase
 from rieszreg.exceptions import RieszError
 from rieszreg.report.escape import joined, listed
 

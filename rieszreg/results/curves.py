@@ -13,7 +13,7 @@ from rieszreg.data.columns import numbers
 from rieszreg.estimand.contract import Estimand, Pool
 from rieszreg.estimand.labels import Binned, Marks, Paths, Section
 from rieszreg.estimand.protocols import HasFigures
-from rieszreg.estimand.queries import smoothed
+from rieszreg.estimand.queries import has_own_bandwidth, smoothed
 from rieszreg.exceptions import RieszError
 from rieszreg.inference import hypotheses
 from rieszreg.inference.hypotheses import JointTest
@@ -42,7 +42,7 @@ def _limits(
     fit: AssembledFit, alpha: float, bandwidth: float | None, smoothness: float | None
 ) -> pd.DataFrame:
     """Give the band, with the unbroken piece of its curve that each point is on."""
-    local = any(pool.estimand.design.is_local for pool in fit.pools)
+    local = any(has_own_bandwidth(pool.estimand) for pool in fit.pools)
     is_smooth = local or any(section.smoother for section in fit.sections)
     if not is_smooth and (bandwidth is not None or smoothness is not None):
         raise RieszError("bandwidth= and smoothness= need a smooth curve. Add along=v.")
@@ -127,7 +127,7 @@ def plot(
     smooth = any(s.smoother and s.smoother.bandwidths.any() for s in fit.sections)
     chosen = [pool.estimand.localization.at for pool in along]
     discrete = not smooth or any(at is not None and len(at) < 12 for at in chosen)
-    if all(pool.estimand.design.own_axis for pool in fit.pools):
+    if all("at" in pool.estimand.design.own_options for pool in fit.pools):
         discrete = band["point"].nunique() < 12
     density = _density(along[0], band["point"]) if smooth else None
     if "curve" in band:

@@ -18,7 +18,8 @@ from rieszreg.estimand.contract import Fitted
 from rieszreg.estimand.design import OUTCOME
 from rieszreg.estimand.inputs import Arms
 from rieszreg.estimand.labels import Section
-from rieszreg.estimand.wording import Phrase, phrase
+from rieszreg.estimand.queries import has_own_bandwidth
+from rieszreg.estimand.registry import Phrase, phrase
 from rieszreg.exceptions import DataError, first_of
 from rieszreg.formula.expression import Expression
 from rieszreg.inference.variance import Variance
@@ -190,7 +191,7 @@ def _untreated_mean(
 ) -> dict[str, str]:
     """Give the outcome's mean on the untreated rows, where a fit has one outcome and such rows."""
     first, *others = specification.formula.outcomes
-    if others or isinstance(first, Censored) or any(m.estimand.design.is_local for m in members):
+    if others or isinstance(first, Censored) or any(has_own_bandwidth(m.estimand) for m in members):
         return {}
     sample, estimand = specification.sample, members[0].estimand
     rows = estimand.design.untreated

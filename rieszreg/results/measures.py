@@ -10,6 +10,7 @@ import pandas as pd
 from rieszreg.crossfit.second_stage import arm_codes
 from rieszreg.estimand.contract import Fitted
 from rieszreg.estimand.protocols import HasSensitivity
+from rieszreg.estimand.queries import is_smoothed_along_its_axis
 from rieszreg.inference.scores import averaged
 from rieszreg.learners.blocks import Block
 from rieszreg.learners.linear import LinearFunction
@@ -63,7 +64,7 @@ class Measures:
 
     def _expected_sign(self, rows: np.ndarray) -> int:
         """Give the sign of the true representer on an arm's rows, or 0 if it may take either."""
-        if self.member.estimand.design.along:
+        if is_smoothed_along_its_axis(self.member.estimand):
             return 1  # it is a ratio of densities, though the pieces that trace it may be negative
         study, representer = self._study, self._representer
         functional, arms = representer.functional, np.unique(arm_codes(representer, {})[rows])
@@ -135,7 +136,7 @@ class Measures:
         """
         study, representer, probe = self._study, self._representer, 0
         dictionary, functional = study.dictionary, representer.functional
-        if self.member.estimand.design.along:
+        if is_smoothed_along_its_axis(self.member.estimand):
             # Redrawing a treatment leaves each control's mean alone, and removes their covariance.
             term = next(t for t in dictionary.moving.terms if t.variables == set(functional.moves))
             probe = int(dictionary.moving.positions(term)[0])

@@ -13,7 +13,7 @@ from rieszreg.estimand.censored import Censored
 from rieszreg.estimand.contract import Fitted
 from rieszreg.estimand.design import filled
 from rieszreg.estimand.protocols import HasNotes
-from rieszreg.estimand.wording import Phrase
+from rieszreg.estimand.registry import Phrase
 from rieszreg.exceptions import RieszError, first_of
 from rieszreg.formula.expression import Expression
 from rieszreg.inference.intervals import upper_tail

@@ -14,7 +14,7 @@ from rieszreg.crossfit.linked import Inverse, LinkedFit
 from rieszreg.data.threads import blas_threads
 from rieszreg.estimand.contract import Fitted, Pool
 from rieszreg.estimand.design import filled
-from rieszreg.estimand.queries import is_average
+from rieszreg.estimand.queries import is_average, link_of
 from rieszreg.estimand.scales import point_estimates
 from rieszreg.exceptions import RieszError
 from rieszreg.inference.scores import averaged
@@ -35,7 +35,7 @@ def in_range(fit: AssembledFit, member: Fitted) -> CrossFit | None:
     linear, design = member["regression"], member.estimand.design
     study, learners = linear.study, fit.specification.options.learners
     plain = Regression(member.estimand.outcome.column, study.given)
-    if design.batch or design.is_local or design.own_axis or design.link or linear.is_nested:
+    if design.batch or design.own_options or link_of(member.estimand) or linear.is_nested:
         return None
     if linear.nuisance != plain or not isinstance(learners.regression, Lava):
         return None

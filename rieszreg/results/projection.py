@@ -114,7 +114,7 @@ def _project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section
     """Regress the pool's score on some terms of the controls."""
     estimand, study = pool.estimand, pool.members[0].study
     design = estimand.design
-    if design.is_local or design.own_axis or design.along or design.other_frames:
+    if design.own_options or design.own_axis or design.other_frames:
         raise FormulaError(f"{estimand.call} has no effect for each row to project. Use by=.")
     if design.scale:
         raise FormulaError(filled(estimand.wording.no_row_effects, call=estimand.call))

@@ -11,6 +11,7 @@ import pandas as pd
 
 from rieszreg.data.threads import blas_threads
 from rieszreg.estimand.contract import Pool
+from rieszreg.estimand.queries import has_own_bandwidth
 from rieszreg.inference.hypotheses import JointTest
 from rieszreg.report.interop import TableColumn
 from rieszreg.report.summary import Summary
@@ -301,7 +302,7 @@ class Results(DesignResults):
             >>> second.plot(ax=first.plot(label="Men"), label="Women")
         """
         rows = len(self.params) / len(self._fit.specification.outcomes)
-        binned = any(pool.estimand.design.is_local for pool in self._pools)
+        binned = any(has_own_bandwidth(pool.estimand) for pool in self._pools)
         height = 3.0 if binned or len(self._fit.on_curve) else 1.2 + 0.32 * rows
         drawn = [
             curves.plot(fit, alpha, panel, bandwidth, smoothness, label, color)

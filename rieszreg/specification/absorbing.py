@@ -15,7 +15,7 @@ from rieszreg.data import columns
 from rieszreg.data.columns import Values
 from rieszreg.estimand.arm_effects import sets_arms
 from rieszreg.estimand.checks import ignores_a_constant
-from rieszreg.estimand.queries import takes_fixed_effects
+from rieszreg.estimand.queries import link_of, takes_fixed_effects
 from rieszreg.exceptions import DataError, FormulaError
 from rieszreg.formula.expression import Expression
 from rieszreg.formula.terms import BEND, Terms
@@ -50,7 +50,7 @@ def absorbing(specification: Specification) -> Specification:
         _check_effects_cancel(specification)
     given = specification.formula.controls.terms
     specification, listed, has_small_levels = _absorbing_controls(specification)
-    links = {estimand.design.link for estimand in specification.estimands}
+    links = {link_of(estimand) for estimand in specification.estimands}
     if any(links):
         lone = [parts[0] for parts in _factor_terms(specification).values() if len(parts) == 1]
         specification = without_separated(specification, links, lone)

@@ -150,8 +150,10 @@ class Specification:
         """Say how the rows were drawn."""
         sample, dependence = self.sample, self.dependence or Dependence()
         designs = [estimand.design for estimand in estimands]
-        units = list(dict.fromkeys(each.cluster for each in designs if each.cluster))
-        defaults = [each.default_cluster for each in designs if each.default_cluster]
+        units = list(
+            dict.fromkeys(each.cluster for each in designs if each.cluster and each.is_panel)
+        )
+        defaults = [each.cluster for each in designs if each.cluster]
         unasked = units if self.unclustered else [*units, *defaults, *self.candidates]
         names = self.clusters or unasked[:1]
         clusters = tuple(map(self._cluster_codes, names))

@@ -15,8 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rieszreg import Latex, RieszError, dml, table
-from rieszreg.estimand.registry import REGISTRY
-from rieszreg.estimand.wording import phrase
+from rieszreg.estimand.registry import REGISTRY, phrase
 from rieszreg.inference.notes import Advice
 from rieszreg.report.names import Namer
 
