@@ -33,4 +33,5 @@ DRAWN_BINS = 20
 
 # Zero
 ROUNDING = 1e-10  # what is left of a quantity below this share of it counts as zero
+STORED_ERROR = 1e-4  # the same for values in single precision, as Stata stores a generated column
 TINY = 1e-300  # it takes the place of zero in a denominator

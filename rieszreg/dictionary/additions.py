@@ -11,7 +11,7 @@ from scipy.linalg.lapack import dpotrf, dtrtri
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.dictionary.matrices import centred, directions, in_batches, lengths
-from rieszreg.limits import ROUNDING, TINY
+from rieszreg.limits import ROUNDING, STORED_ERROR, TINY
 from rieszreg.search.find import FEWEST_SEARCHED
 from rieszreg.search.space import FEW_CONTROLS
 from rieszreg.solvers.gram import LazyGram, Symmetric
@@ -25,7 +25,6 @@ _ROUNDS = 4
 _UNDERSMOOTHING = 10
 _MOST_EXACT = 2 / 3  # controls for each row, at which a slight penalty can be left out
 _PROBE_ROWS = 32
-_STORED_ERROR = 1e-4  # Stata stores a generated column in single precision
 _LEFTOVER = (0.01, 0.95)  # the least and most of a residual's variance that is taken for signal
 
 
@@ -148,7 +147,7 @@ def stored_powers(rows: Rows, names: Sequence[str]) -> dict[str, str]:
         for a, b in varied[np.array(np.divmod(alike, len(varied))).T]:
             column, made = _shrunk(rows[names[b]]), _shrunk(rows[names[a]]) ** degree
             left = column - made * (column @ made) / (made @ made)
-            if np.abs(left).max() <= _STORED_ERROR * np.ptp(column):
+            if np.abs(left).max() <= STORED_ERROR * np.ptp(column):
                 bases[names[b]] = names[a]
     return bases
 
