@@ -21,10 +21,17 @@ from rieszreg.crossfit.study import Study
 from rieszreg.crossfit.within import WithinFitter
 from rieszreg.data.columns import Rows, internal
 from rieszreg.learners.blocks import Block, FittedFunction
-from rieszreg.learners.dense import DensePart
+from rieszreg.learners.defaults import DensePart
 from rieszreg.learners.folds import Split
-from rieszreg.learners.graph import Wanted, parents_of
-from rieszreg.learners.nuisances import Derived, Functional, Nuisance, Regression, Representer
+from rieszreg.learners.nuisances import (
+    Derived,
+    Functional,
+    Nuisance,
+    Regression,
+    Representer,
+    Wanted,
+    parents_of,
+)
 from rieszreg.learners.selectors import Balancing
 
 

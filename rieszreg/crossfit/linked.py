@@ -17,7 +17,6 @@ from rieszreg.crossfit.study import Study
 from rieszreg.data.columns import internal, numbers
 from rieszreg.dictionary.matrices import dense
 from rieszreg.learners.blocks import Block, FittedFunction
-from rieszreg.learners.graph import Wanted
 from rieszreg.learners.nuisances import (
     AS_OBSERVED,
     Changes,
@@ -25,10 +24,10 @@ from rieszreg.learners.nuisances import (
     Nuisance,
     Regression,
     Representer,
+    Wanted,
 )
 from rieszreg.limits import ROUNDING, TINY
-from rieszreg.solvers.glm import LONGEST_STEP, Glm, GlmFit
-from rieszreg.solvers.links import Elementwise
+from rieszreg.solvers.glm import LONGEST_STEP, Elementwise, Glm, GlmFit
 
 _WORKING, _WEIGHT = internal("working outcome"), internal("working weight")
 _MOST_STEPS = 6

@@ -12,7 +12,7 @@ from rieszreg.learners.blocks import Block
 from rieszreg.limits import ROUNDING, ROWS_PER_COLUMN
 from rieszreg.solvers.effects import dummies
 from rieszreg.solvers.gram import pseudo_inverse
-from rieszreg.solvers.screening import post_lasso
+from rieszreg.solvers.lasso import post_lasso
 
 
 def _sums(block: Block, passed: np.ndarray) -> np.ndarray:

@@ -15,15 +15,12 @@ from rieszreg.crossfit.fits import CrossFit, Fits
 from rieszreg.crossfit.progress import Progress
 from rieszreg.crossfit.study import Blocks, Study, side_by_side
 from rieszreg.dictionary.dictionary import Dictionary
-from rieszreg.learners.balancing import Balancer
-from rieszreg.learners.blocks import Block, FittedFunction
-from rieszreg.learners.dense import DensePart, choose_dense_part
+from rieszreg.learners.blocks import Block, FittedFunction, LinearFunction
+from rieszreg.learners.defaults import Balancer, DensePart, choose_dense_part
 from rieszreg.learners.estimators import EstimatorFunction
 from rieszreg.learners.folds import Split
 from rieszreg.learners.grams import Grams, Sums
-from rieszreg.learners.graph import Wanted
-from rieszreg.learners.linear import LinearFunction
-from rieszreg.learners.nuisances import Functional, Nuisance, Regression, Representer
+from rieszreg.learners.nuisances import Functional, Nuisance, Regression, Representer, Wanted
 from rieszreg.learners.selectors import Balancing, Lasso, Selector
 from rieszreg.learners.training import Training
 from rieszreg.learners.tuning import Loadings, fit_folds

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from rieszreg.data.columns import Rows
 from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import Factor
-from rieszreg.exceptions import ClustersError, DataError
+from rieszreg.exceptions import DataError
 from rieszreg.learners.folds import Split, combine, draw_split
 from rieszreg.limits import MAX_FOLDS, PILOT_ROWS
 from rieszreg.plan import Choice
@@ -31,7 +30,26 @@ class Learning(NamedTuple):
     learners: Learners
 
     def splits(self, study: Study) -> list[Split]:
-        return list(draw_splits(study, self.folds, self.learners.seed, self.repeats))
+        """Draw the splits. `folds` is their number, or the column of one that the user gave."""
+        folds, n = self.folds, study.sample.n
+        if isinstance(folds, str):
+            return [_given_split(study, folds)]
+        units = min((int(cluster.max()) + 1 for cluster in study.clusters), default=n)
+        if units < folds:
+            kind = "clusters" if study.clusters else "rows"
+            raise DataError(
+                f"There are more folds ({folds}) than {kind} ({units}). Pass folds={units} "
+                f"or fewer, though so few {kind} say little about the noise."
+            )
+        stratum = combine([*study.arm_codes.values(), *study.strata], n)
+        rng = np.random.default_rng(self.learners.seed)
+        splits = [draw_split(stratum, study.clusters, folds, rng) for _ in range(self.repeats)]
+        if not all(split.train.any(axis=1).all() for split in splits):
+            raise DataError(
+                "Some rows share a cluster with every other fold, which leaves nothing to train "
+                "on. Cluster one way, by the coarser variable."
+            )
+        return splits
 
 
 def automatic_repeats(study: Study, from_all_rows: bool) -> Choice:
@@ -71,8 +89,9 @@ def cluster_dummies(dictionary: Dictionary, pilot: Rows, cluster: np.ndarray) ->
     would have no coefficient for its own dummy, so such clusters cannot be kept whole."""
     terms = [term for term in dictionary.static.terms if len(term.factors) == 1]
     covered = {term: _within_one_cluster(term, pilot, cluster) for term in terms}
-    covered = {term: rows for term, rows in covered.items() if rows.any()}
-    return list(covered) if covered and np.any(list(covered.values()), axis=0).mean() >= 0.5 else []
+    if not covered or np.any(list(covered.values()), axis=0).mean() < 0.5:
+        return []
+    return [term for term, rows in covered.items() if rows.any()]
 
 
 def cluster_slopes(dictionary: Dictionary, pilot: Rows, cluster: np.ndarray) -> list[Term]:
@@ -105,28 +124,3 @@ def _given_split(study: Study, name: str) -> Split:
                 "is scored on. Give each cluster one fold, or pass a number of folds."
             )
     return Split.leave_one_out(fold, len(labels))
-
-
-def draw_splits(study: Study, folds: int | str, seed: int, repeats: int) -> Iterator[Split]:
-    """Yield the splits. `folds` is their number, or the column of a split that the user gave."""
-    if isinstance(folds, str):
-        yield _given_split(study, folds)
-        return
-    n = study.sample.n
-    units = min((int(cluster.max()) + 1 for cluster in study.clusters), default=n)
-    if units < folds:
-        kind, error = ("clusters", ClustersError) if study.clusters else ("rows", DataError)
-        raise error(
-            f"There are more folds ({folds}) than {kind} ({units}). Pass folds={units} "
-            f"or fewer, though so few {kind} say little about the noise."
-        )
-    stratum = combine([*study.arm_codes.values(), *study.strata], n)
-    rng = np.random.default_rng(seed)
-    for _ in range(repeats):
-        split = draw_split(stratum, study.clusters, folds, rng)
-        if not split.train.any(axis=1).all():
-            raise DataError(
-                "Some rows share a cluster with every other fold, which leaves nothing to train "
-                "on. Cluster one way, by the coarser variable."
-            )
-        yield split

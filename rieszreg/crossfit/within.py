@@ -24,10 +24,9 @@ from rieszreg.data import columns
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import dense
 from rieszreg.exceptions import RieszError, SizeError
-from rieszreg.learners.blocks import Block
+from rieszreg.learners.blocks import Block, LinearFunction
 from rieszreg.learners.estimators import EstimatorFunction
 from rieszreg.learners.grams import Grams, SummedCells, Sums
-from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.nuisances import Functional, Nuisance, Regression
 from rieszreg.learners.tuning import Loadings
 from rieszreg.limits import MAX_VALUES, ROUNDING

@@ -15,7 +15,7 @@ from rieszreg.limits import ROUNDING, STORED_ERROR, TINY
 from rieszreg.search.find import FEWEST_SEARCHED
 from rieszreg.search.space import FEW_CONTROLS
 from rieszreg.solvers.gram import LazyGram, Symmetric
-from rieszreg.solvers.screening import critical_value, post_lasso, rough_coefficients
+from rieszreg.solvers.lasso import critical_value, post_lasso, rough_coefficients
 
 MOST_BENDS = 20
 STRONGEST_CONFOUNDERS = 3

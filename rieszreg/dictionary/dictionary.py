@@ -24,7 +24,7 @@ from rieszreg.formula.expression import Expression
 from rieszreg.formula.terms import Terms
 from rieszreg.limits import MAX_ARMS
 from rieszreg.solvers.effects import FixedEffects
-from rieszreg.solvers.links import Link
+from rieszreg.solvers.glm import Link
 
 MAX_PATTERNS = 2 * MAX_ARMS
 

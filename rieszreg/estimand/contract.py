@@ -22,8 +22,7 @@ from rieszreg.formula.expression import Expression
 from rieszreg.inference.means import group_means, overall_mean
 from rieszreg.inference.scores import Score, added_up
 from rieszreg.inference.variance import Variance
-from rieszreg.learners.graph import Nuisances
-from rieszreg.learners.nuisances import Nuisance, Regression
+from rieszreg.learners.nuisances import Nuisance, Nuisances, Regression
 from rieszreg.overlap.requirements import ArmsMeet, Requirement, Varies
 
 

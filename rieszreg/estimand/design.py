@@ -12,8 +12,7 @@ from rieszreg.data.columns import Rows, internal
 from rieszreg.estimand.arm_effects import ArmEffects
 from rieszreg.estimand.instruments import Instrument
 from rieszreg.inference.scales import RatioScale
-from rieszreg.learners.graph import Nuisances
-from rieszreg.learners.nuisances import Functional, Regression, Representer
+from rieszreg.learners.nuisances import Functional, Nuisances, Regression, Representer
 
 OUTCOME = internal("outcome")
 REFERENCE = "reference"  # the representer of the mean that scale= divides by

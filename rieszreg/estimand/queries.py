@@ -9,7 +9,7 @@ from rieszreg.estimand.contract import Estimand
 from rieszreg.estimand.design import REFERENCE
 from rieszreg.formula.expression import Expression
 from rieszreg.learners.nuisances import PerRow, Regression, Representer
-from rieszreg.solvers.links import Link
+from rieszreg.solvers.glm import Link
 
 Kind = TypeVar("Kind", bound=Estimand)
 

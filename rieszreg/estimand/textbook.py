@@ -33,8 +33,14 @@ from rieszreg.estimand.queries import is_average, link_of, unstratified
 from rieszreg.exceptions import SizeError
 from rieszreg.inference.scores import averaged
 from rieszreg.learners.folds import Split
-from rieszreg.learners.graph import Wanted, wanted_by
-from rieszreg.learners.nuisances import Functional, Regression, Representer, partialling_out
+from rieszreg.learners.nuisances import (
+    Functional,
+    Regression,
+    Representer,
+    Wanted,
+    partialling_out,
+    wanted_by,
+)
 from rieszreg.learners.selectors import Lasso
 from rieszreg.limits import HELD_VALUES, MAX_VALUES, ROUNDING
 from rieszreg.solvers.gram import pseudo_inverse

@@ -20,8 +20,7 @@ from rieszreg.estimation.checks import check_study, check_variation
 from rieszreg.estimation.planning import plan_study, sharing_a_study
 from rieszreg.estimation.stratifying import stratified
 from rieszreg.inference.variance import Variance
-from rieszreg.learners.graph import Wanted, wanted_by
-from rieszreg.learners.nuisances import Regression
+from rieszreg.learners.nuisances import Regression, Wanted, wanted_by
 from rieszreg.overlap.support import MATERIAL_SHARE
 from rieszreg.specification.specification import Specification
 

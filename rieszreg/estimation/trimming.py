@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from scipy.special import expit
 
-from rieszreg.crossfit.splits import draw_splits
+from rieszreg.crossfit.splits import Learning
 from rieszreg.crossfit.study import Study
 from rieszreg.dictionary.matrices import observations
 from rieszreg.estimand.pooling import is_left_out
@@ -65,7 +65,7 @@ def trimmed(specification: Specification) -> Specification:
                 f"trim= has no meaning for {estimands[0].call}, whose comparisons each have a "
                 "propensity score of their own. Drop the units without counterparts beforehand."
             )
-        (split,) = draw_splits(study, options.folds, options.seed, 1)
+        (split,) = Learning(options.folds, 1, options.learners).splits(study)
         kept = [e for e in estimands if needs_controls(e) and not is_left_out(e, study)]
         for functional in (f for e in kept for f in e.nuisances.stages[study.given]):
             for label, arm in study.compared_arms(functional).items():

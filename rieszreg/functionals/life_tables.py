@@ -16,8 +16,7 @@ import numpy as np
 
 from rieszreg.limits import MIN_ARM, PILOT_ROWS, ROUNDING, TINY
 from rieszreg.overlap.propensity import some_rows
-from rieszreg.solvers.glm import ridge_glm
-from rieszreg.solvers.links import LOG
+from rieszreg.solvers.glm import LOG, ridge_glm
 
 _LEAVING = 0.08  # the share of those at risk that leaves in one window
 _DEATHS_A_SPAN, _MOST_SPANS = 60, 4  # each span of time has its own hazard ratios

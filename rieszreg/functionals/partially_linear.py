@@ -29,7 +29,7 @@ from rieszreg.learners.nuisances import Functional, Regression, partialling_out
 from rieszreg.limits import DOMINANT
 from rieszreg.overlap.requirements import ArmsMeet, Requirement, Varies
 from rieszreg.overlap.support import NEARLY_ALL, Need
-from rieszreg.solvers.links import LOG, LOGIT
+from rieszreg.solvers.glm import LOG, LOGIT
 
 TREATMENT, _GROUP = columns.internal("treatment"), columns.internal("slope's group")
 _LINKS = {

@@ -35,8 +35,7 @@ from rieszreg.inference.influence import bessel
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.scores import Score, Solved, inverted
 from rieszreg.inference.variance import Variance
-from rieszreg.learners.graph import Wanted
-from rieszreg.learners.nuisances import Regression, partialling_out
+from rieszreg.learners.nuisances import Regression, Wanted, partialling_out
 from rieszreg.overlap.amounts import determined_by
 from rieszreg.overlap.requirements import Population, Requirement, Varies
 

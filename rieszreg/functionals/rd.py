@@ -39,8 +39,7 @@ from rieszreg.inference.jumps import (
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import Axis, check_smoothness
-from rieszreg.learners.graph import Nuisances
-from rieszreg.learners.nuisances import Functional, Given, Piece, Regression
+from rieszreg.learners.nuisances import Functional, Given, Nuisances, Piece, Regression
 from rieszreg.limits import FEW_VALUES, HELD_VALUES, MIN_ARM, MIN_ROWS, PILOT_ROWS, ROUNDING
 from rieszreg.overlap.requirements import Requirement
 

@@ -25,13 +25,13 @@ from rieszreg.formula.expression import Expression
 from rieszreg.formula.text import parse_python
 from rieszreg.functionals.discrete import difference
 from rieszreg.inference.scores import Score
-from rieszreg.learners.graph import Nuisances
 from rieszreg.learners.nuisances import (
     AS_OBSERVED,
     Derived,
     Functional,
     Given,
     Nuisance,
+    Nuisances,
     Piece,
     Regression,
     Representer,

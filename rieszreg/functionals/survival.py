@@ -29,8 +29,7 @@ from rieszreg.exceptions import DataError, FormulaError, OverlapError, SizeError
 from rieszreg.functionals.discrete import difference
 from rieszreg.functionals.life_tables import ArmSurvival, LifeTable
 from rieszreg.inference.scores import Score, averaged
-from rieszreg.learners.graph import Nuisances
-from rieszreg.learners.nuisances import Functional, Piece, Regression, Representer
+from rieszreg.learners.nuisances import Functional, Nuisances, Piece, Regression, Representer
 from rieszreg.limits import MAX_VALUES, MIN_ARM, MIN_ROWS, ROUNDING
 from rieszreg.overlap.support import MATERIAL_SHARE
 

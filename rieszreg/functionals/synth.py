@@ -44,8 +44,7 @@ from rieszreg.functionals.synthetic.grid import PanelGrid, net_paths, read_grid
 from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import Split
-from rieszreg.learners.graph import Nuisances
-from rieszreg.learners.nuisances import Regression
+from rieszreg.learners.nuisances import Nuisances, Regression
 from rieszreg.learners.selectors import Selector
 from rieszreg.limits import MAX_DENSE_COLUMNS, MAX_VALUES
 from rieszreg.plan import Choice

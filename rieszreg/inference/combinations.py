@@ -19,7 +19,7 @@ from rieszreg.inference.variance import Variance, correlation_spectrum
 from rieszreg.learners.folds import combine
 from rieszreg.limits import CHUNK_CELLS, ROUNDING, TINY
 from rieszreg.solvers.gram import pseudo_inverse
-from rieszreg.solvers.screening import critical_value
+from rieszreg.solvers.lasso import critical_value
 
 FEW_INSTRUMENTS = 10  # up to this many are combined by least squares alone
 _LEAST_SHARE = 0.1  # of its least squares weight, that any instrument keeps

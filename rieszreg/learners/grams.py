@@ -288,8 +288,7 @@ class Sums:
         columns = self.width * (1 if patterns is None else len(patterns))
         is_wide = columns > FEW_COLUMNS and n < ROWS_PER_COLUMN * self.width
         self.keeps_rows = is_wide and not dictionary.static.is_sparse
-        self.kept: list[tuple[int, int, np.ndarray]] = []  # a fold, an arm and some of its rows
-        self.tiles: dict[Tile, Matrix] = {}
+        self.tiles: dict[Tile, Matrix] = {}  # each holds a sum, or a list of rows that are kept
         # Σ w·m(W, b) or Σ w·Y·b
         self.moments = np.zeros((nuisances, folds, dictionary.moving.width, width))
         self.weight, self.count = np.zeros(folds), np.zeros(folds)
@@ -297,7 +296,6 @@ class Sums:
     def __iadd__(self, other: Sums) -> Sums:
         for tile, sums in other.tiles.items():
             self._add_tile(tile, sums)
-        self.kept += other.kept
         self.moments += other.moments
         self.weight += other.weight
         self.count += other.count
@@ -336,7 +334,7 @@ class Sums:
                 k, arm = divmod(index, arms)
                 own = [part[:, first:last] for part in parts]
                 if self.keeps_rows:
-                    self.kept.append((k, arm, own[0]))
+                    self._add_tile((k, arm, 0, 0), own)
                     continue
                 for i, lower in enumerate(own):
                     for j, upper in enumerate(own[: i + 1]):
@@ -358,9 +356,8 @@ class Sums:
 
     def _kept(self) -> KeptCells:
         matrices = [[np.empty((self.width, 0))] * self.arms for _ in self.count]
-        for fold, arm, rows in self.kept:
-            earlier = matrices[fold][arm]
-            matrices[fold][arm] = np.hstack([earlier, rows]) if earlier.size else rows
+        for (fold, arm, *_), rows in self.tiles.items():
+            matrices[fold][arm] = rows[0] if len(rows) == 1 else np.hstack(rows)
         return KeptCells(matrices)
 
     def grams(self, dictionary: Dictionary) -> Grams:

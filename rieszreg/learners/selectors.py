@@ -56,14 +56,14 @@ class Dantzig(Selector):
 
 
 class Balancing(Lasso):
-    """The default representer, which `learners/balancing.py` fits on the whole sample."""
+    """The default representer, which `learners/defaults.py` fits on the whole sample."""
 
     name = "balancing"
     is_dense = True
 
 
 class Lava(Lasso):
-    """The default regression: the lasso, and then any ridge part that `learners/dense.py` adds."""
+    """The default regression: the lasso, and then a ridge part from `learners/defaults.py`."""
 
     name = "lava"
     is_dense = True

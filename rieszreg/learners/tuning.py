@@ -22,8 +22,7 @@ from rieszreg.learners.nuisances import Nuisance, Regression, Representer
 from rieszreg.learners.selectors import Dantzig, Selector
 from rieszreg.learners.training import Programs, Training
 from rieszreg.limits import ROUNDING, TINY
-from rieszreg.solvers.lasso import TooDense
-from rieszreg.solvers.screening import critical_value
+from rieszreg.solvers.lasso import TooDense, critical_value
 
 PATH_RATIO = 0.7
 PATH_STEPS = 22

@@ -12,7 +12,7 @@ from rieszreg.overlap.controls import PilotControls
 from rieszreg.overlap.propensity import MOST_COLUMNS, ROUGH_ROWS, largest, relatedness, some_rows
 from rieszreg.search.space import is_binary
 from rieszreg.solvers.gram import pseudo_inverse
-from rieszreg.solvers.screening import rough_coefficients
+from rieszreg.solvers.lasso import rough_coefficients
 
 LEAST_VARIANCE = 1e-3  # the share of the treatment's variance that the controls must leave
 _EXACT = 1e-4  # the share of variance that rounding may leave

@@ -10,9 +10,8 @@ from scipy.special import expit
 from rieszreg.crossfit.study import Study
 from rieszreg.dictionary.matrices import Matrix, centred, dense, observations
 from rieszreg.limits import ROUNDING, TINY
-from rieszreg.solvers.glm import ridge_glm
-from rieszreg.solvers.links import LOGIT
-from rieszreg.solvers.screening import rough_coefficients
+from rieszreg.solvers.glm import LOGIT, ridge_glm
+from rieszreg.solvers.lasso import rough_coefficients
 
 MOST_COLUMNS, ROUGH_ROWS = 200, 3_000  # on which a rough model is selected
 _RIDGE = 0.01  # on standardized columns: it only keeps a separated fit finite

@@ -29,8 +29,7 @@ from rieszreg.formula.expression import Expression, Scope
 from rieszreg.formula.text import identifier
 from rieszreg.inference.intervals import upper_tail
 from rieszreg.inference.scores import Score, averaged
-from rieszreg.learners.graph import Nuisances, wanted_by
-from rieszreg.learners.nuisances import Given, Regression
+from rieszreg.learners.nuisances import Given, Nuisances, Regression, wanted_by
 from rieszreg.limits import MIN_ARM, MOST_NOTES, ROUNDING, TINY
 from rieszreg.report.numbers import format_number, shared_decimals
 from rieszreg.report.summary import Summary

@@ -22,8 +22,7 @@ from rieszreg.exceptions import RieszError
 from rieszreg.inference.influence import Estimates
 from rieszreg.inference.intervals import upper_tail
 from rieszreg.inference.scores import averaged
-from rieszreg.learners.blocks import Block
-from rieszreg.learners.linear import LinearFunction
+from rieszreg.learners.blocks import Block, LinearFunction
 from rieszreg.learners.nuisances import Functional, Representer
 from rieszreg.limits import MOST_NOTES
 from rieszreg.report.numbers import format_number, shared_decimals

@@ -12,8 +12,7 @@ from rieszreg.estimand.contract import Fitted
 from rieszreg.estimand.protocols import HasSensitivity
 from rieszreg.estimand.queries import is_smoothed_along_its_axis
 from rieszreg.inference.scores import averaged
-from rieszreg.learners.blocks import Block
-from rieszreg.learners.linear import LinearFunction
+from rieszreg.learners.blocks import Block, LinearFunction
 from rieszreg.learners.nuisances import Nuisance
 from rieszreg.limits import DRAWN_BINS
 

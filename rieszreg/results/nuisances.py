@@ -22,7 +22,7 @@ from rieszreg.learners.nuisances import Regression
 from rieszreg.learners.selectors import Lava
 from rieszreg.plan import Choice
 from rieszreg.results.fit import AssembledFit
-from rieszreg.solvers.links import LOG, LOGIT
+from rieszreg.solvers.glm import LOG, LOGIT
 
 
 @blas_threads(1)

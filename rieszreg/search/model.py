@@ -11,8 +11,7 @@ from scipy import sparse
 
 from rieszreg.limits import ROUNDING, TINY
 from rieszreg.search.space import FEWEST_ROWS, Space
-from rieszreg.solvers.glm import Glm
-from rieszreg.solvers.links import LOGIT
+from rieszreg.solvers.glm import LOGIT, Glm
 
 SPANNED = 1e-5  # a column with less of its square left than this adds nothing but instability
 MOST_LEVERAGE = 0.4

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import combinations
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from rieszreg.limits import ROUNDING, TINY
 from rieszreg.solvers.effects import FixedEffects
 from rieszreg.solvers.gram import LazyGram, pseudo_inverse
-from rieszreg.solvers.links import LOG, Elementwise, Link
-from rieszreg.solvers.screening import post_lasso
+from rieszreg.solvers.lasso import post_lasso
 
+Elementwise = Callable[[np.ndarray], np.ndarray]
 _MOST_STEPS, _MOST_RIDGE_STEPS = 60, 12
 _EXACT, _ROUGH = 1e-6, 1e-3  # a step's mean square, as a share of the residuals'
 _CONVERGED = 1e-4  # the fall in deviance, in rows, that a ridge fit's next step would bring
@@ -28,6 +28,33 @@ _MOST_VARIANCE = 2.0  # of a level's effect; an expansion in a larger one means 
 _SELECTIONS = 4
 _SEARCHED_WEIGHT = 0.8  # the quantile at which a search's weights are capped
 _FREQUENCIES, _PERIOD = 7, 7.0  # of a count's characteristic function, in standard deviations
+
+
+@dataclass(frozen=True)
+class Link:
+    """`index` takes a mean to the scale on which the fit is linear, and `mean` takes it back."""
+
+    name: str
+    index: Elementwise
+    mean: Elementwise
+    variance: Elementwise  # of a mean; it is also the slope of `mean`
+    cumulant: Elementwise  # of an index
+    highest: float  # the largest outcome that it takes; the smallest is zero
+
+    def __reduce__(self) -> str:
+        return self.name.upper()  # so that a pickled link is the same object again
+
+    def loss(self, y: np.ndarray, index: np.ndarray) -> np.ndarray:
+        """Give each row's negative log quasi-likelihood."""
+        return self.cumulant(index) - y * index
+
+
+def _bernoulli_variance(p: np.ndarray) -> np.ndarray:
+    return p * (1 - p)
+
+
+LOGIT = Link("logit", logit, expit, _bernoulli_variance, partial(np.logaddexp, 0), 1.0)
+LOG = Link("log", np.log, np.exp, np.positive, np.exp, np.inf)
 
 
 @dataclass(frozen=True)

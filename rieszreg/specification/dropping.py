@@ -10,8 +10,7 @@ from rieszreg.data import columns
 from rieszreg.exceptions import DataError, span
 from rieszreg.limits import MIN_ARM, MIN_ROWS, PROBE_ROWS, ROWS_PER_COLUMN
 from rieszreg.plan import Choice
-from rieszreg.solvers.glm import has_events, separated
-from rieszreg.solvers.links import LOG, LOGIT, Link
+from rieszreg.solvers.glm import LOG, LOGIT, Link, has_events, separated
 from rieszreg.specification.specification import Specification
 
 

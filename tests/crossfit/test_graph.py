@@ -13,9 +13,8 @@ from rieszreg.estimand.design import OUTCOME, Design, nuisances_of
 from rieszreg.estimand.registry import REGISTRY, Entry
 from rieszreg.functionals.discrete import difference
 from rieszreg.inference.scores import Solved
-from rieszreg.learners.graph import Nuisances
-from rieszreg.learners.nuisances import AS_OBSERVED, Given, Regression, Representer
-from rieszreg.solvers.links import LOG, LOGIT
+from rieszreg.learners.nuisances import AS_OBSERVED, Given, Nuisances, Regression, Representer
+from rieszreg.solvers.glm import LOG, LOGIT
 
 UNPENALIZED = {"dictionary": "as_written", "riesz": Lasso(0), "regression": Lasso(0)}
 

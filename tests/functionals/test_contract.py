@@ -13,8 +13,7 @@ from rieszreg.estimand.labels import Heading
 from rieszreg.estimand.ratios import Ratio
 from rieszreg.estimand.registry import REGISTRY, Entry
 from rieszreg.functionals.discrete import mean_at
-from rieszreg.learners.graph import Nuisances
-from rieszreg.learners.nuisances import Functional, Piece, Regression, Representer
+from rieszreg.learners.nuisances import Functional, Nuisances, Piece, Regression, Representer
 
 
 def ratio_of_means(data, d, ref=None):

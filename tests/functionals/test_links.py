@@ -16,8 +16,7 @@ from scipy.special import expit
 from statsmodels.discrete.conditional_models import ConditionalLogit
 
 from rieszreg import DataError, FormulaError, Lasso, dml
-from rieszreg.solvers.glm import given_counts, separated
-from rieszreg.solvers.links import LOG, LOGIT
+from rieszreg.solvers.glm import LOG, LOGIT, given_counts, separated
 
 POISSON, LOGISTIC = "plr(d, link='log')", "plr(d, link='logit')"
 

@@ -11,7 +11,7 @@ from scipy.special import expit
 from statsmodels.formula.api import ols
 
 from rieszreg import Lasso, dml
-from rieszreg.solvers.lava import RidgeProgram
+from rieszreg.solvers.ridge import RidgeProgram
 
 
 def dense(n=200, p=40, seed=0):

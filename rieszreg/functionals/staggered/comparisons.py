@@ -26,13 +26,12 @@ from rieszreg.estimand.contract import Estimand, Fitted
 from rieszreg.estimand.design import OUTCOME
 from rieszreg.functionals.staggered.panel import Uncached
 from rieszreg.functionals.staggered.timing import Cell, Part, Timing
-from rieszreg.learners.blocks import cut_into_blocks
+from rieszreg.learners.blocks import LinearFunction, cut_into_blocks
 from rieszreg.learners.folds import Split
-from rieszreg.learners.linear import LinearFunction
 from rieszreg.learners.nuisances import Functional, Given, Nuisance, Piece, Regression, Representer
-from rieszreg.learners.ridge import Ridge
 from rieszreg.learners.selectors import Lasso, Selector
 from rieszreg.limits import MIN_ARM_CLUSTERS, MIN_ROWS_PER_COLUMN, ROUNDING
+from rieszreg.solvers.ridge import Ridge
 
 _FEW_COLUMNS = 60
 _IN_ARM = internal("in the arm")

@@ -15,8 +15,8 @@ from rieszreg.exceptions import DataError, SizeError, listing
 from rieszreg.functionals.staggered.panel import Panel
 from rieszreg.functionals.staggered.periods import NEVER
 from rieszreg.functionals.synthetic.weights import serial_covariance
-from rieszreg.learners.ridge import Ridge
 from rieszreg.limits import HELD_VALUES, MIN_ARM, ROUNDING, ROWS_PER_COLUMN, TINY
+from rieszreg.solvers.ridge import Ridge
 
 MIN_BEFORE = 3  # periods, for at least one treated unit
 MAX_PERIODS = 2_000  # the cost is their cube

@@ -1,25 +1,30 @@
-"""The default representer: the weights of least variance that balance the dictionary in the sample.
+"""The default learners, each of which has a dense part, by ridge, and a sparse one, by the lasso.
 
-It never sees the outcome, so it need not be held out (Hirshberg and Wager, 2021). A column's
-imbalance is M − Gt. The dense part of t charges for its square, and the sparse part caps it.
+The regression adds ridge on what its lasso leaves out. The representer is the weights of least
+variance that balance the dictionary in the sample.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rieszreg.learners.dense import DensePart
 from rieszreg.learners.nuisances import Nuisance
 from rieszreg.learners.selectors import Lasso, Selector
 from rieszreg.learners.training import Programs, Training
 from rieszreg.learners.tuning import Loadings, fit_folds
 from rieszreg.limits import MAX_DENSE_COLUMNS, ROUNDING
-from rieszreg.solvers.lava import RidgeProgram
-from rieszreg.solvers.screening import critical_value
+from rieszreg.solvers.lasso import critical_value
+from rieszreg.solvers.ridge import RidgeProgram
 
+_NOISE_RATIOS = (3.0, 0.5, 0.05)
+# A product may rest on a few small values in one arm, and is then read at large ones in the other.
+_SELECTED_ROWS = 4.0
+_PLAIN_GAIN = 4.0  # standard errors; a chance gain would put noise into each row's effect
 # The penalty that predicts best takes imbalances to cancel, and under confounding they add up. So
 # a surface's is divided by about the number of its columns.
 _UNDERSMOOTHING = 300
@@ -27,22 +32,93 @@ _ADDED_SIGNAL = 0.03  # what the regression may miss in all the added columns, o
 _SLACK = 0.05  # lets a cap give way where only huge weights would meet it
 
 
+class DensePart(NamedTuple):
+    """It says which columns join a lasso's. A ratio is the noise over what a kind explains."""
+
+    selected: float = 0.0  # the ridge penalty, in rows, on the added columns that it selected
+    listed: float = np.inf
+    added: float = np.inf
+    surface: bool = False
+
+    def programs(self, training: Training, sparse: np.ndarray) -> Iterator[RidgeProgram]:
+        """Yield each fold's program, with little or no penalty on the columns of `sparse`."""
+        dictionary, precision = training.dictionary, np.full(sparse.shape, np.inf)
+        for kind, ratio in (dictionary.listed, self.listed), (dictionary.added, self.added):
+            if ratio < np.inf:
+                precision[:, kind] = ratio * kind.sum() * training.ridge_scale[:, kind].mean(axis=0)
+        if self.surface:
+            precision[:, dictionary.on_surface] = training.surface_precision[dictionary.on_surface]
+        precision[training.spanned | training.one_armed] = np.inf
+        used = (sparse != 0) | training.free
+        precision[used] = (self.selected * dictionary.added * training.ridge_scale)[used]
+        columns = np.flatnonzero((precision < np.inf).any(axis=0))
+        blocks, penalties = training.grams.block(columns), precision / training.count[:, None]
+        for block, own in zip(blocks, penalties, strict=True):
+            yield RidgeProgram(block, columns, own)
+
+    def refit(self, training: Training, by_fold: np.ndarray, sparse: np.ndarray) -> np.ndarray:
+        """Add this part to a lasso's coefficients, over (folds, dictionary)."""
+        if self == DensePart():
+            return sparse
+        each = zip(self.programs(training, sparse), training.means(by_fold), strict=True)
+        return np.array([program.solve(moments) for program, moments in each])
+
+
+def choose_dense_part(
+    training: Training, by_fold: np.ndarray, sparse: np.ndarray
+) -> tuple[DensePart, np.ndarray]:
+    """Give the dense part with the least held-out loss, and the folds' fits with it."""
+    dictionary, unselected = training.dictionary, (sparse == 0).any(axis=0) & ~training.free
+    best = DensePart(_SELECTED_ROWS)
+    fits = best.refit(training, by_fold, sparse)
+    losses = training.grams.losses(fits, by_fold)
+
+    def improves(errors: float = 0.0, **change: Any) -> bool:
+        """Take a change if the folds' mean gain is over this many standard errors."""
+        nonlocal best, fits, losses
+        part = best._replace(**change)
+        trial = part.refit(training, by_fold, sparse)
+        gains = losses - training.grams.losses(trial, by_fold)
+        if gains.mean() <= errors * gains.std() / np.sqrt(max(len(gains) - 1, 1)):
+            return False
+        best, fits, losses = part, trial, losses - gains
+        return True
+
+    def follow(kind: str, errors: float) -> None:
+        for ratio in _NOISE_RATIOS:
+            if not improves(errors, **{kind: ratio}):
+                return
+
+    if (unselected & dictionary.listed).any() and dictionary.listed.sum() <= MAX_DENSE_COLUMNS:
+        follow("listed", 0.0)
+        # Any ridge erases a small difference between controls, which least squares would find.
+        if not dictionary.listed_precision:
+            improves(listed=0.0)
+    has_room = np.count_nonzero(~dictionary.on_surface) <= MAX_DENSE_COLUMNS
+    if (unselected & dictionary.added).any() and has_room:
+        follow("added", _PLAIN_GAIN)
+    if dictionary.on_surface.any():
+        improves(surface=True)
+    return best, fits
+
+
 class Balancer:
-    """It fits any representer on `training`, whose one fold is the whole sample."""
+    """It fits any representer on `training`, whose one fold is the whole sample.
+
+    A representer never sees the outcome, so it need not be held out (Hirshberg and Wager, 2021). A
+    column's imbalance is M − Gt. The dense part of t charges for its square, and the sparse part
+    caps it.
+    """
 
     def __init__(self, training: Training, loadings: Loadings) -> None:
         self._training, self._loadings = training, loadings
-        self._variance = training.ridge_scale[0]
-        self._usable = ~(training.spanned[0] | training.one_armed[0] | training.free)
         self._fits: dict[Nuisance, tuple[np.ndarray, np.ndarray]] = {}  # each t, and M − Gt
-
-    @cached_property
-    def _penalties(self) -> np.ndarray:
-        training, variance, usable = self._training, self._variance, self._usable
         dictionary, n = training.dictionary, training.count[0]
+        self._variance = variance = training.ridge_scale[0]
+        self._usable = usable = ~(training.spanned[0] | training.one_armed[0] | training.free)
         listed, surface = dictionary.listed & usable, dictionary.on_surface & usable
         added = dictionary.added & usable
-        penalties = np.where(training.free, 0.0, np.inf)
+        self._penalties = penalties = np.where(training.free, 0.0, np.inf)
         for kind, precision in [
             (surface, training.surface_precision / _UNDERSMOOTHING),
             (listed, variance * dictionary.listed_precision),
@@ -50,22 +126,13 @@ class Balancer:
         ]:
             if np.count_nonzero(kind | (penalties < np.inf)) <= MAX_DENSE_COLUMNS:
                 penalties[kind] = precision[kind] / n
-        return penalties
+        self._ridge = self._program(penalties)
+        # A surface's column is weak if its prior outweighs the data.
+        self._weak = dictionary.on_surface & (training.diagonal[0] * n < training.surface_precision)
 
     def _program(self, penalties: np.ndarray) -> RidgeProgram:
         columns = np.flatnonzero(penalties < np.inf)
         return RidgeProgram(self._training.grams.block(columns)[0], columns, penalties)
-
-    @cached_property
-    def _ridge(self) -> RidgeProgram:
-        return self._program(self._penalties)
-
-    @cached_property
-    def _weak(self) -> np.ndarray:
-        """It marks a surface's columns whose prior outweighs the data."""
-        training = self._training
-        is_weak = training.diagonal[0] * training.count[0] < training.surface_precision
-        return training.dictionary.on_surface & is_weak
 
     @cached_property
     def _without_weak(self) -> RidgeProgram:
