@@ -59,13 +59,13 @@ class SplitFitter:
     def fit(self) -> Fits:
         fits = self._learn()
         every = [each for fit in fits.values() for each in fit.with_companions]
-        study, functions = _without_unused_columns(self.study, [fit.functions[0] for fit in every])
+        functions: Sequence[FittedFunction] = [fit.functions[0] for fit in every]
+        study, functions = _without_unused_columns(self.study, functions)
         scorers = []
         for fit, function in zip(every, functions, strict=True):
+            functionals, traced = self.wanted[fit.nuisance], self._traced(fit)
             train = self.split.train if self._is_clipped(fit) else None
-            scorers.append(
-                partial(_score, function, self.wanted[fit.nuisance], self._traced(fit), train)
-            )
+            scorers.append(partial(_score, function, functionals, traced, train))
         scored = side_by_side(self._pass(study, partial(_score_all, scorers), self.split.fold))
         for fit, (values, applied, traces, ends) in zip(every, scored, strict=True):
             fit.values = values
@@ -85,6 +85,7 @@ class SplitFitter:
         return is_held_out and self.learners.riesz.penalty != "paper"
 
     def _finish(self, fit: CrossFit, ends: list[np.ndarray]) -> None:
+        """Clip a fit to its range on each fold's training rows, if it was scored with one."""
         if ends:
             low, high = np.fmin.reduce(ends[0], axis=1), np.fmax.reduce(ends[1], axis=1)
             np.clip(fit.values, low[self.split.fold], high[self.split.fold], out=fit.values)
@@ -132,7 +133,8 @@ class SplitFitter:
             # A group's own dummy cancels, and the solver would take what rounding leaves for a gap.
             moments[each][np.abs(moments[each]) <= ROUNDING * np.abs(added)] = 0.0
         by_fit = {each: np.array([moments[v] for v in own]) for each, own in versions.items()}
-        return self._solve(sums.grams(dictionary), sums, {n: moments[n] for n in selected}, by_fit)
+        moments = {each: moments[each] for each in selected}
+        return self._solve(sums.grams(dictionary), sums, moments, by_fit)
 
     def _solve(
         self,
@@ -155,13 +157,15 @@ class SplitFitter:
             return CrossFit(study, nuisance, [split], [LinearFunction(coefficients)], np.empty(0))
 
         fits: Fits = {}
-        balancer, representers = None, [each for each in moments if isinstance(each, Representer)]
+        balancer = None
+        representers = [each for each in moments if isinstance(each, Representer)]
         if representers and isinstance(learners.riesz, Balancing):
             every = np.ones((1, self.split.count), bool)
             balancer = Balancer(training_on(every), self._loadings(every))
             for each in representers:
                 fits[each] = linear(each, balancer.fit(each, moments[each]))
                 self.progress.advance(_PHASE / len(self.wanted))
+
         training = training_on(self.split.train)
         loadings = cache(partial(self._loadings, self.split.train))
         for nuisance in [each for each in moments if each not in fits]:
@@ -209,7 +213,7 @@ def _moments(
 
 
 def _without_unused_columns(
-    study: Study, functions: list[FittedFunction]
+    study: Study, functions: Sequence[FittedFunction]
 ) -> tuple[Study, Sequence[FittedFunction]]:
     """Spare a pass the columns that no lasso selected. The pilot's are already built."""
     linear = [f.coefficients for f in functions if isinstance(f, LinearFunction)]
@@ -235,7 +239,8 @@ def _score(
         every = function.by_fold(block, {})
         values = every[None, fold, np.arange(block.n)]
         every += np.where(train, 0.0, np.nan).take(fold, axis=1)
-        return [values, [], [], [end.reduce(every, axis=1)[:, None] for end in (np.fmin, np.fmax)]]
+        ends = [end.reduce(every, axis=1, keepdims=True) for end in (np.fmin, np.fmax)]
+        return [values, [], [], ends]
     f = function.held_out(block, fold)
     observed, applied, traces = f({}), [], []
     for functional in functionals:

@@ -105,12 +105,8 @@ class WithinFitter(SplitFitter):
         grams = sums.grams(dictionary).rows(np.arange(dictionary.size))
         moments = dictionary.select(sums.moments)
         self._take_out(totals, grams, moments)
-        by_nuisance = dict(zip(nuisances, moments, strict=True))
-        return (
-            Grams.plain(SummedCells(grams[:, None]), split.count, dictionary.size),
-            sums,
-            by_nuisance,
-        )
+        within = Grams.plain(SummedCells(grams[:, None]), split.count, dictionary.size)
+        return within, sums, dict(zip(nuisances, moments, strict=True))
 
     def _take_out(self, totals: np.ndarray, grams: np.ndarray, moments: np.ndarray) -> None:
         """Turn each fold's sums for b into those for b̃, in place.
@@ -122,7 +118,7 @@ class WithinFitter(SplitFitter):
         lines = targets if effects.weights is None else targets * effects.weights
         own = np.array([np.concatenate([np.bincount(f, y) for f in codes]) for y in lines]).T
         into_levels = dummies(level[:, None], None, effects.count)
-        self.of_columns = effects.solve(into_levels @ totals)
+        self.of_columns = effects.solve(into_levels @ totals)  # A, over (levels, dictionary)
         of_targets = effects.solve(into_levels @ own)
         self.of_target = dict(zip(self.wanted, of_targets.T, strict=True))
         # Residuals sum to zero in a whole level, so only the factors that folds split need theirs.
@@ -169,7 +165,8 @@ class WithinFitter(SplitFitter):
         """Put in the lasso's place an estimator of the outcome less the lasso's fixed effects."""
         from sklearn.base import is_classifier
 
-        study, split, (_, estimator, seed) = self.study, self.split, self.learners
+        study, split = self.study, self.split
+        estimator, seed = self.learners.regression, self.learners.seed
         if is_classifier(estimator):
             raise RieszError(
                 f"{type(estimator).__name__} is a classifier, but an outcome less its fixed "

@@ -32,7 +32,8 @@ PLUGIN_ROUNDS = 3
 PAPER_ROUNDS = 10
 # A product with a treatment that is selected by chance extrapolates one arm into the other.
 _PRODUCT_PENALTY = 1.5
-_PROBE_ROWS, _FEW_VALUES, _MOST_INITIAL = 200, 15, 2  # see `Loadings.initial`
+_PROBE_ROWS, _FEW_VALUES = 200, 15  # a column with more values in so many rows has many
+_MOST_INITIAL = 2  # its first loading, over the constant's
 
 
 def fit_folds(
@@ -117,10 +118,12 @@ def _plug_in(
     """Select, refit least squares, and renew the loadings from the new residuals."""
     training, free = programs.training, programs.training.free
     coefficients = programs.least_squares(free)
-    loadings, moving = noise.initial(nuisance, coefficients), list(range(len(coefficients)))
+    moving = list(range(len(coefficients)))
+    loadings = noise.initial(nuisance, coefficients)
     floor = 1e-6 * loadings.max()  # an exact fit has no noise
     for turn in range(PLUGIN_ROUNDS):
-        loadings = noise.relative(nuisance, coefficients) if turn else loadings
+        if turn:
+            loadings = noise.relative(nuisance, coefficients)
         bounds = level * training.floored_scale * np.maximum(loadings, floor)
         support = (programs.solve(bounds, moving) != 0) | free
         changed = [k for k in moving if (support[k] != ((coefficients[k] != 0) | free)).any()]
@@ -137,7 +140,8 @@ def _published(
 ) -> np.ndarray:
     """The rule of Chernozhukov, Newey and Singh (2022)."""
     intercept = programs.training.dictionary.intercept
-    coefficients, relief = programs.least_squares(intercept), np.where(intercept, 0.1, 1.0)
+    relief = np.where(intercept, 0.1, 1.0)
+    coefficients = programs.least_squares(intercept)
     moving = list(range(len(coefficients)))
     for _ in range(PAPER_ROUNDS):
         bounds = level * relief * (0.2 + noise.absolute(nuisance, coefficients))
@@ -159,7 +163,8 @@ class Loadings:
         self, pilot: Block, training: np.ndarray, clusters: Sequence[np.ndarray], coverage: float
     ) -> None:
         self.pilot, self.dictionary = pilot, pilot.dictionary
-        self.clusters, self.coverage = [one_hot(c, c.max() + 1) for c in clusters], coverage
+        self.clusters = [one_hot(codes, codes.max() + 1) for codes in clusters]
+        self.coverage = coverage
         # What any fixed effects add to a nuisance's fits, over (folds, rows).
         self.offsets: Callable[[Nuisance, np.ndarray], np.ndarray] | None = None
         self.count = np.maximum(training.sum(axis=1), 1)[:, None]

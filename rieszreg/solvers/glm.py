@@ -27,7 +27,8 @@ _STILL_MOVING = 0.02  # a step in a slope, times its column's range
 _MOST_VARIANCE = 2.0  # of a level's effect; an expansion in a larger one means nothing
 _SELECTIONS = 4
 _SEARCHED_WEIGHT = 0.8  # the quantile at which a search's weights are capped
-_FREQUENCIES, _PERIOD = 7, 7.0  # of a count's characteristic function, in standard deviations
+_FREQUENCIES = 7  # at which a count's characteristic function is read
+_PERIOD = 7.0  # in standard deviations of a count
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,8 @@ def ridge_glm(
 ) -> np.ndarray:
     """Minimize the weighted loss plus ridge × |t|² / 2, for a `design` over (columns, rows).
 
-    The fit is rough: it stops before a step that would gain little.
+    The fit is rough: it starts from zero, and stops before a step that would gain little. Rows
+    near a trimming cut-off would change sides under any other rule.
     """
     zero = GlmFit(np.zeros(len(y)), np.zeros(len(design)), np.zeros(len(design), bool))
 

@@ -265,11 +265,13 @@ class WorkingLasso:
 
     def solve(self, bounds: Floats, most: float = np.inf) -> Floats:
         """Minimize over the working set. This is the whole minimum if `accepts` says so."""
-        self._bounds, free = bounds, np.flatnonzero((bounds == 0) & ~self._held)
+        self._bounds = bounds
+        free = np.flatnonzero((bounds == 0) & ~self._held)
         if len(free) or self._outside().any():
             near = np.flatnonzero(self._outside(_NEAR) & (bounds > 0))
             order = np.argsort(bounds[near] / self._gaps[near])
-            self._admit(np.append(free, near[order[: _WIDE_BATCH + np.count_nonzero(self._last)]]))
+            room = _WIDE_BATCH + np.count_nonzero(self._last)
+            self._admit(np.append(free, near[order[:room]]))
         self._last = self._spread(partial(self._program.solve, most=most), bounds)
         return self._last
 
@@ -293,7 +295,8 @@ class WorkingLasso:
             border = np.hstack([new @ roots.T for roots in self._roots])
             G = np.empty((count + len(columns),) * 2)
             G[:count, :count], G[count:], G[:, count:] = self._G, border, border.T
-            self._G, self._columns, self._held[columns] = G, np.append(self._columns, columns), True
+            self._G, self._columns = G, np.append(self._columns, columns)
+            self._held[columns] = True
             self._program = LassoProgram(G, self._M[self._columns], self._last[self._columns])
 
     def _spread(self, solver: Callable[[np.ndarray], Floats], given: np.ndarray) -> Floats:
@@ -317,8 +320,8 @@ def post_lasso(
 ) -> np.ndarray:
     """Fit least squares on what a lasso selects, for a target whose mean square is `total`.
 
-    It is quick and in-sample, for choices that need only a rough fit.
-    Each round sets the penalty by the noise that the last one left.
+    It is quick and in-sample, for choices that need only a rough fit. Each round sets the
+    penalty by the noise that the last one left.
     """
     bounds = 0.5 * critical_value(len(moments)) * np.sqrt(gram.diagonal() / n)
     program, noise = LassoProgram(gram, moments), total

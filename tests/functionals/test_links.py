@@ -16,7 +16,7 @@ from scipy.special import expit
 from statsmodels.discrete.conditional_models import ConditionalLogit
 
 from rieszreg import DataError, FormulaError, Lasso, dml
-from rieszreg.solvers.glm import LOG, LOGIT, given_counts, separated
+from rieszreg.solvers.glm import LOG, LOGIT, given_counts, ridge_glm, separated
 
 POISSON, LOGISTIC = "plr(d, link='log')", "plr(d, link='logit')"
 
@@ -185,3 +185,16 @@ def test_a_linear_outcome_keeps_its_line(panel):
     result = dml("y ~ ate(g) | x + w + d", data)
     assert result.plan.loc["Link of fitted values", "choice"].startswith("none")
     assert_allclose(result.predict(), 2, atol=0.01)
+
+
+@pytest.mark.parametrize("link", [LOG, LOGIT], ids=["log", "logit"])
+def test_a_ridge_fit_comes_within_a_hundredth_of_a_standard_error_of_the_minimum(link):
+    rng, ridge = np.random.default_rng(0), 2.0
+    design = np.vstack([np.ones(400), rng.standard_normal((3, 400))])
+    mean, weights = link.mean(1 + 2 * design[1]), rng.uniform(0.5, 2, 400)
+    y = rng.poisson(mean) if link is LOG else rng.binomial(1, mean)
+    t = ridge_glm(link, design, y, weights, ridge)
+    fitted = link.mean(t @ design)
+    gradient = design @ (weights * (y - fitted)) - ridge * t
+    curvature = design * (weights * link.variance(fitted)) @ design.T + ridge * np.eye(4)
+    assert gradient @ np.linalg.solve(curvature, gradient) < 0.01**2
