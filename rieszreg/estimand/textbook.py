@@ -45,7 +45,8 @@ from rieszreg.learners.selectors import Lasso
 from rieszreg.limits import HELD_VALUES, MAX_VALUES, ROUNDING
 from rieszreg.solvers.gram import pseudo_inverse
 
-_GROUP, _TILT = internal("textbook group"), internal("textbook tilt")
+_GROUP = internal("textbook group")
+_TILT = internal("textbook tilt")
 _NET_OUTCOME = internal("outcome less the effects")
 # Past these, least squares may take longer than the fit did.
 _CHEAP_SOLVING = 4e9  # columns³, over all nuisances
@@ -81,8 +82,11 @@ class Textbook:
     """
 
     def __init__(self, members: Sequence[Fitted]) -> None:
-        self._members, self._source, first = members, members[0].study, members[0].estimand
-        self._local, self._instruments = first.localization, first.design.instruments
+        self._members = members
+        self._source = members[0].study
+        first = members[0].estimand
+        self._local = first.localization
+        self._instruments = first.design.instruments
         self._groups = len(self._local.group_labels)
         self._by = self._local.by or self._local.apart
         self._moves = dict.fromkeys(name for m in members for name in m.estimand.nuisances.moves)
@@ -107,7 +111,9 @@ class Textbook:
     @property
     def is_cheap(self) -> bool:
         """A lasso never factors all columns, nor has a function for each group."""
-        groups, dictionary, n = self._groups, self._source.dictionary, self._source.sample.n
+        groups = self._groups
+        dictionary = self._source.dictionary
+        n = self._source.sample.n
         nuisances = {each for m in self._members for each in m.estimand.nuisances.values()}
         width = sum(term.width for term in (*self._moving, *self._controls))
         width += groups * (1 + sum(t.width for t in self._mains) + width_of(self._instruments))
@@ -145,7 +151,8 @@ class Textbook:
     def _dictionary(self, study: Study) -> Dictionary:
         groups = []
         if self._by is not None:
-            levels, name = pd.RangeIndex(len(self._by.labels)), frozenset([_GROUP])
+            levels = pd.RangeIndex(len(self._by.labels))
+            name = frozenset([_GROUP])
             factor = Factor(_GROUP, name, (_GROUP,), itemgetter(_GROUP), len(levels), levels=levels)
             groups.append(Term((factor,)))
         # Tidy columns are better conditioned, and beside a constant they have the same span.
@@ -167,7 +174,8 @@ class Textbook:
     def _by_group(self) -> tuple[Study, list[list[Estimand]]]:
         """Give each member an estimand for each group. The groups share the controls' slopes, so
         one's estimate puts weight on the others' rows, and needs a representer of its own."""
-        study, estimands = self._study(), [unstratified(m.estimand) for m in self._members]
+        study = self._study()
+        estimands = [unstratified(m.estimand) for m in self._members]
         stages = {}
         if self._instruments:
             lines = self._first_stages(study, self._treatments(self._members[:1]))
@@ -206,10 +214,8 @@ class Textbook:
     def _joint_estimates(self) -> Iterator[TextbookEstimates]:
         """Instrument every treatment in every group at once."""
         study, count = self._study(), len(self._members)
-        treatments, outcome = (
-            self._treatments(self._members),
-            self._members[0]["regression"].outcome,
-        )
+        treatments = self._treatments(self._members)
+        outcome = self._members[0]["regression"].outcome
         raw = np.vstack([self._first_stages(study, treatments), treatments, outcome])
         raw -= raw.mean(axis=1, keepdims=True)
         net, _ = net_of_controls(study, np.arange(study.sample.n), study.weights, raw, len(raw))
@@ -254,7 +260,8 @@ def _solved(member: Fitted, groups: list[Fitted]) -> TextbookEstimates:
     masses = np.array([score.masses for score in scores])
     if len(groups) > 1 and "treatment" in member.fits:
         # What each group's weights make of each group's excluded treatment.
-        codes, treatment = groups[0].study.sample.column(_GROUP), groups[0]["treatment"].outcome
+        codes = groups[0].study.sample.column(_GROUP)
+        treatment = groups[0]["treatment"].outcome
         lines = (weights * treatment * each["representer"].outcome_weights for each in groups)
         inverse = np.linalg.inv([np.bincount(codes, line, len(groups)) for line in lines])
         values = inverse @ (numerators @ weights)

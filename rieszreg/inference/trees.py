@@ -43,9 +43,8 @@ class Tree:
             yield allowed, self.action
             return
         for child, bins in zip(self.children, (self.goes_left, ~self.goes_left), strict=True):
-            yield from child.leaves(
-                allowed | {self.variable: bins & allowed.get(self.variable, True)}
-            )
+            narrower = bins & allowed.get(self.variable, True)
+            yield from child.leaves(allowed | {self.variable: narrower})
 
 
 def reward_of(rewards: np.ndarray, actions: np.ndarray) -> np.ndarray:
@@ -64,10 +63,10 @@ def _totals(codes: np.ndarray, rewards: np.ndarray, size: int) -> np.ndarray:
     return totals
 
 
-def _best_cut(totals: np.ndarray) -> np.ndarray:
-    """Give the most that one cut along the last axis can earn, with actions on the first axis."""
+def _earnings(totals: np.ndarray) -> np.ndarray:
+    """Give what each cut along the last axis can earn, with actions on the first axis."""
     below = totals.cumsum(axis=-1)
-    return (below.max(axis=0) + (below[..., -1:] - below).max(axis=0)).max(axis=-1)
+    return below.max(axis=0) + (below[..., -1:] - below).max(axis=0)
 
 
 def best_tree(codes: np.ndarray, rewards: np.ndarray, ordered: np.ndarray, depth: int) -> Tree:
@@ -99,7 +98,8 @@ class _Node:
         if not depth or not self.codes.size:
             return trees[0]
         ranks, totals = self._sorted_totals()
-        variable, goes_left = _single_split(ranks, totals)
+        variable, cut = divmod(int(_earnings(totals).argmax()), BINS)
+        goes_left = ranks[variable] <= cut
         for below in range(depth):
             if below == 1:
                 variable, goes_left = self._split_before_another(ranks, totals)
@@ -150,7 +150,7 @@ class _Node:
             table = table.reshape(-1, _COARSE_BINS, _COARSE_BINS)
             for root, own in ((a, table), (b, table.swapaxes(1, 2))):
                 below = own.cumsum(axis=1)
-                sides = _best_cut(np.stack([below, below[:, -1:] - below], axis=1))
+                sides = _earnings(np.stack([below, below[:, -1:] - below], axis=1)).max(axis=-1)
                 np.maximum(earned[root], sides, out=earned[root])
         root, cut = divmod(int(earned.sum(axis=1).argmax()), _COARSE_BINS)
         return int(chosen[root]), merged[chosen[root]] <= cut
@@ -165,10 +165,3 @@ class _Node:
         if left.all() or not left.any():
             return tree.children[0 if left.all() else 1]
         return Tree(0, tree.variable, goes_left, tree.children)
-
-
-def _single_split(ranks: np.ndarray, totals: np.ndarray) -> tuple[int, np.ndarray]:
-    variable = int(_best_cut(totals).argmax())
-    below = totals[:, variable].cumsum(axis=1)
-    cut = (below.max(axis=0) + (below[:, -1:] - below).max(axis=0)).argmax()
-    return variable, ranks[variable] <= cut

@@ -95,16 +95,13 @@ def assemble(sections: Sequence[Section], variance: Variance) -> Assembly:
     spread = variance.spread(groups)
     values = np.concatenate([group.values for group in groups])
     df = variance.reference_df(groups, spread, np.array([label.local for label in labels]))
-    shift = np.array([correction.shift for correction in corrections_of(groups)])
-    noise, covariance = np.zeros(len(values)), np.zeros(len(values))
+    shift, bias = np.array([(each.shift, each.bias) for each in corrections_of(groups)]).T
+    noise, covariance = np.zeros((2, len(values)))
     sizes = values[below] + shift[below]
     noise[ratios] = spread.covariance[below, below] / sizes**2
     covariance[ratios] = spread.covariance[ratios, below] / sizes
-    inference = Inference(values, spread.covariance, df, shift, noise, covariance)
+    inference = Inference(values, spread.covariance, df, shift, noise, covariance, bias)
     inference = replace(inference, joint_df=variance.joint_df)
-    bias = np.array([correction.bias for correction in corrections_of(groups)])
-    if bias.any():
-        inference = replace(inference, bias=bias)
     if len(ratios):
         inference = replace(inference, system=_system(sections, variance, spread, ratios, sizes))
     gaps = [s.gaps[i] if s.gaps else None for s in sections for i in range(len(s.labels))]

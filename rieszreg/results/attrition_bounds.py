@@ -66,7 +66,8 @@ class AttritionBounds(Parameters):
         inference, limits = self._inference, {}
         for i, name in zip(range(0, len(self._labels), 2), self._effects, strict=True):
             ends, se = inference.values[i : i + 2], inference.se[i : i + 2]
-            width, df = np.ptp(ends) / max(se.max(), TINY), inference.df[i : i + 2].min()
+            width = np.ptp(ends) / max(se.max(), TINY)
+            df = inference.df[i : i + 2].min()
             critical = brentq(_missed, -10, 1e6, (width, df, alpha))
             limits[name] = ends + critical * se * [-1, 1]
         return pd.DataFrame.from_dict(limits, "index", columns=list(_SIDES))

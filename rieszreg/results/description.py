@@ -94,7 +94,8 @@ def plan_of(specification: Specification, members: Sequence[Fitted], variance: V
     """Add the studies' choices to those that were made for the whole fit."""
     studies = list(dict.fromkeys(study for member in members for study in member.studies))
     choices = [choice for study in studies for choice in study.choices]
-    as_written, additive = "dictionary='as_written'", "dictionary='additive'"
+    as_written = "dictionary='as_written'"
+    additive = "dictionary='additive'"
     if size := _size(members):
         layout = ". ".join(dict.fromkeys(study.dictionary.description for study in studies))
         choices.append(Choice("Dictionary", f"{size} columns", f"{layout}.", as_written))
@@ -116,8 +117,11 @@ def describe(
     specification: Specification, members: Sequence[Fitted], variance: Variance, plan: Plan
 ) -> Description:
     """Collect the facts of a fit, with what each estimand adds to them."""
-    options, sample, dropped = specification.options, specification.sample, specification.dropped
-    formula, outcomes = specification.formula.text, list(specification.outcomes.values())
+    options = specification.options
+    sample = specification.sample
+    dropped = specification.dropped
+    formula = specification.formula.text
+    outcomes = list(specification.outcomes.values())
     splits = members[0]["regression"].splits
     facts = {
         "Formula": formula[:_LONGEST_FORMULA] + "..." * (len(formula) > _LONGEST_FORMULA),
@@ -202,7 +206,8 @@ def _untreated_mean(
         return {}
     if estimand.outcome.seen:
         rows = rows * sample.column(estimand.outcome.seen)
-    weights, outcome = specification.weight_values, sample.column(OUTCOME)
+    weights = specification.weight_values
+    outcome = sample.column(OUTCOME)
     mean = float(np.average(outcome, weights=rows if weights is None else rows * weights))
     return {_UNTREATED_MEAN: format_number(mean, decimals_for(mean))}
 

@@ -91,7 +91,8 @@ class DesignResults(Parameters):
         Examples:
             >>> dml("y ~ did(d, time=year, unit=state) | 1", data).test_pretrends()
         """
-        tests, outcomes = self._fit.tests(labels.PRETRENDS), self._fit.description.outcomes
+        tests = self._fit.tests(labels.PRETRENDS)
+        outcomes = self._fit.description.outcomes
         if len(tests) > 1 and outcomes:
             raise RieszError(
                 "These results have a test of pre-trends for each outcome, which summary() prints. "
@@ -204,7 +205,8 @@ class DesignResults(Parameters):
     ) -> Axes:
         drawn = []
         for fit, panel in self._in_panels(ax, height=3.0):
-            band, canvas = _arm_curves(fit, kind, alpha), Canvas(panel, label, color)
+            band = _arm_curves(fit, kind, alpha)
+            canvas = Canvas(panel, label, color)
             xlabel = fit.pools[0].heading.axis or fit.main._description.measured
             few = band["point"].nunique() < 12
             own = plot_curves(canvas, band, xlabel, _KINDS[kind][0], discrete=few, alpha=alpha)

@@ -87,10 +87,15 @@ class Diagnostics(Portable, Summarized):
         return table.droplevel(0) if len(self._diagnoses or self._stages) == 1 else table
 
     def _measure(self, fit: AssembledFit) -> None:
-        balances, spreads, fits, terms, found = {}, {}, {}, {}, dict[str, Any]()
+        balances = {}
+        spreads = {}
+        fits = {}
+        terms = {}
+        found = dict[str, Any]()
         for label, (member, tilt, mass) in _stages(fit).items():
             self._stages[label] = stage = Measures(member, tilt, mass)
-            fits[label], balances[label] = stage.held_out_fit(), stage.balance()
+            fits[label] = stage.held_out_fit()
+            balances[label] = stage.balance()
             for arm, rows in stage.arms.items():
                 spreads[label, arm] = stage.distribution(rows)
             for name in ("representer", "regression"):
@@ -99,16 +104,19 @@ class Diagnostics(Portable, Summarized):
             member.study.release()
         self.balance = pd.concat(balances, names=["functional"])
         self.riesz = pd.DataFrame.from_dict(spreads, "index").rename_axis(["functional", "arm"])
-        self.wrong_sign, self.effective_size = self.riesz.pop("wrong_sign"), self.riesz["effective"]
+        self.wrong_sign = self.riesz.pop("wrong_sign")
+        self.effective_size = self.riesz["effective"]
         self.influence = _influential_rows(fit.assembly, self._about.index)
         self.fit = pd.DataFrame.from_dict(fits, "index").rename_axis("functional")
-        self.terms, self.found = pd.concat(terms, names=["functional", "function"]), list(found)
+        self.terms = pd.concat(terms, names=["functional", "function"])
+        self.found = list(found)
 
     def summary(self) -> Summary:
         """Give the head of each table, as text, HTML, LaTeX or Markdown."""
         if self._stages:
             return self._summary_of_stages()
-        panels, notes = {}, [each.note for each in self._of_each_kind.values() if each.note]
+        panels = {}
+        notes = [each.note for each in self._of_each_kind.values() if each.note]
         for kind, each in self._of_each_kind.items():
             table = getattr(self, kind)
             panels[each.title] = table.head(MOST_SHOWN)

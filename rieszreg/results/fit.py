@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rieszreg.estimand.contract import Fitted, Pool
+from rieszreg.estimand.contract import Pool
 from rieszreg.estimand.labels import Label, Section, Subtable
 from rieszreg.estimand.protocols import HasTables, HasTests
 from rieszreg.exceptions import RieszError
@@ -31,7 +31,9 @@ class AssembledFit:
         sizes = [sum(len(section.labels) for section in own) for own in self.by_pool]
         self.rows = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])  # of each pool
         self.assembly = assemble(self.sections, pools[0].variance)
-        members, variance = self.members, self.assembly.variance
+        variance = self.assembly.variance
+        described = {member.estimand: member for pool in pools for member in pool.described}
+        self.members = members = list(described.values())
         self.plan = plan_of(specification, members, variance)
         about = describe(specification, members, variance, self.plan)
         self.description = about.with_facts_of(self.sections)
@@ -39,16 +41,8 @@ class AssembledFit:
             for study in member.studies:
                 study.release()
         self.main = self.table(self.assembly, None)
-
-    @property
-    def members(self) -> list[Fitted]:
-        """These are the estimands that a summary speaks of, each once."""
-        return list({m.estimand: m for pool in self.pools for m in pool.described}.values())
-
-    @property
-    def on_curve(self) -> np.ndarray:
-        """These are the positions, in `main`, of the points of curves."""
-        return np.flatnonzero([label.point is not None for label in self.main._labels])
+        # The positions, in `main`, of the points of curves.
+        self.on_curve = np.flatnonzero([label.point is not None for label in self.main._labels])
 
     @cached_property
     def least_squares(self) -> LeastSquares:
@@ -75,7 +69,8 @@ class AssembledFit:
 
     def further(self, subtable: Subtable) -> Parameters:
         """Make a table that the fit does not store."""
-        sections, means = list[Section](), dict[Label, list[Label]]()
+        sections = list[Section]()
+        means = dict[Label, list[Label]]()
         for pool, _ in self._calls():
             if isinstance(pool.estimand, HasTables):
                 own, their_means = pool.estimand.table(pool, subtable)
@@ -88,7 +83,9 @@ class AssembledFit:
                 "clusters for a row."
             )
         table = self.table(assemble(sections, self.assembly.variance), subtable)
-        labels, scores, about = table._labels, table._scores, table._description
+        labels = table._labels
+        scores = table._scores
+        about = table._description
         about.notes.extend(dict.fromkeys(note for section in sections for note in section.notes))
         if not means:
             return table

@@ -73,7 +73,8 @@ class LeastSquares:
             with suppress(Exception):  # a summary must print, even once a cluster has shut down
                 found += self._compare(call) if self._textbook(call).is_cheap else []
         found.sort(key=lambda each: each.pvalue)
-        notes, others = [each.note for each in found[:MOST_NOTES]], found[MOST_NOTES:]
+        notes = [each.note for each in found[:MOST_NOTES]]
+        others = found[MOST_NOTES:]
         if others:
             which = others[0].label if len(others) == 1 else f"{len(others)} more estimates"
             notes.append(f"Least squares also differs for {which}; estimators() lists all.")
@@ -90,7 +91,8 @@ class LeastSquares:
         no_answer = suppress(RieszError, np.linalg.LinAlgError, MemoryError, OSError)
         with no_answer, blas_threads(1), np.errstate(all="ignore"):
             for (pool, section), own in zip(pairs, self._textbook(call).estimates(), strict=True):
-                texts, values = (label.text for label in section.labels), own.values
+                texts = (label.text for label in section.labels)
+                values = own.values
                 if section.scale and own.references is not None:
                     values = section.scale.of(values, own.references)
                 self._values.update(zip(texts, values[pool.groups].tolist(), strict=True))
@@ -103,7 +105,8 @@ class LeastSquares:
         self, pool: Pool, section: Section, textbook: TextbookEstimates
     ) -> Iterator[Disagreement]:
         ours, texts = section.estimates, [label.text for label in section.labels]
-        errors, variance = np.array([self._errors[text] for text in texts]), pool.variance
+        errors = np.array([self._errors[text] for text in texts])
+        variance = pool.variance
         if section.scale:
             ours, texts = averages(pool).estimates, [f"the difference behind {t}" for t in texts]
             errors = np.sqrt(variance.spread([ours]).covariance.diagonal())

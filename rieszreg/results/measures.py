@@ -24,7 +24,8 @@ class Measures:
 
     def __init__(self, member: Fitted, tilt: np.ndarray, mass: float) -> None:
         self.member, self._tilt, self._mass = member, tilt, mass
-        self._study, self._representer = member.study, member["representer"]
+        self._study = member.study
+        self._representer = member["representer"]
         self._slopes, self._plain_loss = self._unadjusted()
 
     def _unadjusted(self) -> tuple[np.ndarray, float]:
@@ -32,12 +33,17 @@ class Measures:
 
         Give its slope on each moving column, and the loss of the tilt times it.
         """
-        study, functional = self._study, self._representer.functional
-        dictionary, pilot, positions = study.dictionary, study.pilot, study.pilot_positions
-        weights, tilt = study.weights[positions], self._tilt[positions]
+        study = self._study
+        functional = self._representer.functional
+        dictionary = study.dictionary
+        pilot = study.pilot
+        positions = study.pilot_positions
+        weights = study.weights[positions]
+        tilt = self._tilt[positions]
         free = dictionary.pairs[dictionary.free & (dictionary.pairs[:, 1] == 0), 0]
         used = np.union1d(free if functional.moves else [], [0]).astype(np.intp)
-        design, drives = pilot.moving[used], pilot.drive(self._representer.nuisance)[used]
+        design = pilot.moving[used]
+        drives = pilot.drive(self._representer.nuisance)[used]
         own = 1.0 if functional.weight is None else functional.weight(pilot.rows)
         for other in study.other_samples.get(functional, []):
             drives += other.sign * own * pilot.moved(other.changes)[used]
@@ -52,7 +58,8 @@ class Measures:
 
     @property
     def arms(self) -> dict[str, np.ndarray]:
-        study, functional = self._study, self._representer.functional
+        study = self._study
+        functional = self._representer.functional
         arms = self.member.arms or {"all": np.ones(study.sample.n, bool)}
         weight = study.weight_of(functional)
         if functional.direct and weight is not None:
@@ -80,7 +87,8 @@ class Measures:
         Within an arm, weights of the wrong sign cancel others. Where α has both signs by design, as
         a derivative's does, its sum is zero, so sizes are added.
         """
-        alpha, sign = self.alpha[rows], self._expected_sign(rows) * np.sign(self._mass)
+        alpha = self.alpha[rows]
+        sign = self._expected_sign(rows) * np.sign(self._mass)
         sizes = (alpha if sign else np.abs(alpha)) * self._study.weights[rows]
         found = {"rows": len(alpha), "effective": sizes.sum() ** 2 / (sizes @ sizes or 1.0)}
         found["wrong_sign"] = np.mean(sign * alpha < 0) if sign else np.nan
@@ -89,12 +97,19 @@ class Measures:
 
     def held_out_fit(self) -> dict[str, float]:
         """Measure both fits. Losses are on the scale of the reported α̂."""
-        member, tilt, mass, weights = self.member, self._tilt, self._mass, self._study.weights
-        estimand, regression = member.estimand, member["regression"]
-        y, used = regression.outcome, weights * self._study.learned_from
+        member = self.member
+        tilt = self._tilt
+        mass = self._mass
+        weights = self._study.weights
+        estimand = member.estimand
+        regression = member["regression"]
+        y = regression.outcome
+        used = weights * self._study.learned_from
         error = np.average(averaged(regression.residuals**2), weights=used)
         variance = np.average((y - np.average(y, weights=used)) ** 2, weights=used)
-        r2, loss, plain = 1 - error / variance if variance else np.nan, np.nan, np.nan
+        r2 = 1 - error / variance if variance else np.nan
+        loss = np.nan
+        plain = np.nan
         if isinstance(estimand, HasSensitivity) and not self._representer.is_nested:
             squares = tilt**2 * estimand.second_moments(member, refine=False)
             loss = -np.average(squares, weights=weights) / mass**2
@@ -120,7 +135,8 @@ class Measures:
         ]
         if not linear:
             return None
-        fits, dictionary = np.concatenate(linear), self._study.dictionary
+        fits = np.concatenate(linear)
+        dictionary = self._study.dictionary
         table = pd.DataFrame(
             {"selected": (fits != 0).mean(axis=0), "coefficient": fits.mean(axis=0)},
             pd.Index(dictionary.names(), name="term"),
@@ -133,7 +149,9 @@ class Measures:
         The representer satisfies E[α·s] = E[m(W, s)] for every control s. The gap between the sides
         is the difference in means between arms, or a continuous treatment's covariance with s.
         """
-        study, representer, probe = self._study, self._representer, 0
+        study = self._study
+        representer = self._representer
+        probe = 0
         dictionary, functional = study.dictionary, representer.functional
         if is_smoothed_along_its_axis(self.member.estimand):
             # Redrawing a treatment leaves each control's mean alone, and removes their covariance.

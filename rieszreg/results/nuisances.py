@@ -33,7 +33,8 @@ def in_range(fit: AssembledFit, member: Fitted) -> CrossFit | None:
     demand. There is one only where the default learner has regressed an outcome that has a range.
     """
     linear, design = member["regression"], member.estimand.design
-    study, learners = linear.study, fit.specification.options.learners
+    study = linear.study
+    learners = fit.specification.options.learners
     plain = Regression(member.estimand.outcome.column, study.given)
     if design.batch or design.own_options or link_of(member.estimand) or linear.is_nested:
         return None
@@ -43,7 +44,8 @@ def in_range(fit: AssembledFit, member: Fitted) -> CrossFit | None:
     if linear.in_range is None and y.min() >= 0:
         link = LOGIT if y.max() <= 1 else LOG
         clipped = LinkedFit.of(study, plain, linear, Inverse(np.positive, 0, link.highest))
-        nuisance, weights = replace(plain, link=link), study.weights * study.learned_from
+        nuisance = replace(plain, link=link)
+        weights = study.weights * study.learned_from
         linked = cross_fit([study], {nuisance: []}, learners, linear.splits)[nuisance]
         study.release()
         linear.in_range = min(clipped, linked, key=lambda f: np.mean(f.residuals**2 @ weights))
@@ -56,7 +58,8 @@ def link_choices(fit: AssembledFit) -> list[Choice]:
     for member in fit.members:
         if regression := in_range(fit, member):
             assert isinstance(regression.nuisance, Regression)
-            link, prefix = regression.nuisance.link, member.estimand.outcome.prefix
+            link = regression.nuisance.link
+            prefix = member.estimand.outcome.prefix
             topic = f"{prefix}Link of fitted values"
             name = link.name if link else "none, clipped to the range"
             choices.append(Choice(topic, name, reason, "regression=Lasso()", False))

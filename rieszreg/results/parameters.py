@@ -50,10 +50,7 @@ class Parameters(Portable, Summarized, TableInterop):
     ) -> None:
         self._labels, self._inference = labels, inference
         self._scores, self._description = scores, description
-
-    @property
-    def _names(self) -> list[str]:
-        return [label.text for label in self._labels]
+        self._names = [label.text for label in labels]
 
     def _series(self, values: np.ndarray) -> pd.Series:
         return pd.Series(values, index=self._names, copy=True)
@@ -109,7 +106,7 @@ class Parameters(Portable, Summarized, TableInterop):
 
     @property
     def model(self) -> Names:
-        return Names(self._description.facts["Formula"], self.outcome, self._names)
+        return Names(self._description.facts["Formula"], self.outcome, list(self._names))
 
     def cov_params(self) -> pd.DataFrame:
         """Give the k × k joint covariance of the estimates."""
@@ -158,7 +155,8 @@ class Parameters(Portable, Summarized, TableInterop):
         Examples:
             >>> result.summary().as_latex()
         """
-        about, panels = self._description, {"": self._inference.table(self._names, alpha)}
+        about = self._description
+        panels = {"": self._inference.table(self._names, alpha)}
         statistic = "z" if np.isinf(self._inference.df).all() else "t"
         found = Summary(about.title, dict(about.facts), panels, list(about.notes), alpha, statistic)
         self._complete(found)

@@ -43,7 +43,7 @@ def _actions(effects: list[RowEffects]) -> tuple[str, list[Any]]:
         same = effect.estimand.call == first.estimand.call
         if not same or not np.array_equal(effect.pool.score.masses, first.pool.score.masses):
             raise choose_one(effects, "policy()")
-        pieces = effect.row_effect().form(effect.study.pilot_rows)
+        pieces = effect.functional.form(effect.study.pilot_rows)
         levels.append([value for piece in pieces for value in piece.changes.values()])
     are_contrasts = all(len(pair) == 2 and all(map(np.isscalar, pair)) for pair in levels)
     if are_contrasts and len(first.estimand.nuisances.moves) == 1:
@@ -72,7 +72,9 @@ def _costs(cost: Any, actions: list[Any]) -> list[float]:
 
 def _variables(effect: RowEffects, using: str | Sequence[str] | None) -> list[Variable]:
     """Take the columns behind the controls, as the data have them."""
-    study, formula, reader = effect.study, effect.fit.specification.formula, effect.reader
+    study = effect.study
+    formula = effect.fit.specification.formula
+    reader = effect.reader
     read = list(formula.variables_of(formula.controls.terms))
     read += [name for expression in reader.derived for name in expression.variables]
     adjusted = {name for factor in study.dictionary.factors for name in factor.variables}
@@ -92,15 +94,25 @@ def _variables(effect: RowEffects, using: str | Sequence[str] | None) -> list[Va
             values = study.sample.column(name)  # the pilot may lack a rare level
         seen = columns.levels(values)
         if len(seen) > 2 and not has_levels:
-            variables.append(Numbers.of(name, values))
+            variables.append(Numbers(name, values))
         elif len(seen) <= SPARSE_WIDTH:
-            variables.append(Levels.of(name, values))
+            variables.append(Levels(name, values))
         elif using is not None:
             raise SizeError(
                 f"{name!r} has {len(seen):,} levels, and a rule may use a factor of at most "
                 f"{SPARSE_WIDTH}. Merge levels, or leave it out of using=."
             )
     return variables
+
+
+def _net_scores(effects: list[RowEffects], costs: list[float]) -> list[Score]:
+    """Give each action's effect less its cost. That of the first is zero."""
+    net = []
+    for effect, cost in zip(effects, costs, strict=True):
+        score = effect.pool.score
+        net.append(replace(score, numerator=score.numerator - cost * score.masses))
+    zeros = np.zeros_like(net[0].numerator)
+    return [replace(net[0], numerator=zeros, representer=zeros[0]), *net]
 
 
 class Policy(Parameters):
@@ -134,13 +146,7 @@ class Policy(Parameters):
         variance, split = first.pool.variance, first.split
         self._treatment, self._actions = _actions(effects)
         costs = _costs(cost, self._actions)
-        # Each action's effect less its cost. That of the first is zero.
-        scores = []
-        for effect, own in zip(effects, costs, strict=True):
-            score = effect.pool.score
-            scores.append(replace(score, numerator=score.numerator - own * score.masses))
-        zeros = np.zeros_like(scores[0].numerator)
-        scores.insert(0, replace(scores[0], numerator=zeros, representer=zeros[0]))
+        scores = _net_scores(effects, costs)
         self._reader, self._variables = first.reader, _variables(first, using)
         codes = binned(first.study.sample, self._variables)
         rewards = np.array([variance.weighted(averaged(score.numerator)) for score in scores])
@@ -153,9 +159,8 @@ class Policy(Parameters):
                 best_tree(codes.compress(rows, 1), rewards.compress(rows, 1), ordered, depth)
                 for rows in split.train[:, split.fold]
             ]
-        gains = self._gains(
-            effects, scores, codes, np.array([tree.assign(codes) for tree in trees])
-        )
+        by_fold = np.array([tree.assign(codes) for tree in trees])
+        gains = self._gains(effects, scores, codes, by_fold)
 
         texts = [f"{self._treatment} = {show(action)}" for action in self._actions]
         names = [f"gain over {text} for everyone" for text in texts]
@@ -168,22 +173,26 @@ class Policy(Parameters):
         assembly = assemble(sections[::-1], variance)
         facts = {"Cost": ", ".join(map(show, costs)), "Greatest depth": str(depth)}
         about = first.described(f"Treatment rule for {first.estimand.call}", facts)
-        valued = (
+        notes = about.notes + self._notes(first, about.measured, assembly.notes)
+        about = replace(about, table_facts=about.table_facts | facts, notes=notes)
+        super().__init__(*assembly.take(np.arange(len(names))), about)
+
+    def _notes(self, effect: RowEffects, outcome: str, on_errors: list[str]) -> list[str]:
+        aim = Note.of(
+            "The rule seeks a larger ",
+            VariableName(outcome),
             ". Gains are net of cost and averaged over all rows, treated or not. Each row is "
-            "valued under a rule learned without its fold."
+            "valued under a rule learned without its fold.",
         )
-        notes, fills = about.notes, first.study.sample.fills
-        notes.append(Note.of("The rule seeks a larger ", VariableName(about.measured), valued))
-        notes += assembly.notes
+        notes = [aim, *on_errors]
+        fills = effect.study.sample.fills
         for name in (self._variables[j].name for j in self._used):
             if name in fills:
-                notes.append(
-                    Note.of("A missing ", VariableName(name), f" counts as {show(fills[name])}.")
-                )
+                filled = f" counts as {show(fills[name])}."
+                notes.append(Note.of("A missing ", VariableName(name), filled))
         if not self._tree.children:
             notes.append("No split did clearly better than giving everyone the same.")
-        about = replace(about, table_facts=about.table_facts | facts)
-        super().__init__(*assembly.take(np.arange(len(names))), about)
+        return notes
 
     def _gains(
         self, effects: list[RowEffects], scores: list[Score], codes: np.ndarray, by_fold: np.ndarray
@@ -195,8 +204,10 @@ class Policy(Parameters):
         with the final one is added twice: once since they gain more or less than it does, and once
         since each was learned on the others' rows, which makes the folds covary.
         """
-        variance, n = effects[0].pool.variance, len(self._assigned)
-        held_out, unmixed = by_fold[effects[0].split.fold, np.arange(n)], {}
+        variance = effects[0].pool.variance
+        n = len(self._assigned)
+        held_out = by_fold[effects[0].split.fold, np.arange(n)]
+        unmixed = {}
         # With fixed effects, let each action's effect vary with the rule's actions and variables.
         for action, effect in enumerate(effects, start=1):
             if mixing := mixing_of(effect.pool):

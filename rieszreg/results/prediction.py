@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,12 @@ import pandas as pd
 
 from rieszreg.crossfit.fits import CrossFit
 from rieszreg.crossfit.graph import cross_fit
-from rieszreg.crossfit.study import Study
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
 from rieszreg.data.sample import Sample
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.estimand.checks import ignores_a_constant
-from rieszreg.estimand.contract import Estimand, Pool
+from rieszreg.estimand.contract import Pool
 from rieszreg.estimand.design import NO_ROW_EFFECTS, filled
 from rieszreg.estimand.protocols import HasRowEffects
 from rieszreg.exceptions import RieszError, listing, suggest
@@ -43,12 +42,18 @@ def averages_among(pools: Sequence[Pool]) -> dict[str, Pool]:
     return {pool.label().text: pool for pool in averages}
 
 
-@dataclass(frozen=True)
 class RowEffects:
     """It gives the effect on each row that lies behind one average."""
 
-    pool: Pool
-    fit: AssembledFit
+    def __init__(self, pool: Pool, fit: AssembledFit) -> None:
+        self.pool, self.fit = pool, fit
+        self.name = pool.label().text
+        self.estimand = estimand = pool.estimand
+        if estimand.wording.no_row_effects or not isinstance(estimand, HasRowEffects):
+            reason = estimand.wording.no_row_effects or NO_ROW_EFFECTS
+            raise RieszError(filled(reason, call=estimand.call))
+        self.study = pool.members[0].study
+        self.split = pool.members[0]["regression"].splits[0]  # any further learning follows it
 
     @classmethod
     def among(cls, fit: AssembledFit, name: str | None) -> list[RowEffects]:
@@ -63,23 +68,13 @@ class RowEffects:
         if not chosen:
             hint = suggest(str(name), named)
             raise RieszError(f"effect={name!r} is not in these results. {hint}")
-        for estimand in (pool.estimand for pool in chosen):
-            if estimand.wording.no_row_effects or not isinstance(estimand, HasRowEffects):
-                reason = estimand.wording.no_row_effects or NO_ROW_EFFECTS
-                raise RieszError(filled(reason, call=estimand.call))
         return [cls(pool, fit) for pool in chosen]
 
-    @property
-    def name(self) -> str:
-        return self.pool.label().text
-
-    @property
-    def estimand(self) -> Estimand:
-        return self.pool.estimand
-
-    @property
-    def study(self) -> Study:
-        return self.pool.members[0].study
+    @cached_property
+    def functional(self) -> Functional:
+        """An estimand with one slope for all rows refuses this, but can still take a learner."""
+        assert isinstance(self.estimand, HasRowEffects)
+        return self.estimand.row_effect()
 
     @property
     def regression(self) -> CrossFit:
@@ -89,13 +84,9 @@ class RowEffects:
         return ranged or member["regression"]
 
     @property
-    def split(self) -> Split:
-        """It gives the fit's first split, which any further learning follows."""
-        return self.pool.members[0]["regression"].splits[0]
-
-    @property
     def reader(self) -> Reader:
-        study, calls = self.study, self.fit.specification.formula.calls
+        study = self.study
+        calls = self.fit.specification.formula.calls
         options = [expression for call in calls for expression in call.variable_options]
         return Reader(study.sample, study.pilot_rows, study.dictionary.factors, options)
 
@@ -108,15 +99,13 @@ class RowEffects:
 
     def described(self, title: str, facts: dict[str, str]) -> Description:
         """Describe an analysis of this effect. A note says so if the rows do not count alike."""
-        about, outcome, notes = self.fit.description, self.estimand.outcome.label, []
+        about = self.fit.description
+        outcome = self.estimand.outcome.label
+        notes = []
         about = about.of_outcome(outcome) if outcome else about
         if self.pool.score.denominator is not None:
             notes.append(f"Means and shares weight the rows as {self.estimand.call} does.")
         return replace(about, title=title, facts=about.facts | facts, notes=notes)
-
-    def row_effect(self) -> Functional:
-        assert isinstance(self.estimand, HasRowEffects)
-        return self.estimand.row_effect()
 
     def _typical(self) -> Rows:
         """One row that holds a middling value of each treatment."""
@@ -130,10 +119,9 @@ class RowEffects:
         """Predict each of the fit's rows with the functions that were learned without its fold."""
         if learner is not None:
             return pd.Series(self.priorities(learner, self.split), self.pool.sample.index)
-        functional = self.row_effect()
-        values = self.regression.at_pieces(functional).mean(axis=0)
+        values = self.regression.at_pieces(self.functional).mean(axis=0)
         self.study.release()
-        pieces = functional.form(self.study.sample.gather(functional.columns))
+        pieces = self.functional.form(self.study.sample.gather(self.functional.columns))
         effects = sum(p.coefficient * v for p, v in zip(pieces, values, strict=True))
         return pd.Series(effects, self.pool.sample.index)
 
@@ -142,8 +130,9 @@ class RowEffects:
         if learner is not None:
             function, block = self._learn(learner, split)
             return function.held_out(block, split.fold)({})
-        functional, options = self.row_effect(), self.fit.specification.options
-        functional = replace(functional, form=partial(_starting_at, self._typical(), functional))
+        form = partial(_starting_at, self._typical(), self.functional)
+        functional = replace(self.functional, form=form)
+        options = self.fit.specification.options
         nuisance = self.regression.nuisance
         fit = cross_fit([self.study], {nuisance: [functional]}, options.learners, [split])[nuisance]
         self.study.release()
@@ -153,15 +142,16 @@ class RowEffects:
         """Predict new rows with the mean of every fold's function."""
         study = self.study
         check_replayable(study.dictionary.factors)
-        if study.effects is not None and not ignores_a_constant(study.sample, self.row_effect()):
+        if study.effects is not None and not ignores_a_constant(study.sample, self.functional):
             raise RieszError(
                 f"{self.name} depends on the fixed effects, which are not kept for new rows. Call "
                 "predict() with no frame, or fit a contrast such as ate(d)."
             )
-        functional = self.row_effect() if learner is None else AS_OBSERVED
+        functional = self.functional if learner is None else AS_OBSERVED
         sample, reads = self._read(frame, functional)
         if learner is None:
-            dictionary, functions = study.dictionary, self.regression.functions
+            dictionary = study.dictionary
+            functions = self.regression.functions
         else:
             function, block = self._learn(learner, self.split)
             dictionary, functions = block.dictionary, [function]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,9 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import Rows
-from rieszreg.data.sample import Sample
 from rieszreg.dictionary.basis import Basis
 from rieszreg.dictionary.build import build_dictionary
-from rieszreg.dictionary.dictionary import Dictionary, Layout
+from rieszreg.dictionary.dictionary import Layout
 from rieszreg.dictionary.factors import FactorMaker
 from rieszreg.dictionary.matrices import dense
 from rieszreg.estimand.contract import Pool
@@ -39,13 +38,68 @@ from rieszreg.results.prediction import averages_among
 _ROW = columns.internal("row")
 
 
-@dataclass(frozen=True)
-class Regressors:
-    """They are some columns of a dictionary, in the order of the coefficients."""
+def _check(pool: Pool) -> None:
+    estimand = pool.estimand
+    design = estimand.design
+    if design.own_options or design.own_axis or design.other_frames:
+        raise FormulaError(f"{estimand.call} has no effect for each row to project. Use by=.")
+    if design.scale:
+        raise FormulaError(filled(estimand.wording.no_row_effects, call=estimand.call))
+    if estimand.wording.no_projection:
+        raise FormulaError(filled(estimand.wording.no_projection, call=estimand.call))
 
-    dictionary: Dictionary
-    order: np.ndarray
-    data: Sample
+
+def _check_variables(pool: Pool, variables: list[str]) -> None:
+    estimand, study = pool.estimand, pool.members[0].study
+    held = {name for f in study.dictionary.factors for name in f.variables}
+    for name in variables:
+        if name in estimand.nuisances.moves:
+            raise FormulaError(
+                f"{estimand.call} moves {name}, so it cannot be projected on it. "
+                f"Use along={name} or by= in the formula."
+            )
+        if name in pool.sample.fills:
+            raise FormulaError(
+                f"{name!r} has gaps, so the effect cannot be projected on it. Drop those rows and "
+                "fit again."
+            )
+        if name not in held:
+            raise FormulaError(
+                f"{name!r} is not among the controls, so the scores are not adjusted for it. "
+                "Add it to the formula and fit again."
+            )
+
+
+class Regressors:
+    """They are some terms of the controls, with the `estimates` of a pool's score on them."""
+
+    def __init__(self, pool: Pool, terms: str, scope: Scope) -> None:
+        _check(pool)
+        text = re.sub(r"^~\s*", "", normalize(terms, scope.columns))
+        controls = parse_controls(text, [], MAX_GROUPS)  # by= projects on as many dummies
+        expressions = {text: Expression(text, scope) for text in factors_of(controls.terms)}
+        variables = sorted({name for e in expressions.values() for name in e.variables})
+        _check_variables(pool, variables)
+        sample = pool.sample
+        rows = sample.gather([OUTCOME, *variables])
+        layout = Layout(controls.terms, controls.intercept, expressions, "as_written", MAX_GROUPS)
+        maker = FactorMaker(sample, rows, np.arange(sample.n))
+        dictionary = build_dictionary(layout, maker, rows[OUTCOME])
+        matrix = dense(dictionary.static.matrix(rows, sample.n))[dictionary.pairs[:, 1]]
+        names = dictionary.names()
+        written = [":".join(expressions[unbent(t)].label for t in term) for term in controls.terms]
+        rank = {label: i for i, label in enumerate(["Intercept", *written])}
+        places = [rank.get(re.sub(r"\[[^]]*\]", "", name), len(rank)) for name in names]
+        order = np.argsort(places, kind="stable")
+        self.names = [names[i] for i in order]
+        self.dictionary = dictionary
+        self.order = order
+        self.data = maker.sample
+        solve = partial(projection, variance=pool.variance, design=matrix[order], names=self.names)
+        if mixing := mixing_of(pool):
+            self.estimates = mixing.estimates(pool.score, matrix, solve)
+        else:
+            self.estimates = solve(pool.score)
 
     def predict(self, inference: Inference, frame: Any, alpha: float) -> pd.DataFrame:
         sample, reads = self.data, self.dictionary.reads
@@ -73,13 +127,14 @@ class Projection(Parameters):
     """It holds the coefficients β of a best linear projection, which can predict."""
 
     def __init__(self, fit: AssembledFit, terms: str, caller: Mapping[str, Any]) -> None:
-        pools, scope = averages_among(fit.pools), fit.specification.formula.scope
+        pools = averages_among(fit.pools)
+        scope = fit.specification.formula.scope
         scope = replace(scope, caller={**scope.caller, **caller})
-        sections, self._regressors = [], dict[str, Regressors]()
-        for name, pool in pools.items():
+        self._regressors = {name: Regressors(pool, terms, scope) for name, pool in pools.items()}
+        sections = []
+        for name, own in self._regressors.items():
             prefix = f"{name}: " if len(pools) > 1 else ""
-            section, self._regressors[name] = _project(pool, terms, scope, prefix)
-            sections.append(section)
+            sections.append(Section([Label(prefix + term) for term in own.names], own.estimates))
         table = fit.table(assemble(sections, fit.assembly.variance), None)
         calls = ", ".join(dict.fromkeys(pool.estimand.call for pool in pools.values()))
         about = replace(table._description, title=f"Best linear projection of {calls}")
@@ -108,54 +163,3 @@ class Projection(Parameters):
             tables[name] = regressors.predict(own, frame, alpha)
             start += len(regressors.order)
         return pd.concat(tables, axis=1) if len(tables) > 1 else tables[name]
-
-
-def _project(pool: Pool, terms: str, scope: Scope, prefix: str) -> tuple[Section, Regressors]:
-    """Regress the pool's score on some terms of the controls."""
-    estimand, study = pool.estimand, pool.members[0].study
-    design = estimand.design
-    if design.own_options or design.own_axis or design.other_frames:
-        raise FormulaError(f"{estimand.call} has no effect for each row to project. Use by=.")
-    if design.scale:
-        raise FormulaError(filled(estimand.wording.no_row_effects, call=estimand.call))
-    if estimand.wording.no_projection:
-        raise FormulaError(filled(estimand.wording.no_projection, call=estimand.call))
-    text = re.sub(r"^~\s*", "", normalize(terms, scope.columns))
-    controls = parse_controls(text, [], MAX_GROUPS)  # by= projects on as many dummies
-    expressions = {text: Expression(text, scope) for text in factors_of(controls.terms)}
-    variables = sorted({name for e in expressions.values() for name in e.variables})
-    held = {name for f in study.dictionary.factors for name in f.variables}
-    for name in variables:
-        if name in estimand.nuisances.moves:
-            raise FormulaError(
-                f"{estimand.call} moves {name}, so it cannot be projected on it. "
-                f"Use along={name} or by= in the formula."
-            )
-        if name in pool.sample.fills:
-            raise FormulaError(
-                f"{name!r} has gaps, so the effect cannot be projected on it. Drop those rows and "
-                "fit again."
-            )
-        if name not in held:
-            raise FormulaError(
-                f"{name!r} is not among the controls, so the scores are not adjusted for it. "
-                "Add it to the formula and fit again."
-            )
-    sample = pool.sample
-    rows = sample.gather([OUTCOME, *variables])
-    layout = Layout(controls.terms, controls.intercept, expressions, "as_written", MAX_GROUPS)
-    maker = FactorMaker(sample, rows, np.arange(sample.n))
-    dictionary = build_dictionary(layout, maker, rows[OUTCOME])
-    matrix = dense(dictionary.static.matrix(rows, sample.n))[dictionary.pairs[:, 1]]
-    names = dictionary.names()
-    written = [":".join(expressions[unbent(t)].label for t in term) for term in controls.terms]
-    rank = {label: i for i, label in enumerate(["Intercept", *written])}
-    order = np.argsort(
-        [rank.get(re.sub(r"\[[^]]*\]", "", n), len(rank)) for n in names], kind="stable"
-    )
-    names = [names[i] for i in order]
-    solve = partial(projection, variance=pool.variance, design=matrix[order], names=names)
-    mixing = mixing_of(pool)
-    estimates = solve(pool.score) if mixing is None else mixing.estimates(pool.score, matrix, solve)
-    section = Section([Label(prefix + name) for name in names], estimates)
-    return section, Regressors(dictionary, order, maker.sample)

@@ -54,7 +54,8 @@ def complete(summary: Summary, fit: AssembledFit) -> None:
 def table_column(fit: AssembledFit, alpha: float) -> TableColumn:
     """Give the column of a fit that has one outcome."""
     main = fit.main
-    column, cautions = main._table_column(alpha), main._description.notes + _cautions(fit, alpha)
+    column = main._table_column(alpha)
+    cautions = main._description.notes + _cautions(fit, alpha)
     if len(fit.on_curve) > 1 or sum(bool(label.group) for label in main._labels) > 1:
         cautions.append(Joint("Tests and intervals hold one at a time, not jointly."))
     for pool, rows in zip(fit.pools, fit.rows, strict=True):

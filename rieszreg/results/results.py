@@ -43,7 +43,8 @@ class Results(DesignResults):
     """It holds the debiased estimates, with the cross-fitted functions behind them."""
 
     def __init__(self, specification: Specification, pools: list[Pool]) -> None:
-        self._fit, self._pools = AssembledFit(specification, pools), pools
+        self._fit = AssembledFit(specification, pools)
+        self._pools = pools
         main = self._fit.main
         super().__init__(main._labels, main._inference, main._scores, main._description)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
@@ -30,26 +29,21 @@ def _roundest(low: float, high: float) -> float:
     return low
 
 
-@dataclass(frozen=True)
 class Numbers:
     """A number or a date. Its bin k holds the values above cut k − 1, up to cut k."""
 
-    name: str
-    cuts: np.ndarray
-    kind: str  # NumPy's letter for the column's type
-
     ordered = True
 
-    @classmethod
-    def of(cls, name: str, values: Values) -> Numbers:
+    def __init__(self, name: str, values: Values) -> None:
         """Cut between the values if they are few, and otherwise at round numbers near quantiles."""
         numbers = columns.numbers(values)
         points = np.unique(numbers)
         if len(points) > BINS:
             shares = np.arange(1, BINS + 1) / BINS
             points = np.unique(np.quantile(numbers, shares, method="inverted_cdf"))
-        cuts = [_roundest(low, high) for low, high in pairwise(points.tolist())]
-        return cls(name, np.array(cuts), values.dtype.kind)
+        self.name = name
+        self.cuts = np.array([_roundest(low, high) for low, high in pairwise(points.tolist())])
+        self.kind = values.dtype.kind
 
     def codes(self, values: Values) -> np.ndarray:
         return self.cuts.searchsorted(columns.numbers(values))
@@ -67,22 +61,15 @@ class Numbers:
         return f"{self.cuts[cut]:.15g}" + (" days" if self.kind == "m" else "")
 
 
-@dataclass(frozen=True)
 class Levels:
     """A factor or a dummy, with a bin for each level."""
 
-    name: str
-    levels: pd.Index
-    labels: list[str]
-    ordered: bool
-
-    @classmethod
-    def of(cls, name: str, values: Values) -> Levels:
-        levels = columns.levels(values)
-        labels = [
-            show(level) for level in (levels.astype(bool) if values.dtype == bool else levels)
-        ]
-        return cls(name, levels, labels, len(levels) <= 2 or getattr(values, "ordered", False))
+    def __init__(self, name: str, values: Values) -> None:
+        self.name = name
+        self.levels = columns.levels(values)
+        shown = self.levels.astype(bool) if values.dtype == bool else self.levels
+        self.labels = [show(level) for level in shown]
+        self.ordered = len(self.levels) <= 2 or getattr(values, "ordered", False)
 
     def codes(self, values: Values) -> np.ndarray:
         codes = columns.codes(values, self.levels)

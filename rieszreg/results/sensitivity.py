@@ -77,7 +77,9 @@ class Sensitivity(Summarized):
         labels = [label.text for pool in pools for label in pool.means(pool.score).labels]
         df = fit.main.df[labels].to_numpy()
         exposed = _exposure(pools, df, refine)
-        self._labels, self._exposed, self._scenario = labels, exposed, scenario
+        self._labels = labels
+        self._exposed = exposed
+        self._scenario = scenario
         reasons = dict.fromkeys(_why_unbounded(pool.estimand) for pool in fit.pools)
         self._notes = [f"Left out: {why}" for why in reasons if why]
         if any(pool.score.instrumented for pool in pools):
@@ -231,7 +233,9 @@ def _bounded_pools(pools: Sequence[Pool]) -> list[Pool]:
 def _rows_of_scale(member: Fitted, tilt: np.ndarray, moments: np.ndarray) -> list[np.ndarray]:
     """Give the squared residuals with their `drift`, over (3, the study's rows), and rows that sum
     to √(Σ squares × Σ moments) in each group and have its noise, over (repeats, rows)."""
-    study, estimand, by = member.study, member.estimand, member.estimand.localization.by
+    study = member.study
+    estimand = member.estimand
+    by = member.estimand.localization.by
     assert isinstance(estimand, HasSensitivity)
     group = np.zeros(study.sample.n, np.intp) if by is None else study.own(by.codes)
 
@@ -271,7 +275,8 @@ def _exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
             noise[:, own] += squares
             count[own] += tilt > 0
         section, below = averages(pool), score.denominator
-        group, weighted = pool.estimand.localization.group_codes(n), pool.variance.weighted
+        group = pool.estimand.localization.group_codes(n)
+        weighted = pool.variance.weighted
         stage = Estimates(
             np.ones_like(section.estimates.by_repeat),
             [(None, sparse.csr_array((len(section.labels), n)))],
@@ -281,7 +286,8 @@ def _exposure(pools: Sequence[Pool], df: np.ndarray, refine: bool) -> Exposure:
             assert section.denominators is not None
             # The noise of the first stage enters on its own, and so not through the scale.
             mass, size = (np.bincount(group, weighted(each)) for each in (score.masses, np.ones(n)))
-            stage, below = section.denominators.estimates, (mass / size)[None, group]
+            stage = section.denominators.estimates
+            below = (mass / size)[None, group]
         estimates.append(section.estimates.compact())
         stages.append(stage)
         scales.append(pool.means(Score(scale, below)).estimates.compact())

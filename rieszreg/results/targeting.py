@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -37,23 +37,19 @@ SHARES = np.arange(1, STEPS) / STEPS
 _KINDS = ("curve", "groups")
 
 
-@dataclass(frozen=True)
 class Ranking:
     """Each row and its ties span the shares from `start` to `stop` of their fold, highest first."""
 
-    start: np.ndarray
-    stop: np.ndarray
-
-    @classmethod
-    def of(cls, priority: np.ndarray, fold: np.ndarray, masses: np.ndarray) -> Ranking:
+    def __init__(self, priority: np.ndarray, fold: np.ndarray, masses: np.ndarray) -> None:
         """Rank within folds, since each has a model of its own. All arrays are over the rows."""
-        start, stop = np.zeros(len(fold)), np.ones(len(fold))
+        self.start = np.zeros(len(fold))
+        self.stop = np.ones(len(fold))
         for k in np.flatnonzero(np.bincount(fold, masses)):
             rows = np.flatnonzero(fold == k)
             tie = np.unique(-priority[rows], return_inverse=True)[1]
             ends = np.append(0, np.bincount(tie, masses[rows]).cumsum())
-            start[rows], stop[rows] = ends[tie] / ends[-1], ends[tie + 1] / ends[-1]
-        return cls(start, stop)
+            self.start[rows] = ends[tie] / ends[-1]
+            self.stop[rows] = ends[tie + 1] / ends[-1]
 
     def in_top(self, share: float) -> np.ndarray:
         """Give each row's chance of being in the top share, if ties are broken at random."""
@@ -63,10 +59,11 @@ class Ranking:
 
     def group_effects(self, score: Score, variance: Variance, count: int) -> list[Estimates]:
         """Estimate the mean effect in each of `count` equal groups, from the lowest ranked up."""
-        members = (
-            self.in_top(g / count) - self.in_top((g - 1) / count) for g in range(count, 0, -1)
-        )
-        return [overall_mean(score.times(each), variance, "A predicted group") for each in members]
+        effects = []
+        for g in reversed(range(count)):
+            members = self.in_top((g + 1) / count) - self.in_top(g / count)
+            effects.append(overall_mean(score.times(members), variance, "A predicted group"))
+        return effects
 
     def curve(self, score: Score, variance: Variance) -> list[Estimates]:
         """Estimate TOC(q) = E[effect | top share q] − E[effect] at SHARES, and then its area.
@@ -74,7 +71,9 @@ class Ranking:
         The contrast's weights sum to zero, so any constant may be taken from the effects. Taking
         the effect at the cut makes the influence allow for the noise in where the cut falls.
         """
-        numerator, masses, step = averaged(score.numerator), score.masses, 1 / STEPS
+        numerator = averaged(score.numerator)
+        masses = score.masses
+        step = 1 / STEPS
 
         def mean(terms: np.ndarray, contrast: np.ndarray) -> Estimates:
             alpha = None if score.representer is None else score.representer * contrast
@@ -92,6 +91,13 @@ class Ranking:
         return [*points, mean(area, area_contrast)]
 
 
+def _in_sequence(split: Split) -> tuple[Split, np.ndarray]:
+    """Train each fold on earlier ones alone, and mark the rows whose fold has any."""
+    earlier = np.tril(split.train)
+    ranked = earlier.sum(axis=1) > 0
+    return Split(split.fold, np.where(ranked[:, None], earlier, split.train)), ranked[split.fold]
+
+
 class Targeting(Parameters):
     """It holds the effect in each predicted group, and the area under the targeting curve.
 
@@ -106,10 +112,7 @@ class Targeting(Parameters):
             raise choose_one(effects, "targeting()")
         if not isinstance(groups, Integral) or not 2 <= groups <= STEPS:
             raise RieszError(f"groups={groups!r} must be a whole number from 2 to {STEPS}.")
-        # Each fold is trained on earlier ones alone, and is ranked if it has any.
-        fold, earlier = effect.split.fold, np.tril(effect.split.train)
-        ranked = earlier.any(axis=1)[fold]
-        split = Split(fold, np.where(earlier.any(axis=1)[:, None], earlier, effect.split.train))
+        split, ranked = _in_sequence(effect.split)
         variance, score = effect.pool.variance, effect.pool.score.times(ranked * 1.0)
         masses = variance.weighted(score.masses).clip(0)
         fewest = min(np.count_nonzero(ranked & rows) for rows in [masses > 0, *effect.pool.arms])
@@ -121,7 +124,7 @@ class Targeting(Parameters):
         # Rounding error must not rank rows whose predictions are equal.
         unit = 1e-7 * averaged(score.numerator).std()
         priority = np.round(effect.priorities(learner, split) / (unit or 1.0))
-        ranking = Ranking.of(priority, fold, masses)
+        ranking = Ranking(priority, split.fold, masses)
 
         def estimate(each: Score) -> list[Estimates]:
             each = each.times(ranked * 1.0)
@@ -177,9 +180,8 @@ class Targeting(Parameters):
 
     def _complete(self, summary: Summary) -> None:
         table = summary.panels.pop("")
-        summary.panels.update(
-            {"Effect by predicted group": table[:-1], "Targeting curve": table[-1:]}
-        )
+        summary.panels["Effect by predicted group"] = table[:-1]
+        summary.panels["Targeting curve"] = table[-1:]
         summary.notes.append(repr(self.test_constant()))
 
     def plot(

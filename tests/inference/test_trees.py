@@ -44,7 +44,7 @@ def test_variables_that_matter_only_together_are_found():
 def test_the_top_share_has_that_mass_in_each_fold_whatever_the_ties(values, share):
     priority, fold = np.array(values), np.arange(len(values)) % 2
     masses = 1 + np.arange(len(values)) % 3
-    top = Ranking.of(priority, fold, masses).in_top(share)
+    top = Ranking(priority, fold, masses).in_top(share)
     for own in (fold == 0, fold == 1):
         assert np.average(top[own], weights=masses[own]) == pytest.approx(share)
         assert (np.diff(top[own][np.argsort(priority[own])]) >= 0).all()
