@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from itertools import islice
 from numbers import Real
 
-_MOST_CHOICES = 50
+from rieszreg.limits import MAX_ARMS
 
 
 class RieszError(ValueError):
@@ -59,9 +59,9 @@ def suggest(name: str, known: Iterable[object]) -> str:
     close = get_close_matches(name.casefold().strip(), names, n=1)
     if close:
         return f"Did you mean {names[close[0]]!r}?"
-    if len(choices) > _MOST_CHOICES:
+    if len(choices) > MAX_ARMS:
         return f"The {len(choices):,} choices begin {listing(choices)}"
-    return f"The choices are {listing(choices, _MOST_CHOICES)}."
+    return f"The choices are {listing(choices, MAX_ARMS)}."
 
 
 def listing(values: Iterable[object], most: int = 8) -> str:

@@ -12,10 +12,13 @@ FEW_DF, PLENTY_OF_DF = 20, 300  # below the first a t reference matters, and abo
 DOMINANT = 0.9  # the share of an estimate's variation that a unit or two may not hold
 
 # The most that a call may ask for
-MAX_ARMS = 50
+MAX_ARMS = 50  # an error lists this many choices in full
 MAX_NUMERIC_ARMS = 10  # a treatment with more numeric values is continuous
 FEW_VALUES = 20  # any other column with no more is discrete
+MAX_TREATMENTS = 30  # in one call
 MAX_FOLDS = 100
+MAX_COUNT = 1_000  # what one argument may list or count, such as points, knots or repeats
+MAX_FACTORED = 2_000  # the side of a matrix that must be factored, at the cost of its cube
 MAX_DENSE_COLUMNS = 1_500  # in a ridge fit, whose cost is their cube
 MAX_VALUES = 200_000_000  # in one array
 
@@ -26,7 +29,7 @@ HELD_VALUES = 20_000_000
 CHUNK_CELLS = 1 << 18  # they stay in the processor's cache
 
 # How much is printed
-MOST_SHOWN = 15  # rows of a table of diagnostics
+MOST_SHOWN = 15  # rows of diagnostics, or panels or ticks of a figure
 MOST_NAMED = 5  # items in a sentence
 MOST_NOTES = 3  # notes of one kind, or causes in a note
 DRAWN_BINS = 20

@@ -28,9 +28,8 @@ from rieszreg.estimand.queries import (
 from rieszreg.exceptions import DataError, FormulaError, span
 from rieszreg.formula.expression import Expression
 from rieszreg.inference.windows import check_bandwidth
-from rieszreg.limits import FEW_VALUES
+from rieszreg.limits import FEW_VALUES, MAX_COUNT
 
-MAX_POINTS = 1_000
 VARIABLE_OPTIONS = ("tilt", "by", "along")
 _IS_A_CURVE = (
     "{option}={variable} has no meaning for {call}, which is a curve in {axis} already. Use by= or "
@@ -70,8 +69,8 @@ def _points(at: Any, call: str) -> np.ndarray:
         points = pd.unique(columns.numbers(points))
     except (TypeError, ValueError):
         points = np.empty(0)
-    if not 0 < len(points) <= MAX_POINTS or not np.isfinite(points).all():
-        raise FormulaError(f"at= in {call} must list 1 to {MAX_POINTS:,} numbers, as in at=[0, 1].")
+    if not 0 < len(points) <= MAX_COUNT or not np.isfinite(points).all():
+        raise FormulaError(f"at= in {call} must list 1 to {MAX_COUNT:,} numbers, as in at=[0, 1].")
     return points
 
 

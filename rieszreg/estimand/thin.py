@@ -13,10 +13,9 @@ import numpy as np
 
 from rieszreg.exceptions import DataError, FewClusters, OverlapError, first_of
 from rieszreg.inference.notes import Advice
-from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS
+from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, MOST_SHOWN
 
 Found = TypeVar("Found")
-_MOST_NAMED = 10
 MERGE = "Merge or drop small groups."
 
 
@@ -67,6 +66,6 @@ def for_each_group(
 def left_out_note(reasons: Mapping[str, str]) -> str:
     """Name the rows that a table lacks, and give the first one's reason."""
     names = list(reasons)
-    listed = first_of(names, _MOST_NAMED)
+    listed = first_of(names, MOST_SHOWN)
     lead = "For the first: " if len(names) > 1 else ""
     return Advice(f"There is no estimate for {listed}. {lead}{reasons[names[0]]}")

@@ -147,7 +147,7 @@ def _within_reach(sample: Sample, study: Study, needed: list[str], label: str) -
     sample = sample.subset(np.flatnonzero(~lost))
     kept = f"{sample.n:,}" + f" of {sample.total:,}" * (sample.n < sample.total)
     reason = "Those that lack a control, or have a new level or a far value, are left out."
-    study.choices += (Choice("Rows averaged over", kept, reason, "mend or drop them in to="),)
+    study.choices += (Choice("Rows averaged over", kept, reason, "correct or drop them in to="),)
     return sample
 
 

@@ -21,9 +21,9 @@ from rieszreg.data.columns import numbers, show
 from rieszreg.exceptions import DataError, FormulaError, SizeError, listing
 from rieszreg.formula.contrasts import CONTRASTS, Coding
 from rieszreg.formula.splines import NaturalSpline, b_splines
+from rieszreg.limits import MAX_COUNT
 
 State = dict[str, Any]
-MAX_WIDTH = 1_000
 MAX_DEGREE = 30
 
 
@@ -67,7 +67,7 @@ def _check_flags(**flags: Any) -> None:
             raise FormulaError(f"{name}= must be True or False, not {flag!r:.40}.")
 
 
-def _check_size(size: Any, name: str, limit: int = MAX_WIDTH) -> None:
+def _check_size(size: Any, name: str, limit: int = MAX_COUNT) -> None:
     """A transform allocates its columns before the dictionary can count them."""
     if isinstance(size, Real) and not size <= limit:
         raise SizeError(f"{name} is {size:,}, past the limit of {limit:,}. Use a smaller number.")

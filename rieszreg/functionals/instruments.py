@@ -16,10 +16,7 @@ from rieszreg.exceptions import DataError, FormulaError, SizeError, listing
 from rieszreg.formula.expression import Expression, Scope
 from rieszreg.formula.text import parse_python
 from rieszreg.learners.nuisances import PerRow
-from rieszreg.limits import MAX_VALUES
-
-MAX_INSTRUMENTS = 2_000
-MAX_TREATMENTS = 20
+from rieszreg.limits import MAX_FACTORED, MAX_TREATMENTS, MAX_VALUES
 
 
 def one_at_a_time(treatments: str) -> str:
@@ -118,11 +115,11 @@ def _check_size(instruments: list[Instrument], treatments: list[str], data: Inpu
             f"{'s' * (count > 1)} ({listing(z.label for z in instruments)}), and needs one for "
             "each. Add instruments, or move a treatment that needs none to the controls."
         )
-    if count > MAX_INSTRUMENTS or (count > 1 and count * n * len(treatments) > MAX_VALUES):
+    if count > MAX_FACTORED or (count > 1 and count * n * len(treatments) > MAX_VALUES):
         widest = max(instruments, key=lambda instrument: instrument.width)
         raise SizeError(
             f"{data.call} has {count:,} instruments on {n:,} rows, past the limit of "
-            f"{MAX_INSTRUMENTS:,} instruments or {MAX_VALUES // len(treatments):,} values: "
+            f"{MAX_FACTORED:,} instruments or {MAX_VALUES // len(treatments):,} values: "
             f"{widest.label} gives {widest.width:,}. Merge rare levels, or use one instrument, "
             "such as each judge's mean treatment in their other cases."
         )

@@ -21,7 +21,6 @@ from rieszreg.estimand.contract import Estimand, Pool
 from rieszreg.estimand.design import NO_ROW_EFFECTS, Design, Wording, nuisances_of
 from rieszreg.estimand.inputs import Inputs, indicator
 from rieszreg.estimand.labels import DISTRIBUTIONS, Heading, Label, Section, Subtable
-from rieszreg.estimand.options import MAX_POINTS
 from rieszreg.estimand.protocols import FurtherTable
 from rieszreg.estimand.registry import builtin
 from rieszreg.exceptions import FormulaError, OverlapError, SizeError
@@ -32,7 +31,7 @@ from rieszreg.inference.notes import Advice, Note
 from rieszreg.inference.quantiles import Distribution, QuantileGap
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.nuisances import Functional, Regression
-from rieszreg.limits import PILOT_ROWS, ROUNDING
+from rieszreg.limits import MAX_COUNT, PILOT_ROWS, ROUNDING
 from rieszreg.overlap.propensity import Index, some_rows
 from rieszreg.overlap.support import MATERIAL_SHARE
 
@@ -170,10 +169,10 @@ class QuantileEffect(LinearFunctional):
                 "strictly between 0 and 1. Write 0.5 for the median."
             )
         count = len(self.quantiles) * len(local.group_labels)
-        if count > MAX_POINTS:
+        if count > MAX_COUNT:
             raise SizeError(
                 f"{self.call} asks for {count:,} quantile effects, past the limit of "
-                f"{MAX_POINTS:,}. Choose fewer with at=, or merge groups."
+                f"{MAX_COUNT:,}. Choose fewer with at=, or merge groups."
             )
         super().check(study)
         (functional,) = self.nuisances.functionals

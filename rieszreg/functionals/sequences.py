@@ -36,11 +36,10 @@ from rieszreg.learners.nuisances import (
     Regression,
     Representer,
 )
-from rieszreg.limits import MIN_ARM
+from rieszreg.limits import MAX_TREATMENTS, MIN_ARM
 from rieszreg.overlap.requirements import ArmsMeet, Requirement
 from rieszreg.overlap.support import Need
 
-MAX_PERIODS = 30
 _SHAPE = "sequence(d1, [s2, s3], d2)"
 _OTHER_PLANS = "Compare plans that more rows follow, with plan= and ref=, or use fewer periods."
 _WORDING = Wording(
@@ -118,9 +117,9 @@ def _periods(data: Inputs, steps: Sequence[Any]) -> list[Period]:
             f"{data.call} must begin with one treatment and end with another, as in {_SHAPE}. "
             "Controls from before the first go after the '|', and any after the last are left out."
         )
-    if len(names) > MAX_PERIODS:
+    if len(names) > MAX_TREATMENTS:
         raise SizeError(
-            f"sequence() has {len(names):,} treatments, past the limit of {MAX_PERIODS}. Merge "
+            f"sequence() has {len(names):,} treatments, past the limit of {MAX_TREATMENTS}. Merge "
             "periods."
         )
     for name in (name for name in names if names.count(name) > 1):

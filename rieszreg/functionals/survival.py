@@ -20,7 +20,6 @@ from rieszreg.estimand.contract import Estimand, Fitted, Pool
 from rieszreg.estimand.design import NO_ROW_EFFECTS, Design, Wording
 from rieszreg.estimand.inputs import Inputs, indicator
 from rieszreg.estimand.labels import SURVIVAL, Heading, Label, Subtable
-from rieszreg.estimand.options import MAX_POINTS
 from rieszreg.estimand.pooling import lacking
 from rieszreg.estimand.protocols import FurtherTable
 from rieszreg.estimand.registry import builtin
@@ -30,7 +29,7 @@ from rieszreg.functionals.discrete import difference
 from rieszreg.functionals.life_tables import ArmSurvival, LifeTable
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.nuisances import Functional, Nuisances, Piece, Regression, Representer
-from rieszreg.limits import MAX_VALUES, MIN_ARM, MIN_ROWS, ROUNDING
+from rieszreg.limits import MAX_COUNT, MAX_VALUES, MIN_ARM, MIN_ROWS, ROUNDING
 from rieszreg.overlap.support import MATERIAL_SHARE
 
 _MOST_DRAWN = 40
@@ -157,7 +156,7 @@ class Survival(Average):
     def _check_points(self, points: np.ndarray, n: int) -> None:
         if points.min() < 0:
             raise FormulaError(f"at= in {self.call} holds {show(points.min())}. Use times from 0.")
-        most = min(MAX_POINTS // len(self.localization.group_labels), MAX_VALUES // n)
+        most = min(MAX_COUNT // len(self.localization.group_labels), MAX_VALUES // n)
         if len(points) > most:
             raise SizeError(
                 f"{self.call} asks for {len(points):,} times, past the limit of {most:,} for these "

@@ -55,7 +55,7 @@ def _additive(controls: PilotControls, amount: np.ndarray) -> Cause | None:
     static, amount = observations(controls.static, rows), amount[rows] - amount[rows].mean()
     by_mean, by_spread = relatedness(static, amount[None])
     # Neighbours along a control that fixes the treatment have nearly its rank, whatever the curve.
-    # Ties count once, or a heap of zeros would make every step among the other rows look short.
+    # Ties count once, or many zeros would make every step among the other rows look short.
     distinct, rank = np.unique(amount, return_inverse=True)
     for column in controls.suspects(by_mean, by_spread):
         steps = np.diff(rank[np.argsort(dense(static[[column]])[0], kind="stable")])

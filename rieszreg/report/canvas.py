@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rieszreg.exceptions import RieszError
+from rieszreg.limits import MOST_SHOWN
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +23,6 @@ _MARKERS = ["o", "s", "^", "D", "v"]
 _LINE_STYLES = ["-", "--", "-.", ":"]
 _LEGEND: dict[str, Any] = {"fontsize": "small", "edgecolor": "none", "borderaxespad": 0.2}
 _DODGE_WIDTH = 0.5  # of the series that share a point, as a share of the distance to the next
-_MOST_PANELS = 12
 
 
 @dataclass
@@ -180,7 +180,7 @@ def panels(ax: Axes | None, names: Sequence[str], height: float) -> list[Axes] |
     if ax is not None:
         made = {each.get_gid(): each for each in ax.figure.axes}
         return [made[key] for key in keys] if set(keys) <= set(made) else None
-    if not 1 < len(keys) <= _MOST_PANELS:
+    if not 1 < len(keys) <= MOST_SHOWN:
         return None
     across = 1 if len(keys) <= 3 else 2
     axes = new_axes(len(keys), across, height * math.ceil(len(keys) / across), 1 + 5 * across)

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_ROWS = 20
 _USUAL_TOLERANCE = 0.1  # of imbalance, in standard deviations
 _WIDEST = 0.95  # a bound is infinite at cf_d = 1
 
@@ -112,7 +111,7 @@ def _plot_dots(canvas: Canvas, table: pd.DataFrame, xlabel: str, ylabel: str = "
 
 def plot_balance(canvas: Canvas, balance: pd.DataFrame) -> Axes:
     """Draw the least balanced controls, before and after weighting."""
-    worst = np.argsort(-balance.abs().max(axis=1).to_numpy(), kind="stable")[:_MOST_ROWS]
+    worst = np.argsort(-balance.abs().max(axis=1).to_numpy(), kind="stable")[:MOST_SHOWN]
     table = balance.iloc[worst][["after", "before"]].add_suffix(" weighting")
     ax = _plot_dots(canvas, table, "Standardized imbalance")
     ax.axvspan(-_USUAL_TOLERANCE, _USUAL_TOLERANCE, color="0.94", zorder=0)
@@ -129,7 +128,7 @@ def plot_terms(canvas: Canvas, terms: pd.DataFrame) -> Axes:
     """Draw how often the fits of each function select the penalized terms."""
     chosen = terms.loc[terms["penalized"], "selected"]
     shares = chosen.groupby(level=[0, 1]).max().unstack(0, fill_value=0.0)
-    order = np.argsort(-shares.sum(axis=1).to_numpy(), kind="stable")[:_MOST_ROWS]
+    order = np.argsort(-shares.sum(axis=1).to_numpy(), kind="stable")[:MOST_SHOWN]
     named = f" for the {shares.columns[0]}" if shares.shape[1] == 1 else ""
     return _plot_dots(canvas, shares.iloc[order], f"Share of fits that select the term{named}")
 

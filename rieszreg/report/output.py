@@ -15,8 +15,6 @@ from rieszreg.report.tabular import TEXT_WIDTH, Cell, Row, Tabular, page_html, w
 
 _SUFFIXES = [".tex", ".html", ".md", ".txt", ".csv", ".xlsx"]
 _ERRORS_NOTE = re.compile(r"^(Standard errors|[\d.]+% confidence intervals) in \w+")
-_LINES_PER_PAGE = 40
-_NOTE_WIDTH = 90  # characters of small type on a line
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -41,8 +39,8 @@ class Table:
 
         A table too long for a page continues in further parts.
         """
-        note_lines = sum(len(wrap(note, _NOTE_WIDTH)) for note in self.notes)
-        *earlier, last = self._tabular.pages(_LINES_PER_PAGE, note_lines)
+        note_lines = sum(len(wrap(note, TEXT_WIDTH)) for note in self.notes)
+        *earlier, last = self._tabular.pages(note_lines)
         parts = [*(page.as_latex() for page in earlier), last.as_latex(self.notes)]
         if not self.caption:
             return "\n\\medskip\n".join(parts)

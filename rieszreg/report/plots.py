@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from rieszreg.limits import MOST_SHOWN
 from rieszreg.report.canvas import GUIDE, Canvas, Series, row_label
 from rieszreg.report.numbers import format_level
 
@@ -19,7 +20,6 @@ Limits = tuple[float, float]
 _THIN, _THICK = 1.0, 3.0
 _BAND_OPACITY = 0.16
 _DENSITY_HEIGHT = 0.12  # as a share of the axes
-_MOST_TICKS = 13
 
 
 def plot_curves(
@@ -91,7 +91,7 @@ def plot_curves(
     ticks = sorted(canvas.places(points))
     if dated:
         canvas.label_dates()
-    elif discrete and np.ptp(ticks) <= _MOST_TICKS * spacing:
+    elif discrete and np.ptp(ticks) <= MOST_SHOWN * spacing:
         ax.set_xticks(ticks, [f"{point:.6g}".replace("-", "−") for point in ticks])
     return canvas.name_axes(xlabel, canvas.shared_label(ax.get_ylabel(), ylabel))
 

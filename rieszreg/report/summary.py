@@ -1,7 +1,7 @@
 """The summary of one fit or report: facts, panels of numbers, and notes."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pandas as pd
 
@@ -12,8 +12,6 @@ from rieszreg.report.tabular import TEXT_WIDTH, Cell, Tabular, paragraph_html, p
 
 _GUTTER = 4
 _LONGEST_PAIRED_FACT = (TEXT_WIDTH - _GUTTER) // 2
-# A tabular cannot break across pages, so a long panel is set as several.
-_ROWS_PER_TABULAR = 30
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -76,10 +74,7 @@ class Summary:
             lines.append(r"\medskip")
             if subtitle:
                 lines.append(paragraph_latex(subtitle, r"\small\itshape") + r"\nopagebreak")
-            whole = self._tabular(panel)
-            for start in range(0, max(1, len(panel)), _ROWS_PER_TABULAR):
-                part = replace(whole, body=whole.body[start : start + _ROWS_PER_TABULAR])
-                lines.append(part.as_latex(panel=True))
+            lines += [page.as_latex(panel=True) for page in self._tabular(panel).pages()]
         lines += map(paragraph_latex, self.notes)
         return "\n".join([r"\begin{center}", *lines, r"\end{center}"])
 

@@ -28,6 +28,7 @@ Cell = str | Number | Span
 Row = Sequence[Cell]
 
 TEXT_WIDTH = 78
+_LINES_PER_PAGE = 40
 _RULE = "1px solid currentColor"
 # No macro takes a parameter, since a # would break a beamer frame. \wrap opens a paragraph and
 # drops the brace that follows it, so that the cell's closing brace ends that paragraph.
@@ -135,12 +136,12 @@ class Tabular:
             lines.append(f"</{tag}>")
         return "\n".join([*lines, "</table>"])
 
-    def pages(self, most: int, below: int) -> list[Tabular]:
-        """Cut the rows into parts of about `most` lines, each under the header.
+    def pages(self, below: int = 0) -> list[Tabular]:
+        """Cut the rows into parts that fit a page, since a LaTeX tabular cannot break.
 
-        The last has the footer, and leaves room for `below` more lines.
+        Each has the header. The last has the footer, and leaves room for `below` more lines.
         """
-        room = max(most - len(self.header), 1)
+        room = max(_LINES_PER_PAGE - len(self.header), 1)
         length = len(self.body) + len(self.footer) + below
         size = length / math.ceil(length / room or 1)
         starts = [0]

@@ -15,6 +15,7 @@ from rieszreg.estimand.labels import DRIFTS
 from rieszreg.exceptions import RieszError, check_alpha, listing
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.trends import RelativeMagnitudes
+from rieszreg.limits import MAX_COUNT
 from rieszreg.report.canvas import Canvas
 from rieszreg.report.plots import plot_ranges
 from rieszreg.results.fit import AssembledFit
@@ -22,7 +23,6 @@ from rieszreg.results.fit import AssembledFit
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MAX_MULTIPLES = 1_000
 _LARGEST_MULTIPLE = 1e6
 
 
@@ -63,12 +63,12 @@ def _numbers(given: Any, name: str, example: str) -> np.ndarray:
     except (TypeError, ValueError):
         values = np.empty(0)
     if (
-        not 0 < len(values) <= MAX_MULTIPLES
+        not 0 < len(values) <= MAX_COUNT
         or not 0 <= values.min() <= values.max() <= _LARGEST_MULTIPLE
     ):
         raise RieszError(
             f"{name} is {given!r:.60}, but must be a number from 0 to {_LARGEST_MULTIPLE:,.0f} or "
-            f"a list of up to {MAX_MULTIPLES:,}, as in {example}."
+            f"a list of up to {MAX_COUNT:,}, as in {example}."
         )
     return values
 

@@ -21,7 +21,7 @@ from rieszreg.formula.expression import Expression
 from rieszreg.formula.terms import BEND, Terms
 from rieszreg.learners.folds import combine
 from rieszreg.learners.selectors import Selector
-from rieszreg.limits import FEW_VALUES, MIN_DEFAULT_CLUSTERS, PROBE_ROWS, SMALL_LEVEL
+from rieszreg.limits import FEW_VALUES, MAX_FACTORED, MIN_DEFAULT_CLUSTERS, PROBE_ROWS, SMALL_LEVEL
 from rieszreg.plan import Choice
 from rieszreg.specification.dropping import without_separated, without_singletons
 from rieszreg.specification.formula import NAMED_LIKE_ID
@@ -30,7 +30,6 @@ from rieszreg.specification.specification import Specification
 from rieszreg.specification.units import repeats_evenly, with_units
 
 _MANY_CELLS = 100  # of crossed factors
-_MOST_DUMMIES = 2_000
 _MANY_LEVELS = 200  # beside fixed effects, dummies cost the cube of their number
 _SMALL_SHARE = 0.2  # of the rows
 _IDENTIFYING = 0.6  # levels for each row; a panel of two periods has half as many
@@ -172,7 +171,7 @@ def _crowded(specification: Specification, terms: Factors) -> tuple[list[Term], 
             in_c = not specification.formula.column_of(term[0])
             _check_is_a_factor(parts[0], sample.column(parts[0]), len(sizes), in_c)
         in_small_levels = sizes[sizes < SMALL_LEVEL].sum()
-        if in_small_levels >= _SMALL_SHARE * sample.n or len(sizes) > _MOST_DUMMIES:
+        if in_small_levels >= _SMALL_SHARE * sample.n or len(sizes) > MAX_FACTORED:
             small[term] = len(sizes)
         elif has_penalty and 4 * len(sizes) ** 2 >= sample.n:  # it biases by about levels / rows
             large[term] = len(sizes)

@@ -15,9 +15,8 @@ from rieszreg.estimand.registry import OPTIONS
 from rieszreg.exceptions import RieszError, suggest
 from rieszreg.learners.estimators import check_learner
 from rieszreg.learners.selectors import Selector
-from rieszreg.limits import MAX_FOLDS
+from rieszreg.limits import MAX_COUNT, MAX_FOLDS
 
-MAX_REPEATS = 1_000
 # What other packages call our options.
 _ELSEWHERE = dict.fromkeys(["vce", "cov_type", "cov_kwds", "groups"], "cluster")
 _ELSEWHERE |= {"random_state": "seed", "n_rep": "repeats", "cv": "folds"}
@@ -64,7 +63,7 @@ class Options:
         if not self.has_given_folds:
             check_count("folds", self.folds, 2, MAX_FOLDS, ", or the name of a column")
         if self.repeats != "auto":
-            check_count("repeats", self.repeats, 1, MAX_REPEATS, ", or 'auto'")
+            check_count("repeats", self.repeats, 1, MAX_COUNT, ", or 'auto'")
             if self.has_given_folds and self.repeats != 1:
                 raise RieszError(
                     f"repeats={self.repeats} cannot redraw folds that a column fixes. "

@@ -49,11 +49,10 @@ from rieszreg.inference.scores import Score
 from rieszreg.inference.variance import Variance
 from rieszreg.learners.folds import is_nested
 from rieszreg.learners.selectors import Selector
-from rieszreg.limits import MIN_ARM, MIN_ARM_CLUSTERS, MOST_NAMED, ROWS_FOR_A_RULE
+from rieszreg.limits import MAX_FACTORED, MIN_ARM, MIN_ARM_CLUSTERS, MOST_NAMED, ROWS_FOR_A_RULE
 from rieszreg.overlap.requirements import ArmsMeet, Requirement
 from rieszreg.overlap.support import Need
 
-MAX_LISTED_CELLS = 2_000
 _PLAIN_MEANS = {BY_PERIOD: "mean over periods", BY_EVENT_TIME: "mean over event times"}
 ONE_DOSE_AT_A_TIME = (
     "If it is a dose, no untreated unit shares it: for the effect of a range of doses, fit the "
@@ -275,10 +274,10 @@ class Staggered(LinearFunctional, Uncached):
         """Give the cells that each row of a further table averages."""
         timing, after = self.timing, [cell for cell in self.cells if cell.event_time >= 0]
         if subtable == GROUP_TIME:
-            if len(self.cells) > MAX_LISTED_CELLS:
+            if len(self.cells) > MAX_FACTORED:
                 raise SizeError(
                     f"{len(self.cells):,} group-time effects are more than the "
-                    f"{MAX_LISTED_CELLS:,} that can be listed. Use by_cohort or by_period."
+                    f"{MAX_FACTORED:,} that can be listed. Use by_cohort or by_period."
                 )
             return _grouped(self.cells, lambda cell: Heading(timing.label(cell)))
         if subtable == BY_COHORT:

@@ -15,11 +15,10 @@ from rieszreg.exceptions import DataError, SizeError, listing
 from rieszreg.functionals.staggered.panel import Panel
 from rieszreg.functionals.staggered.periods import NEVER
 from rieszreg.functionals.synthetic.weights import serial_covariance
-from rieszreg.limits import HELD_VALUES, MIN_ARM, ROUNDING, ROWS_PER_COLUMN, TINY
+from rieszreg.limits import HELD_VALUES, MAX_FACTORED, MIN_ARM, ROUNDING, ROWS_PER_COLUMN, TINY
 from rieszreg.solvers.ridge import Ridge
 
 MIN_BEFORE = 3  # periods, for at least one treated unit
-MAX_PERIODS = 2_000  # the cost is their cube
 _ROUNDS = 3
 _SWEEPS = 20
 _FREE_LEVEL = 1e4  # the variance of a unit's level, beside that of its path
@@ -66,10 +65,10 @@ def read_grid(data: Inputs, panel: Panel) -> PanelGrid:
     if panel.incomplete is not None:
         weights = weights * ~panel.incomplete
     count = int(np.sum(first != NEVER))
-    if len(periods) > MAX_PERIODS or len(units) * max(len(periods), count) > HELD_VALUES:
+    if len(periods) > MAX_FACTORED or len(units) * max(len(periods), count) > HELD_VALUES:
         raise SizeError(
             f"{call} has {len(units):,} units, {count:,} of them treated, in {len(periods):,} "
-            f"periods. It takes {MAX_PERIODS:,} periods, and {HELD_VALUES:,} cells or pairs of a "
+            f"periods. It takes {MAX_FACTORED:,} periods, and {HELD_VALUES:,} cells or pairs of a "
             "unit and a treated unit. Use longer periods or fewer donors, or did() for many "
             "treated units."
         )
