@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from rieszreg.dictionary.matrices import Matrix, dense, one_hot
-from rieszreg.limits import CHUNK_CELLS, MANY_ROWS, PLENTY_OF_DF
+from rieszreg.limits import CHUNK_CELLS, MANY_ROWS, PLENTY_OF_DF, ROUNDING, TINY
 
 _SPARSE_COST = 1000  # of a term in a sparse product, beside one in a dense product
 _OUTLIER = 4.0  # in root mean squares
@@ -212,22 +212,27 @@ def spread_over(
     is_plain = len(by_unit) == 1 and first.is_sparse and not (added.nnz or centred)
     starts = first.starts if is_plain and units > MANY_ROWS else None
 
-    covariance, powers, support = np.zeros((k, k)), np.zeros((2, k)), np.zeros(k)
-    for chunk in _chunks(by_unit, added, centred) if starts is None else [part]:
+    def chunks() -> Iterable[Matrix]:
+        return _chunks(by_unit, added, centred) if starts is None else [part]
+
+    def capped(ceiling: np.ndarray) -> np.ndarray:
+        return np.sum([_powers(chunk, ceiling) for chunk in chunks()], axis=0)
+
+    covariance, powers = np.zeros((k, k)), np.zeros((2, k))
+    for chunk in chunks():
         covariance += dense(chunk @ chunk.T) if starts is None else _window_products(chunk, starts)
         powers += _powers(chunk)
-        if codes is not None:
-            support += (chunk != 0).sum(axis=1)
-    if codes is None:
-        each = [np.full(len(g.values), units) if g.support is None else g.support for g in groups]
-        support = np.concatenate(each)
 
     df = _effective_df(powers)
     concentration = 2 / np.where(df > 0, df, np.inf)
     if df.min() < PLENTY_OF_DF:
+        if codes is None:
+            each = [g.support if g.support is not None else [units] * len(g.values) for g in groups]
+            support = np.concatenate(each)
+        else:  # a unit counts if its influence is more than rounding error
+            least = np.maximum(ROUNDING**2 * powers[0], TINY)
+            support = np.round(capped(least)[0] / least)
         # An outlier inflates the standard error along with the estimate, so it needs no heavier
         # tails as well. Capping it leaves the count of rows that the design rests on.
-        ceiling = _OUTLIER**2 * powers[0] / np.maximum(support, 1)
-        chunks = _chunks(by_unit, added, centred) if starts is None else [part]
-        df = _effective_df(np.sum([_powers(chunk, ceiling) for chunk in chunks], axis=0)).clip(2)
+        df = _effective_df(capped(_OUTLIER**2 * powers[0] / np.maximum(support, 1))).clip(2)
     return Spread(covariance * bessel(units), df, concentration)

@@ -13,7 +13,6 @@ import pandas as pd
 
 from rieszreg.data import columns
 from rieszreg.data.columns import show
-from rieszreg.dictionary.basis import SPARSE_WIDTH
 from rieszreg.estimand.labels import Label, Section
 from rieszreg.estimand.means import mixing_of
 from rieszreg.exceptions import RieszError, SizeError, listing, suggest
@@ -32,6 +31,7 @@ from rieszreg.results.prediction import RowEffects, choose_one
 from rieszreg.results.rules import Levels, Numbers, Variable, binned
 
 MAX_DEPTH = 4
+MAX_LEVELS = 64
 
 
 def _actions(effects: list[RowEffects]) -> tuple[str, list[Any]]:
@@ -95,12 +95,12 @@ def _variables(effect: RowEffects, using: str | Sequence[str] | None) -> list[Va
         seen = columns.levels(values)
         if len(seen) > 2 and not has_levels:
             variables.append(Numbers(name, values))
-        elif len(seen) <= SPARSE_WIDTH:
+        elif len(seen) <= MAX_LEVELS:
             variables.append(Levels(name, values))
         elif using is not None:
             raise SizeError(
                 f"{name!r} has {len(seen):,} levels, and a rule may use a factor of at most "
-                f"{SPARSE_WIDTH}. Merge levels, or leave it out of using=."
+                f"{MAX_LEVELS}. Merge levels, or leave it out of using=."
             )
     return variables
 

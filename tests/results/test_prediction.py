@@ -300,3 +300,16 @@ def test_an_outcome_names_its_effect_and_a_table_states_the_rule():
         assert f"for {condition.replace('x', 'Income')}: {action}, {share:.0%} of rows" in notes
     assert "Income >" in notes
     assert "seeks a larger Pay." in notes
+
+
+def test_a_clustered_targeting_band_does_not_depend_on_the_outcomes_units():
+    # Beside fixed effects, clusters with no ranked row have an influence of rounding error alone.
+    rng, n = np.random.default_rng(0), 1000
+    data = pd.DataFrame({"g": np.arange(n) // 10, "x": rng.normal(size=n), "z": rng.normal(size=n)})
+    data["d"] = 1 * (rng.random(n) < 0.5)
+    data["y"] = data.d * (1 + data.x) + data.z + rng.normal(size=100)[data.g] + rng.normal(size=n)
+    plain, scaled = (
+        dml("y ~ ate(d) | x + z | g", frame).targeting().band()[["lower", "upper"]]
+        for frame in (data, data.assign(y=3.7 * data.y, z=3.7 * data.z))
+    )
+    np.testing.assert_allclose(scaled / 3.7, plain, atol=1e-7)
