@@ -24,8 +24,6 @@ from rieszreg.learners.nuisances import Functional, Piece
 from rieszreg.limits import FEW_VALUES, MIN_ROWS, PILOT_ROWS
 from rieszreg.search.space import is_binary
 
-_MASS_POINT_SHARE = 0.1
-
 
 class Derivative(LinearFunctional):
     """It is the mean of a central difference."""
@@ -50,7 +48,7 @@ class Derivative(LinearFunctional):
             if few is not None:
                 causes.append(f"takes only {len(few)} values")
                 outcome = "each row's slope is taken between the values next to its own"
-            if share >= _MASS_POINT_SHARE and counts.max() >= MIN_ROWS:
+            if share >= 1 / FEW_VALUES and counts.max() >= MIN_ROWS:
                 causes.append(f"is {show(levels[counts.argmax()])} in {share:.0%} of rows")
             if causes:
                 scale = readable(self.nuisances.functionals[0].scales.get(name, name))

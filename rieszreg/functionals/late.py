@@ -27,10 +27,7 @@ from rieszreg.functionals.partially_linear import TREATMENT, per_unit_of_treatme
 from rieszreg.inference.notes import Note, VariableName
 from rieszreg.inference.scores import Score
 from rieszreg.learners.nuisances import Regression
-from rieszreg.limits import TINY
-
-_HUGE_F = 1_000_000
-
+from rieszreg.limits import ROUNDING, TINY
 
 NO_EFFECT_OF_A_RATIO = (
     "{call} is a ratio, so it has no reliable effect for each row: the instrument may be too weak "
@@ -73,7 +70,8 @@ class Instrumented(Ratio, LinearFunctional):
         """Give what a summary's heading and a side-by-side table say of the first stage."""
         known = [f for f in self.effective_f(pool) if not np.isnan(f)]
         ends = [min(known), max(known)] if known else []
-        shown = dict.fromkeys(f"{f:,.1f}" if f < _HUGE_F else f"over {_HUGE_F:,}" for f in ends)
+        # With perfect compliance, the first stage's variance is rounding alone.
+        shown = dict.fromkeys(f"{f:,.1f}" if f < 1 / ROUNDING else "infinite" for f in ends)
         return {"First-stage F (effective)": " to ".join(shown)} if shown else {}
 
 

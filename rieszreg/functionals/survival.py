@@ -32,7 +32,7 @@ from rieszreg.learners.nuisances import Functional, Nuisances, Piece, Regression
 from rieszreg.limits import MAX_COUNT, MAX_VALUES, MIN_ARM, MIN_ROWS, ROUNDING
 from rieszreg.overlap.support import MATERIAL_SHARE
 
-_MOST_DRAWN = 40
+_MOST_DRAWN = 40  # times, where at= gives none
 _LAST_SHARE = 0.1  # of an arm, which is still at risk where a curve ends
 _WORDING = Wording(
     "Censoring is assumed to be as good as random, given the treatment and the controls.",

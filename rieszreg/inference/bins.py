@@ -13,7 +13,7 @@ from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import Axis
 from rieszreg.limits import DRAWN_BINS
 
-_DRAWN_WIDTHS = 3
+_DRAWN_WIDTHS = 3  # bandwidths on each side, to show what the lines leave out
 
 
 def binned_means(jump: Jump, score: Score) -> pd.DataFrame:

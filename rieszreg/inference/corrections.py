@@ -21,7 +21,7 @@ _PLENTY_OF_EVENTS, _PLENTY_IF_ABSORBED = 50, 10
 # With fixed effects, readers expect the textbook standard error. It stands unless a unit has this
 # leverage, and so do its degrees of freedom unless fewer units than this count.
 _DOMINATING, _PLENTY_OF_UNITS = 0.25, 30
-_USUAL_SHARE = 0.2
+_USUAL_SHARE = 0.2  # of the rows; an outcome with no value so common has no events
 
 
 def left_by(leverage: np.ndarray) -> np.ndarray:

@@ -29,7 +29,7 @@ from rieszreg.learners.folds import combine, is_nested
 from rieszreg.limits import MIN_ARM, MIN_ROWS_PER_COLUMN, ROUNDING
 from rieszreg.solvers.effects import FixedEffects
 
-_NEIGHBOURS = 3
+_NEIGHBOURS = 3  # against which a row's noise is measured
 _NARROW = 0.05  # of the running variable's variance within clusters; ten equal ranges leave 0.01
 LONG_TAIL = 4  # spreads of the running variable from the cut-off, past which rows are left out
 _TRUSTED_SHARE = 0.95  # of a side's rows: among the furthest, a quartic's bend is mostly noise

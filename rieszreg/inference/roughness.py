@@ -28,9 +28,9 @@ from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import FEWEST_VALUES, Axis, reach
 from rieszreg.limits import ROUNDING, TINY
 
-_BINS = 512
-_FEW_CLUSTERS = 50
-_NARROWER = 1.5
+_BINS = 512  # their covariance is held whole
+_FEW_CLUSTERS = 50  # with more, Student's t finds few more true steps, and many false ones
+_NARROWER = 1.5  # from each width that is tried to the next
 _SHARES = _NARROWER ** -np.arange(6.0)  # of the usual bandwidth
 _BAR, _LOWEST_BAR = 3.7, 1.5  # in |t|: about one flat curve in ten passes the first
 _CHANCE = 1.5  # about twice the spread of (mean t² − 1) × √(half-widths spanned) on a flat curve

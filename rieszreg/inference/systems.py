@@ -17,8 +17,9 @@ from scipy.sparse.csgraph import connected_components
 
 from rieszreg.limits import ROUNDING, TINY
 
-_STARTS = 60
-_POLISHED = 3
+# Several weak systems give the statistic several local minima. So many points are drawn, and the
+# search starts from the best few of them.
+_STARTS, _POLISHED = 60, 3
 
 
 def on_tangent(gaps: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

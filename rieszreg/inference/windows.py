@@ -21,9 +21,8 @@ from rieszreg.overlap.support import Stretch, without_an_arm
 FEWEST_VALUES = 5  # that can tell a quadratic from a step, or fit a quartic
 _WINDOW_ROWS = 2 * MIN_ROWS + 1  # a point's own row, and enough on each side of it
 _GRID_POINTS = (51, 201)
-_MASS_POINT_SHARE = 0.05
 _CORNER_SHARE = 0.01  # zeros and top codes stand apart sooner than round numbers do
-_MASS_POINT_RATIO = 5
+_MASS_POINT_RATIO = 5  # of a mass point's rows to those of the values next to it
 
 
 def check_bandwidth(bandwidth: Any) -> float | None:
@@ -61,7 +60,8 @@ def _is_too_small(rows: int, values: int) -> bool:
 def _are_mass_points(values: np.ndarray, counts: np.ndarray, moved: bool) -> np.ndarray:
     """Mark the distinct values that many rows share, or all of a few unless v is `moved`."""
     n, is_corner = counts.sum(), np.isin(values, (values[0], 0, values[-1]))
-    least = np.where(is_corner, _CORNER_SHARE, _MASS_POINT_SHARE) * n
+    # Elsewhere, a value must be as common as those of a discrete column are.
+    least = np.where(is_corner, _CORNER_SHARE, 1 / FEW_VALUES) * n
     marked = counts >= np.maximum(least, _WINDOW_ROWS)
     for i in np.flatnonzero(marked):
         around = np.r_[counts[max(i - 3, 0) : i], counts[i + 1 : i + 4]]

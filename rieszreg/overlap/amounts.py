@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rieszreg.dictionary.matrices import centred, dense, directions, observations
-from rieszreg.limits import HELD_VALUES, MIN_ROWS, ROUNDING, ROWS_FOR_A_RULE
+from rieszreg.limits import HELD_VALUES, MIN_ROWS, ROUNDING, ROWS_FOR_A_RULE, STORED_ERROR
 from rieszreg.overlap.controls import PilotControls
 from rieszreg.overlap.propensity import MOST_COLUMNS, ROUGH_ROWS, largest, relatedness, some_rows
 from rieszreg.search.space import is_binary
@@ -15,10 +15,9 @@ from rieszreg.solvers.gram import pseudo_inverse
 from rieszreg.solvers.lasso import rough_coefficients
 
 LEAST_VARIANCE = 1e-3  # the share of the treatment's variance that the controls must leave
-_EXACT = 1e-4  # the share of variance that rounding may leave
 _SHORT_STEP = 0.1  # as a share of all ranks; between unrelated values a step is a third
-_PROBE_ROWS = 600
-_MOST_TRIED = 10
+_PROBE_ROWS = 600  # on which every pair of controls is screened for a stored product
+_MOST_TRIED = 10  # pairs, on all rows: columns that are nearly all zeros pass that screen by chance
 
 
 class Cause(NamedTuple):
@@ -115,7 +114,7 @@ def _stored_product(controls: PilotControls, amount: np.ndarray) -> Cause | None
         for i, j in close[:_MOST_TRIED]:
             partner, values = partners[i]
             share = _share_left(products[names[j]], f, values)
-            if share < _EXACT:
+            if share < STORED_ERROR:
                 controls_named = " and ".join(map(repr, dict.fromkeys([names[j], partner])))
                 name = f"the control{'s' * (partner != names[j])} {controls_named}"
                 return Cause(name, share, everywhere=i < first_mask or partner != names[j])

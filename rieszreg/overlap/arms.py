@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from rieszreg.data.columns import show
 from rieszreg.dictionary.matrices import dense
 from rieszreg.exceptions import listing
+from rieszreg.limits import MIN_ARM_CLUSTERS
 from rieszreg.overlap.controls import PilotControls
 from rieszreg.overlap.propensity import Index, relatedness
 from rieszreg.overlap.support import (
@@ -26,7 +27,6 @@ from rieszreg.overlap.support import (
 # Share × evidence must pass this. Under ordinary selection an arm is thin in the tails, so a
 # small gap needs far more evidence than would rule out random assignment.
 DECISIVE = 12.0
-_MANY_SWITCHES = 8
 
 
 class Gap(NamedTuple):
@@ -82,7 +82,8 @@ def _implied_clusters(values: np.ndarray, arm: np.ndarray) -> Iterator[np.ndarra
         if len(set(line[:200].tolist())) < len(line[:200]):
             codes = np.unique(line, return_inverse=True)[1]
             shares = np.bincount(codes, arm) / np.bincount(codes)
-            if not (shares % 1).any() and np.count_nonzero(np.diff(shares)) >= _MANY_SWITCHES:
+            runs_of_each_arm = (1 + np.count_nonzero(np.diff(shares))) // 2
+            if not (shares % 1).any() and runs_of_each_arm > MIN_ARM_CLUSTERS:
                 yield codes
 
 

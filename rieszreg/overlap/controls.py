@@ -18,7 +18,7 @@ from rieszreg.exceptions import listing
 from rieszreg.learners.folds import combine
 from rieszreg.overlap.propensity import largest
 
-_SUSPECTS = 3
+_SUSPECTS = 3  # of each kind; a search along one costs a sort of the rows
 
 
 class PilotControls:

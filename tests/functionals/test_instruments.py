@@ -115,6 +115,11 @@ def test_the_effective_f_of_one_instrument_is_its_squared_robust_statistic():
     assert shown in str(result)
 
 
+def test_the_effective_f_is_infinite_with_perfect_compliance():
+    result = dml("y ~ late(d, z) | 1", DATA.assign(d=DATA.z))
+    assert result.table_facts["First-stage F (effective)"] == "infinite"
+
+
 @pytest.fixture(scope="module")
 def weak_groups():
     sim = simulate_instrument(1500, 2, strength=0.2, seed=3)

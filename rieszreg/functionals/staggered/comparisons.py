@@ -33,7 +33,7 @@ from rieszreg.learners.selectors import Lasso, Selector
 from rieszreg.limits import MIN_ARM_CLUSTERS, MIN_ROWS_PER_COLUMN, ROUNDING
 from rieszreg.solvers.ridge import Ridge
 
-_FEW_COLUMNS = 60
+_FEW_COLUMNS = 60  # with more, selecting once costs less than fitting all in every cell
 _IN_ARM = internal("in the arm")
 
 

@@ -20,7 +20,7 @@ from rieszreg.limits import ROUNDING, TINY
 
 MOST_PLACEBOS = 500
 _MOST_DRAWN = 100  # placebos
-_BACKDATES = 4
+_BACKDATES = 4  # earlier dates, at which the treated units' shared error is measured
 
 
 class Matched(NamedTuple):
@@ -176,6 +176,7 @@ class Gaps(Uncached):
                 outside[key] = noise * np.sqrt(mass**2 @ cohort.variance)
         outside[id(grid)] = common * np.sqrt(self.shared)
         # Satterthwaite's degrees of freedom, which are few where the placebos have long tails.
+        # The placebos are alike by design, so only their squares' spread about the mean counts.
         squares = (common / (np.abs(common).max(axis=1, keepdims=True) + TINY)) ** 2
         df = 2 * placebos * squares.mean(axis=1) ** 2 / (squares.var(axis=1) + ROUNDING)
         corrections = [Correction(df=each, df_is_final=True) for each in df.clip(2, placebos - 1)]

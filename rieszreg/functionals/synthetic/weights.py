@@ -12,7 +12,7 @@ import numpy as np
 from rieszreg.limits import ROUNDING, TINY
 
 _PERSISTENCES = (0.0, 0.5, 0.8)
-_ROUNDS = 15
+_ROUNDS = 15  # of updates to the sizes of a covariance's parts
 _DECAYS = np.array([0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 9])  # for each period
 _OWN_SHARES = np.linspace(0, 0.95, 8)  # of a unit's variance, that its own past tells
 _HEAVIEST, _LIGHTEST, _PENALTIES = 5.0, 1e-3, 9  # as multiples of the features' sum of squares
