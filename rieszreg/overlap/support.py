@@ -13,6 +13,7 @@ import numpy as np
 
 from rieszreg.limits import ROUNDING
 
+_END_EVIDENCE = 3.0  # any arm stops a few rows short of each end
 LEVEL_EVIDENCE = 7.0  # a chance of about one in a thousand
 # Stretches between an arm's rows are many, so one counts only if it is long, or holds
 # every other row.
@@ -72,7 +73,7 @@ def without_an_arm(
         below = places / np.maximum(starts, 1)
         above = (len(own) - places) / np.maximum(n - stops, 1)
         found &= (rows * np.minimum(below, above) >= LEVEL_EVIDENCE) | (rows >= MATERIAL_SHARE * n)
-        found |= (at_end | (rows >= n - len(own))) & (rows > 0)
+        found |= (at_end | (rows >= n - len(own))) & (evidence >= _END_EVIDENCE)
     for i in np.flatnonzero(found):
         yield Stretch(values[starts[i]], values[stops[i] - 1], "one arm has no rows", evidence[i])
 
