@@ -7,7 +7,7 @@ a mixture of the cells' Grams of the static columns, which are far smaller.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, compress, groupby, pairwise
@@ -54,10 +54,8 @@ class SummedCells:
         return total
 
     def times(self, slopes: np.ndarray, mix: np.ndarray) -> np.ndarray:
-        """Multiply slopes over (k, arms, columns) by one mix of the folds' Grams."""
-        used = _used(slopes)
-        (grams,) = np.tensordot(mix, self.grams[:, :, used], 1)
-        return (slopes[..., used].swapaxes(0, 1) @ grams).swapaxes(0, 1)
+        """Give Σ mix[k, j] × fold j's Grams times slopes[k], over (k, arms, columns)."""
+        return np.einsum("kj,jack->kac", mix, self.grams @ slopes.transpose(1, 2, 0))
 
     @cached_property
     def _total(self) -> np.ndarray:
@@ -91,19 +89,22 @@ class KeptCells:
     def rows(self, columns: np.ndarray) -> np.ndarray:
         return np.array([[z[columns] @ z.T for z in fold] for fold in self.matrices])
 
-    def root(self, fold: int, columns: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        by_arm = zip(self.matrices[fold], sizes.T, strict=True)
-        return np.hstack([z[columns] * size[:, None] for z, size in by_arm])
+    def root(self, columns: np.ndarray, sizes: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """Give B such that BB′ is a mix of the folds' Grams of some scaled columns."""
+        parts = []
+        for by_arm, share in zip(self.matrices, np.sqrt(shares), strict=True):
+            if share:
+                parts += [z[columns] * (share * sizes[:, a, None]) for a, z in enumerate(by_arm)]
+        return np.hstack(parts)
 
     def block(self, columns: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         total = np.empty((len(self.matrices), len(columns), len(columns)))
-        for fold, out in enumerate(total):
-            root = self.root(fold, columns, sizes)
+        for shares, out in zip(np.eye(len(total)), total, strict=True):
+            root = self.root(columns, sizes, shares)
             np.matmul(root, root.T, out=out)
         return total
 
     def times(self, slopes: np.ndarray, mix: np.ndarray) -> np.ndarray:
-        """Give Σ mix[k, j] × fold j's Grams times slopes[k], over (k, arms, columns)."""
         used, totals = _used(slopes), np.zeros_like(slopes)
         for by_arm, shares in zip(self.matrices, mix.T, strict=True):
             for arm, z in enumerate(by_arm):
@@ -164,33 +165,25 @@ class Grams:
         """Give each fit's G."""
         if self._whole is not None:
             return list(self._whole)
-        formed: list[dict[int, np.ndarray]] = [{} for _ in self.mix]
-
-        def form(fit: int, columns: np.ndarray) -> np.ndarray:
-            if not self.has_roots:
-                return self.rows(columns, [fit])[0]
-            every = self.rows(columns)  # a product for one fit does most of the work for all
-            for own, rows in zip(formed, every, strict=True):
-                own.update(zip(columns.tolist(), rows, strict=True))
-            return every[fit]
-
-        return [LazyGram(self.diagonal[k], partial(form, k), own) for k, own in enumerate(formed)]
+        if self.has_roots:  # a product for one fit then does most of the work for all
+            return LazyGram.together(self.diagonal, self.rows)
+        alone = ([k] for k in range(len(self.mix)))
+        return [LazyGram.together(self.diagonal[k], partial(self.rows, fits=k))[0] for k in alone]
 
     def rows(self, columns: np.ndarray, fits: list[int] | slice = slice(None)) -> np.ndarray:
         """Give these rows of G, over (fits, rows, dictionary)."""
         mix, size = self.mix[fits], len(self.patterns) * self.width
         result = np.empty((len(mix), len(columns), len(self.pairs)))
-        # Rows with the same static column come together, since they share the cells' work.
-        order = np.argsort(self.pairs[columns, 1], kind="stable")
-        for batch in in_batches(order, size, CHUNK_CELLS):
-            moving, static = self.pairs[columns[batch]].T
+        for batch in in_batches(range(len(columns)), size, CHUNK_CELLS):
+            span = slice(batch.start, batch.stop)
+            moving, static = self.pairs[columns[span]].T
             distinct, place = np.unique(static, return_inverse=True)
             own = self.cells.rows(distinct)
             products = self.patterns[moving, None] * self.patterns
             for shares, out in zip(mix, result, strict=True):  # one at a time, to stay in the cache
                 mixed = (shares @ own.reshape(len(own), -1)).reshape(own.shape[1:])
                 flat = (products @ mixed.swapaxes(0, 1)[place]).reshape(len(batch), size)
-                out[batch] = flat if size == len(self.pairs) else flat.take(self._places, axis=1)
+                out[span] = flat if size == len(self.pairs) else flat.take(self._places, axis=1)
         return result
 
     def entries(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -220,15 +213,26 @@ class Grams:
             return np.tensordot(self.mix, grams, 1).take(places, axis=1).take(places, axis=2)
         return np.tensordot(self.mix, grams.take(places, axis=1).take(places, axis=2), 1)
 
-    def roots(self, fit: int, columns: np.ndarray) -> np.ndarray:
-        """Give B over (columns, training rows), such that BB′ is G on these columns."""
-        assert isinstance(self.cells, KeptCells)
-        (moving, static), shares = self.pairs[columns].T, np.sqrt(self.mix[fit])
-        sizes = shares[:, None, None] * self.patterns[moving]
-        return np.hstack([self.cells.root(k, static, sizes[k]) for k, s in enumerate(shares) if s])
+    def growing_block(self, fit: int) -> Callable[[np.ndarray], np.ndarray]:
+        """Give a function for G on a list of columns that only grows, from the rows of the data."""
+        roots: list[np.ndarray] = []  # G is BB′, and B gains a part each time
+        last = np.empty((0, 0))
+
+        def block(columns: np.ndarray) -> np.ndarray:
+            nonlocal last
+            assert isinstance(self.cells, KeptCells)
+            count, G = len(last), np.empty((len(columns), len(columns)))
+            moving, static = self.pairs[columns[count:]].T
+            roots.append(self.cells.root(static, self.patterns[moving], self.mix[fit]))
+            border = np.hstack([roots[-1] @ each.T for each in roots])
+            G[:count, :count], G[count:], G[:, count:] = last, border, border.T
+            last = G
+            return G
+
+        return block
 
     def times(self, coefficients: np.ndarray, fits: list[int] | slice = slice(None)) -> np.ndarray:
-        """Give Gt for a t, or for several in one pass: each with its fit's G, or all with one."""
+        """Give Gt for each of these fits and its own t, in one pass. A lone t may be a vector."""
         slopes = self.patterns.T @ self._grid(np.atleast_2d(coefficients))
         totals = self.patterns @ self.cells.times(slopes, self.mix[fits])
         return totals.reshape(*coefficients.shape[:-1], -1)[..., self._places]

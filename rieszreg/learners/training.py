@@ -131,7 +131,7 @@ class Programs:
                 costs = np.ones(len(M)) if published else training.scale[k]
                 self._each.append(DantzigProgram(G, M, costs))
             elif training.grams.has_roots:
-                self._each.append(WorkingLasso(partial(training.grams.roots, k), M))
+                self._each.append(WorkingLasso(training.grams.growing_block(k), M))
             else:
                 self._each.append(LassoProgram(G, M))
 
@@ -146,10 +146,10 @@ class Programs:
                 solutions[k] = self._retry(k, partial(each[k].solve, most=most), bounds[k], np.inf)
             if not isinstance(each[0], WorkingLasso):
                 break
-            fitted = self.training.grams.times(solutions[pending], pending)
-            pending = [
-                k for k, own in zip(pending, fitted, strict=True) if not each[k].accepts(own)
-            ]
+            gaps = self.moments[pending] - self.training.grams.times(solutions[pending], pending)
+            limits = np.where(self.excluded, np.inf, bounds)
+            checked = zip(pending, gaps, strict=True)
+            pending = [k for k, own in checked if not each[k].accepts(own, limits[k])]
         return solutions
 
     def preview(self, bounds: np.ndarray, most: float) -> np.ndarray:

@@ -6,6 +6,7 @@ Blocks are scaled to a unit diagonal, so no tolerance depends on the units of a 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -32,36 +33,40 @@ class Symmetric(Protocol):
     def __getitem__(self, rows: Indices, /) -> Floats: ...
 
 
+@dataclass(frozen=True)
 class LazyGram:
     """A large G, of which a lasso reads only a few rows. Each is formed once, on demand."""
 
-    def __init__(
-        self,
-        diagonal: Floats,
-        form: Callable[[Indices], Floats],
-        formed: dict[int, Floats] | None = None,
-    ) -> None:
-        self._diagonal, self._form = diagonal, form
-        self._formed = {} if formed is None else formed
+    diagonals: Floats  # of all the matrices whose rows are formed together
+    form: Callable[[Indices], Floats]  # gives an array over (those matrices, rows, columns)
+    formed: Floats
+    place: Indices  # of each row in `formed`, or −1
+    own: int  # which of the matrices this is
+
+    @classmethod
+    def together(cls, diagonals: Floats, form: Callable[[Indices], Floats]) -> list[LazyGram]:
+        count, size = diagonals.shape
+        # Memory is taken only as the array fills.
+        formed, place = np.empty((count, size, size)), np.full(size, -1)
+        return [cls(diagonals, form, formed, place, own) for own in range(count)]
 
     @classmethod
     def of(cls, columns: Floats) -> LazyGram:
         """Stand for the mean products of some columns, which are over (columns, rows)."""
         n = columns.shape[1]
-        return cls(np.vecdot(columns, columns) / n, lambda rows: columns[rows] @ columns.T / n)
+        diagonal = np.vecdot(columns, columns) / n
+        return cls.together(diagonal[None], lambda rows: columns[rows] @ columns.T / n)[0]
 
     def diagonal(self) -> Floats:
-        return self._diagonal
-
-    def form(self, rows: Indices) -> None:
-        """Form some rows at once, which costs less than asking for a few at a time."""
-        if missing := sorted(set(rows.tolist()).difference(self._formed)):
-            self._formed.update(zip(missing, self._form(np.array(missing)), strict=True))
+        return self.diagonals[self.own]
 
     def __getitem__(self, rows: Indices) -> Floats:
-        self.form(rows)
-        formed = [self._formed[row] for row in rows.tolist()]
-        return np.array(formed).reshape(len(rows), len(self._diagonal))
+        missing = rows[self.place[rows] < 0]
+        if len(missing):
+            missing, first = np.unique(missing), self.place.max() + 1
+            self.formed[:, first : first + len(missing)] = self.form(missing)
+            self.place[missing] = first + np.arange(len(missing))
+        return self.formed[self.own].take(self.place[rows], axis=0)
 
 
 class Unbounded(Exception):

@@ -251,24 +251,21 @@ class WorkingLasso:
     """The lasso on a growing working set, for a G that is wide beside the rows of the data.
 
     A whole row of G then costs a pass over the data, and few of its entries matter. So G is formed
-    only among the columns near their bounds, as BB′ for the B that `roots` gives. The caller shows
-    Gt to `accepts`, so that one pass can check several programs.
+    only among the columns near their bounds, by `block`. The caller shows M − Gt to `accepts`, so
+    that one pass can check several programs.
     """
 
-    def __init__(self, roots: Callable[[Indices], Floats], M: Floats) -> None:
-        self._roots_of, self._M = roots, M
+    def __init__(self, block: Callable[[Indices], Floats], M: Floats) -> None:
+        self._block, self._M = block, M
         self._columns, self._held = np.empty(0, np.intp), np.zeros(len(M), bool)
-        self._roots: list[Floats] = []  # one matrix for each time that the set grew
-        self._G = np.empty((0, 0))
-        self._program = LassoProgram(self._G, np.empty(0))
-        self._last = self._gaps = self._bounds = np.zeros(len(M))
+        self._program = LassoProgram(np.empty((0, 0)), np.empty(0))
+        self._last = self._gaps = np.zeros(len(M))
 
     def solve(self, bounds: Floats, most: float = np.inf) -> Floats:
         """Minimize over the working set. This is the whole minimum if `accepts` says so."""
-        self._bounds = bounds
         free = np.flatnonzero((bounds == 0) & ~self._held)
-        if len(free) or self._outside().any():
-            near = np.flatnonzero(self._outside(_NEAR) & (bounds > 0))
+        if len(free) or self._outside(bounds).any():
+            near = np.flatnonzero(self._outside(bounds, _NEAR) & (bounds > 0))
             order = np.argsort(bounds[near] / self._gaps[near])
             room = _WIDE_BATCH + np.count_nonzero(self._last)
             self._admit(np.append(free, near[order[:room]]))
@@ -279,25 +276,22 @@ class WorkingLasso:
         self._admit(np.flatnonzero(support & ~self._held))
         return self._spread(self._program.refit, support)
 
-    def accepts(self, fitted: Floats) -> bool:
-        """Tell from Gt whether the last solution is that of the whole problem."""
-        self._gaps = np.abs(self._M - fitted)
-        return not self._outside().any()
+    def accepts(self, gaps: Floats, bounds: Floats) -> bool:
+        """Tell from M − Gt whether the last solution is that of the whole problem."""
+        self._gaps = np.abs(gaps)
+        return not self._outside(bounds).any()
 
-    def _outside(self, share: float = 1 - ROUNDING) -> np.ndarray:
+    def _outside(self, bounds: Floats, share: float = 1 - ROUNDING) -> np.ndarray:
         """Ties count, so that they are broken as in the whole problem."""
-        return (self._gaps > share * self._bounds) & ~self._held
+        return (self._gaps > share * bounds) & ~self._held
 
-    def _admit(self, columns: Indices) -> None:
-        if len(columns):
-            new, count = self._roots_of(columns), len(self._columns)
-            self._roots.append(new)
-            border = np.hstack([new @ roots.T for roots in self._roots])
-            G = np.empty((count + len(columns),) * 2)
-            G[:count, :count], G[count:], G[:, count:] = self._G, border, border.T
-            self._G, self._columns = G, np.append(self._columns, columns)
-            self._held[columns] = True
-            self._program = LassoProgram(G, self._M[self._columns], self._last[self._columns])
+    def _admit(self, new: Indices) -> None:
+        if len(new):
+            self._columns = columns = np.append(self._columns, new)
+            self._held[new] = True
+            self._program = LassoProgram(
+                self._block(columns), self._M[columns], self._last[columns]
+            )
 
     def _spread(self, solver: Callable[[np.ndarray], Floats], given: np.ndarray) -> Floats:
         whole = np.zeros(len(given))

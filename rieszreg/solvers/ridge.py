@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 from scipy.linalg import eigh
-from scipy.linalg.lapack import dpotrf, dpotrs
+from scipy.linalg.lapack import dpotrf, dpotrs, dtrtrs
 
 from rieszreg.limits import ROUNDING
-from rieszreg.solvers.gram import FEW_COLUMNS, Floats, Indices, LazyGram, Symmetric
-from rieszreg.solvers.lasso import LassoProgram
+from rieszreg.solvers.gram import Floats, Indices, Symmetric
+from rieszreg.solvers.lasso import WorkingLasso
 
 _JITTERS = (1e-10, 1e-8, 1e-6, 1e-4)  # as shares of G's diagonal, for collinear columns
 _PENALTIES = np.geomspace(1e4, 1e-2, 7)  # in rows, on columns of unit variance
@@ -37,11 +37,9 @@ class RidgeProgram:
         raise np.linalg.LinAlgError("The Gram matrix is not positive semi-definite.")
 
     def solve(self, M: Floats) -> Floats:
-        """Give t for one M, or for each row of several."""
-        t = np.zeros(M.shape)
+        t = np.zeros(len(M))
         if len(self._columns):
-            right = M[..., self._columns] * self._used
-            t[..., self._columns] = dpotrs(self._factor, right.T, lower=1)[0].T
+            t[self._columns] = dpotrs(self._factor, M[self._columns] * self._used, lower=1)[0]
         return t
 
     def with_lasso(
@@ -58,22 +56,24 @@ class RidgeProgram:
         `times` gives Gt, so that only the rows of G for the sparse part are read.
         """
 
-        def net_of_ridge(rows: Indices) -> Floats:
-            left = G[rows] - times(self.solve(G[rows]))
-            left[np.arange(len(rows)), rows] += slack[rows]
+        def net_of_ridge(columns: Indices) -> Floats:
+            rows = G[columns]
+            left = rows[:, columns] + np.diag(slack[columns])
+            if len(self._columns):
+                shared = rows[:, self._columns] * self._used
+                explained = dtrtrs(self._factor, shared.T, lower=1)[0]
+                left -= explained.T @ explained
             return left
 
         t = self.solve(M)
         gaps = M - times(t)
-        over = np.flatnonzero(np.abs(gaps) > bounds)
-        if not len(over):
-            return t
-        # The ridge part is linear in s, which leaves a plain lasso. Its diagonal is only a scale.
-        net = LazyGram(G.diagonal() + slack, net_of_ridge)
-        net.form(over[np.argsort(bounds[over] / np.abs(gaps[over]))[:FEW_COLUMNS]])
-        sparse = LassoProgram(net, gaps).solve(bounds)
-        used = np.flatnonzero(sparse)
-        return sparse + self.solve(M - sparse[used] @ G[used])
+        lasso = WorkingLasso(net_of_ridge, gaps)  # the ridge part is linear in s
+        while not lasso.accepts(gaps, bounds):
+            sparse = lasso.solve(bounds)
+            used = np.flatnonzero(sparse)
+            t = sparse + self.solve(M - sparse[used] @ G[used])
+            gaps = M - times(t)
+        return t
 
 
 class Ridge:

@@ -184,7 +184,5 @@ def test_lava_minimizes_its_objective(seed):
     smooth, up, down = minimize(objective, np.zeros(3 * p), bounds=limits, tol=1e-13).x.reshape(
         3, p
     )
-    found = RidgeProgram(G.copy(), np.arange(p), ridge).with_lasso(
-        G, lambda t: t @ G, M, bounds, slack
-    )
+    found = RidgeProgram(G.copy(), np.arange(p), ridge).with_lasso(G, G.dot, M, bounds, slack)
     assert_allclose(found, smooth + up - down, atol=1e-4)

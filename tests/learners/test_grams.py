@@ -31,13 +31,12 @@ def test_rows_and_losses_are_those_of_the_whole_matrix(kept, arms):
         rows = rng.integers(0, len(pairs), 40)
         np.testing.assert_allclose(G[rows], expected[fold, rows], atol=1e-10)
     if kept:
-        roots, t = training.roots(1, rows), rng.standard_normal((2, len(pairs)))
-        np.testing.assert_allclose(roots @ roots.T, expected[1][np.ix_(rows, rows)], atol=1e-10)
-        np.testing.assert_allclose(
-            training.times(t, [2, 0]), np.vecdot(expected[[2, 0]], t[:, None])
-        )
+        block = training.growing_block(1)
+        for columns in (rows[:10], rows):
+            own = expected[1][np.ix_(columns, columns)]
+            np.testing.assert_allclose(block(columns), own, atol=1e-10)
     t = rng.standard_normal((2, len(pairs)))
-    np.testing.assert_allclose(training.times(t, [1]), t @ expected[1])
+    np.testing.assert_allclose(training.times(t, [2, 0]), np.vecdot(expected[[2, 0]], t[:, None]))
     for first, second in (np.nonzero(static[:, None] == static), (rows, rows[::-1])):
         np.testing.assert_allclose(training.entries(first, second), expected[:, first, second])
     for share in (0.01, 1.0):
