@@ -10,6 +10,7 @@ ROWS_FOR_A_RULE = 20  # with fewer, no pattern can be told from chance
 MIN_ROWS_PER_COLUMN, ROWS_PER_COLUMN = 5, 10  # for least squares to be usable, and to be safe
 FEW_DF, PLENTY_OF_DF = 20, 300  # below the first a t reference matters, and above the second never
 DOMINANT = 0.9  # the share of an estimate's variation that a unit or two may not hold
+WITHIN_SHARE = 0.05  # with less of its variance within units, a variable belongs to whole units
 
 # The most that a call may ask for
 MAX_ARMS = 50  # an error lists this many choices in full

@@ -26,11 +26,10 @@ from rieszreg.inference.scores import Score, averaged
 from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import Axis
 from rieszreg.learners.folds import combine, is_nested
-from rieszreg.limits import MIN_ARM, MIN_ROWS_PER_COLUMN, ROUNDING
+from rieszreg.limits import MIN_ARM, MIN_ROWS_PER_COLUMN, ROUNDING, WITHIN_SHARE
 from rieszreg.solvers.effects import FixedEffects
 
 _NEIGHBOURS = 3  # against which a row's noise is measured
-_NARROW = 0.05  # of the running variable's variance within clusters; ten equal ranges leave 0.01
 LONG_TAIL = 4  # spreads of the running variable from the cut-off, past which rows are left out
 _TRUSTED_SHARE = 0.95  # of a side's rows: among the furthest, a quartic's bend is mostly noise
 _MARGIN = 1.2  # the kernel is zero at a window's edge, so a window reaches past the rows it needs
@@ -163,7 +162,7 @@ class Cut:
             own = pd.factorize(cluster[gap.rows])[0]
             within = gap.offsets - (np.bincount(own, gap.offsets) / np.bincount(own))[own]
             # They do so only in part, and get the root, as in HC2.
-            if within.var() < _NARROW * gap.offsets.var():
+            if within.var() < WITHIN_SHARE * gap.offsets.var():
                 left = left_by(np.bincount(own, gap.leverage)[own])
                 leverage = np.maximum(leverage, 1 - np.sqrt(left))
             cell = combine([own, pd.factorize(gap.offsets)[0]], len(gap.rows))

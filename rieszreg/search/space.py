@@ -9,14 +9,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from rieszreg.limits import ROUNDING, TINY
+from rieszreg.limits import ROUNDING, TINY, WITHIN_SHARE
 from rieszreg.search.terms import Control, Form, Product, Scale, ShapedPiece, Variable, shaped
 
 FEWEST_ROWS = 12  # or units, on which a term can rest
 FEW_CONTROLS = 12  # so many can each be tried with a curve, with no sign that they need one
 BATCH_CELLS = 1 << 16  # columns are worked on a few at a time, to stay in the fastest cache
 _MOST_UNITS = 0.75  # as a share of the rows
-_WITHIN = 0.05  # the share of a target's variance that may lie within units
 _LOWER_CUTS = np.append([0.004, 0.01, 0.02], np.arange(1, 14) / 27)
 _GROWTH_RATES = np.array([-1.1, -0.8, -0.55, -0.3, 0.3, 0.55, 0.8, 1.1])
 _BUMP_RATES = np.array([0.7, 1.3, 2.2, 3.6])
@@ -233,4 +232,4 @@ def hidden_clusters(controls: np.ndarray, targets: Sequence[np.ndarray]) -> list
 def _repeats(target: np.ndarray, units: np.ndarray) -> bool:
     sizes = np.bincount(units)
     within = target - (np.bincount(units, target) / sizes)[units]
-    return bool(within @ within < _WITHIN * (len(units) - len(sizes)) * target.var())
+    return bool(within @ within < WITHIN_SHARE * (len(units) - len(sizes)) * target.var())
