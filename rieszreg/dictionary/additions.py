@@ -17,14 +17,14 @@ from rieszreg.search.space import FEW_CONTROLS
 from rieszreg.solvers.gram import LazyGram, Symmetric
 from rieszreg.solvers.lasso import critical_value, post_lasso, rough_coefficients
 
-MOST_BENDS = 20
-STRONGEST_CONFOUNDERS = 3
+MOST_BENDS = 20  # for each outcome; more would slow the fit for little gain
+STRONGEST_CONFOUNDERS = 3  # for each treatment
 _LITTLE_LEFT = 0.2  # as a share of a column's variance
-_CORRELATED = 0.65
-_ROUNDS = 4
+_CORRELATED = 0.65  # a sum of two columns, with little left, is about so correlated with each
+_ROUNDS = 4  # of a lasso, whose penalty must fall far to reach a small remainder
 _UNDERSMOOTHING = 10
 _MOST_EXACT = 2 / 3  # controls for each row, at which a slight penalty can be left out
-_PROBE_ROWS = 32
+_PROBE_ROWS = 32  # on which every pair of columns is compared
 _LEFTOVER = (0.01, 0.95)  # the least and most of a residual's variance that is taken for signal
 
 

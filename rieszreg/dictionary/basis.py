@@ -19,7 +19,7 @@ from rieszreg.dictionary.matrices import Matrix, lengths, observations, one_hot,
 from rieszreg.limits import ROUNDING
 from rieszreg.solvers.gram import pseudo_inverse
 
-SPARSE_WIDTH = 64
+SPARSE_WIDTH = 64  # a factor with more levels has sparse columns
 
 
 class Term:

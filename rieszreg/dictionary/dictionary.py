@@ -273,10 +273,9 @@ class Grid:
 
 
 def _times_static(grid: np.ndarray, static: Matrix, rest: Matrix) -> np.ndarray:
-    flat, (width, n) = grid.reshape(-1, grid.shape[-1]), static.shape
-    used = np.flatnonzero(flat[:, :width].any(axis=0))
-    few = isinstance(static, np.ndarray) and 4 * len(used) < width  # so a copy of them is quicker
-    slopes = flat[:, used] @ static[used] if few else flat[:, :width] @ static
+    width, n = static.shape
+    flat = grid.reshape(-1, grid.shape[-1])
+    slopes = flat[:, :width] @ static
     if rest is not None:
         slopes += flat[:, width:] @ rest
     return slopes.reshape(*grid.shape[:-1], n)

@@ -25,7 +25,7 @@ from rieszreg.formula.transforms import Categories
 from rieszreg.limits import ROUNDING
 
 YES_OR_NO = pd.Index([0, 1])
-_PART_ROWS = 200
+_PART_ROWS = 200  # each part copies every column, for every expression
 
 
 @dataclass(frozen=True, eq=False)

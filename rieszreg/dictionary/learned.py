@@ -24,8 +24,8 @@ from rieszreg.search.terms import Modifier, Name, Product, product_label
 from rieszreg.solvers.effects import FixedEffects
 from rieszreg.solvers.glm import Glm
 
-_ROWS_PER_ROOT = 120
-_MOST_CELLS = 6_000_000
+_ROWS_PER_ROOT = 120  # the search reads this multiple of √n rows
+_MOST_CELLS = 6_000_000  # or fewer rows, where the controls are many
 _MOST_ARMS = 8  # past this, a treatment's arms are not searched one by one
 _SHAPES = 3  # how many of a continuous treatment's columns, from the smoothest, may vary
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from rieszreg.search.space import BATCH_CELLS
+from rieszreg.limits import CHUNK_CELLS
 
 Matrix: TypeAlias = Any  # an ndarray, or a sparse CSC array where a factor has many levels
 
@@ -41,7 +41,7 @@ def observations(matrix: Matrix, positions: np.ndarray) -> Matrix:
     return matrix[:, positions]
 
 
-def in_batches(columns: Any, n: int, cells: int = BATCH_CELLS) -> list[Any]:
+def in_batches(columns: Any, n: int, cells: int = CHUNK_CELLS) -> list[Any]:
     """Cut a list of columns of n rows into parts that stay in the processor's cache."""
     step = max(cells // n, 1)
     return [columns[start : start + step] for start in range(0, len(columns), step)]

@@ -15,9 +15,9 @@ from rieszreg.search.model import Model, Trial
 from rieszreg.search.space import FEWEST_ROWS, Space
 from rieszreg.search.terms import CONSTANT, ControlIndex, Modifier, Product, ShapedPiece, Variable
 
-_SHORTLIST = 64
-_ENTRY = 7.0
-_INDEX = 4.0
+_SHORTLIST = 64  # columns; a close look costs their number squared
+_ENTRY = 7.0  # the t² that any first term needs, beyond that for its pieces
+_INDEX = 4.0  # the t² that fitting an index's weights can add by chance
 STAY = 0.8  # the share of its threshold that keeps a term in, so that it cannot come and go
 # What choosing a shape's knot and rate can add to t² by chance, in the order of `Form`.
 _SHAPES = np.array([0.0, 2.0, 4.0, 5.0, 6.5, 7.5, 7.0])

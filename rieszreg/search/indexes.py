@@ -12,8 +12,8 @@ from rieszreg.search.fit import Fit, shortlist
 from rieszreg.search.steps import Extension, Grower, reshape
 from rieszreg.search.terms import CONSTANT, ControlIndex, Form, Product, Scale, ShapedPiece
 
-_MOST_BENDS, _MOST_TURNS = 3, 4  # in a row
-_LEAST_GAIN = 3.0  # in t²
+_MOST_BENDS, _MOST_TURNS = 3, 4  # in a row; each later round turns the index again
+_LEAST_GAIN = 3.0  # in t², that a turn must bring
 
 
 def first_index(fit: Fit, position: int, bowed: bool) -> ControlIndex | None:

@@ -14,10 +14,10 @@ from rieszreg.search.space import FEWEST_ROWS, Space
 from rieszreg.solvers.glm import LOGIT, Glm
 
 SPANNED = 1e-5  # a column with less of its square left than this adds nothing but instability
-MOST_LEVERAGE = 0.4
-_ROOM = 8
-_SUREST_LOGIT = 6.0
-_QUIETEST_ARM = 20
+MOST_LEVERAGE = 0.4  # one row's share of what a column adds
+_ROOM = 8  # spare columns, so that most additions copy nothing
+_SUREST_LOGIT = 6.0  # a Newton step overshoots where a rare event is common in a few rows
+_QUIETEST_ARM = 20  # times the pooled precision; with more, a noiseless arm is traced at length
 
 
 class Trial(NamedTuple):

@@ -14,8 +14,7 @@ from rieszreg.search.terms import Control, Form, Product, Scale, ShapedPiece, Va
 
 FEWEST_ROWS = 12  # or units, on which a term can rest
 FEW_CONTROLS = 12  # so many can each be tried with a curve, with no sign that they need one
-BATCH_CELLS = 1 << 16  # columns are worked on a few at a time, to stay in the fastest cache
-_MOST_UNITS = 0.75  # as a share of the rows
+_MOST_UNITS = 0.75  # as a share of the rows; with more, too few repeat to show a unit
 _LOWER_CUTS = np.append([0.004, 0.01, 0.02], np.arange(1, 14) / 27)
 _GROWTH_RATES = np.array([-1.1, -0.8, -0.55, -0.3, 0.3, 0.55, 0.8, 1.1])
 _BUMP_RATES = np.array([0.7, 1.3, 2.2, 3.6])

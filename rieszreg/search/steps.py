@@ -19,12 +19,13 @@ from rieszreg.search.model import SPANNED
 from rieszreg.search.space import FEW_CONTROLS, FEWEST_ROWS, Probes
 from rieszreg.search.terms import CONSTANT, MOST_PIECES, Form, Product, ShapedPiece, Variable
 
-_MOST_TERMS = 60
-_EXTENSIONS = 16
+MOST_TERMS = 60  # for one target, since each round's cost grows with them
+_EXTENSIONS = 16  # that a round scans closely
 # A rough look sees only a part of what the best shapes would reach, so it needs only this share.
 _SCREENING_SHARE = 0.6
-_STRAIGHT, _PAIRED = 100, 10  # how many controls serve as parents alone, and in pairs
-_LEAST_GAIN, _TIE = 0.5, 1e-3  # in t²
+_STRAIGHT = 100  # controls that serve as parents; all of very many would cost their square
+_LEAST_GAIN = 0.5  # in t², for a term to change its shape
+_TIE = 1e-3  # in t²; rounding must not choose between terms that add the same
 
 
 class Extension(NamedTuple):
@@ -164,7 +165,7 @@ class Grower:
         hopeful = [c for c in candidates if c.gain > _SCREENING_SHARE * thresholds.of(c.term)]
         strongest = 0.0
         for term, gain, extension in sorted(hopeful, key=merit, reverse=True):
-            if thresholds.count >= min(_MOST_TERMS, fit.space.n // ROWS_FOR_A_RULE):
+            if thresholds.count >= min(MOST_TERMS, fit.space.n // ROWS_FOR_A_RULE):
                 return
             trial = fit.trial(term)
             # What is left after a far stronger term may be only that term's rough edge.
@@ -198,12 +199,13 @@ def _new_parents(fit: Fit) -> list[Product]:
     squares = (model.score**2 - model.noise * model.weights).astype(np.float32)
     tells = np.sum((space.probes.values @ squares) ** 2, axis=0)
     ranked = sorted(space.controls, key=lambda control: -tells[control.position])
-    ranked[_PAIRED // 2 :] = sorted(ranked[_PAIRED // 2 :], key=lambda c: not active[c.position])
+    half = FEW_CONTROLS // 2  # the other places among the first few go to the model's own controls
+    ranked[half:] = sorted(ranked[half:], key=lambda control: not active[control.position])
     variables: list[Variable] = [*fit.indexes, *ranked[:_STRAIGHT]]
     lines = [ShapedPiece(variable) for variable in variables]
     bows = [ShapedPiece(v, Form.SQUARE) for v in variables[:FEW_CONTROLS] if not v.binary]
     parents = [Product((piece,)) for piece in lines + bows]
-    few = parents[: min(len(lines), _PAIRED)]
+    few = parents[: min(len(lines), FEW_CONTROLS)]
     for first, second in combinations(few, 2):
         if first.admits(second.pieces[0].variable):
             parents.append(first.times(second.pieces[0]))
@@ -306,9 +308,8 @@ def _mergers(fit: Fit, first: Product, second: Product) -> list[Product]:
     shared = [each for each in own if each in others or each.parent == second]
     if not shared:
         return []
-    merged, gain = _scan(fit, shared[0], [first, second])
-    loss = fit.model.joint_loss([first, second])
-    return [merged] if 1.1 * gain + Thresholds(fit).of(second, second) > loss else []
+    merged, _ = _scan(fit, shared[0], [first, second])
+    return [merged]
 
 
 def _exchange(fit: Fit, pair: Sequence[Product], merged: Product) -> bool:

@@ -16,27 +16,28 @@ from numpy.polynomial.chebyshev import chebvander
 
 from rieszreg.limits import PILOT_ROWS, ROUNDING, TINY
 from rieszreg.search.fit import Fit, Thresholds
-from rieszreg.search.space import BATCH_CELLS, FEW_CONTROLS, Space
+from rieszreg.search.space import FEW_CONTROLS, Space
 from rieszreg.search.terms import MOST_PIECES, Control, Modifier, Reader
 
-_MOST_DEGREE = 24
+_MOST_DEGREE = 24  # of a wave
 _RANK = 0.4  # its share in a control's place
-_KNOTS = 65
+_KNOTS = 65  # quantiles, between which a control's place is interpolated
 _PROBE = 256  # quantiles, on which the waves are made orthonormal
 _DAMPING = 1e-3  # shrinks a wave that a control has too few values for
+_BATCH_CELLS = 1 << 16  # a batch of products is read several times, so it fits the fastest cache
 _SHARED = 3 + MOST_PIECES  # slopes of a spectrum that belong to no one control
 _ROUGHNESS = slice(1, 3)
 _MOST_COLUMNS = 1000
-_ROWS_PER_COLUMN = 3
+_ROWS_PER_COLUMN = 3  # fewer than least squares needs, since each column is penalized
 _MOST_WORK = 1e11  # rows × columns²
-_MOST_CONTROLS = 40
+_MOST_CONTROLS = 40  # each has a slope of its own in the spectrum
 # For each round: the columns tried, their highest degree, and the share of the evidence to go on.
 _ROUNDS = ((400, 6, 0.25), (1000, 16, 0.75), (2000, _MOST_DEGREE, 1.0))
-_TESTED = 300  # columns
-_STRONG = 4  # times its threshold
+_TESTED = 300  # the leading columns, whose Gram matrix is formed to confirm a finding
+_STRONG = 4  # a term with this multiple of its threshold is no part of a surface
 _EVIDENCE = 12  # in log likelihood
 _NEGLIGIBLE, _WANTED = 0.02, 0.05  # a column's prior variance, over that of its estimate
-_VARIES = 3.0  # standard deviations
+_VARIES = 3.0  # standard deviations, at which an effect is taken to vary over the surface
 
 
 class Waves:
@@ -87,7 +88,7 @@ def _batches(table: np.ndarray, degrees: np.ndarray) -> Iterator[tuple[slice, np
     flat, orders = table.reshape(-1, n), np.count_nonzero(degrees, axis=1)
     used = np.argsort(degrees == 0, axis=1, kind="stable")[:, : orders.max()]
     lines = used * depth + np.take_along_axis(degrees, used, axis=1)
-    step = max(BATCH_CELLS // n, 1)
+    step = max(_BATCH_CELLS // n, 1)
     for start in range(0, len(degrees), step):
         span = slice(start, start + step)
         batch = flat[lines[span, 0]]
