@@ -41,11 +41,11 @@ from rieszreg.inference.variance import Variance
 from rieszreg.inference.windows import Axis, check_smoothness
 from rieszreg.learners.nuisances import Functional, Given, Nuisances, Piece, Regression
 from rieszreg.limits import FEW_VALUES, HELD_VALUES, MIN_ARM, MIN_ROWS, PILOT_ROWS, ROUNDING
-from rieszreg.overlap.amounts import LEAST_VARIANCE
 from rieszreg.overlap.requirements import Requirement
 
 _FEWEST_IN_A_ZONE = 100  # rows, from which to learn how the controls act there
 _MOST_TRAINING = {-2: 2_500, -1: 10_000, 1: 10_000, 2: 2_500}  # rows of each zone
+_RESTATED = 0.01  # the share of a control's variance that the score leaves
 _DECISIVE = 5.0  # standard errors of a control's jump
 _MULTIPLES = (0.5, 0.75, 1.0, 1.5, 2.0)  # of the bandwidth
 
@@ -345,7 +345,7 @@ def _following_the_score(cut: Cut, sample: Sample, names: Sequence[str]) -> list
     rows = cut.within(width).axis.rows
     for name, _, values in _as_numbers(sample, names, rows):
         gap = cut.gap(Score(values[None], None), width, 2)
-        restates = gap.residuals.var() < LEAST_VARIANCE * values[rows].var()
+        restates = gap.residuals.var() < _RESTATED * values[rows].var()
         if restates or gap.estimate**2 > _DECISIVE**2 * cut.gap_variance(gap):
             found.append(name)
     return list(dict.fromkeys(found))

@@ -20,6 +20,7 @@ from rieszreg.solvers.ridge import Ridge
 
 MIN_BEFORE = 3  # periods, for at least one treated unit
 _ROUNDS = 3  # the covariance, the gaps and the slopes each depend on the others
+_SWEEPS = 20
 _FREE_LEVEL = 1e4  # the variance of a unit's level, beside that of its path
 
 
@@ -128,14 +129,11 @@ def read_grid(data: Inputs, panel: Panel) -> PanelGrid:
 
 def _levelled(grid: PanelGrid, values: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Take out the effects of units and periods, and leave zeros in the gaps."""
-    donors = slice(grid.donors)
-    while True:  # any two periods share a donor, so this soon ends
+    for _ in range(1 if grid.observed.all() else _SWEEPS):
+        donors = slice(grid.donors)
+        values = values - values[:, donors].mean(axis=1, keepdims=True, where=known[donors])
         values = values - values.mean(axis=2, keepdims=True, where=known)
-        periods = values[:, donors].mean(axis=1, keepdims=True, where=known[donors])
-        sizes = np.abs(values).max(axis=(1, 2), keepdims=True, where=known, initial=0)
-        if not np.any(np.abs(periods) > ROUNDING * sizes + TINY):
-            return values * grid.observed
-        values -= periods
+    return values * grid.observed
 
 
 def _filled(
