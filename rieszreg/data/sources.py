@@ -21,7 +21,7 @@ from rieszreg.exceptions import DataError
 from rieszreg.limits import PROBE_ROWS
 
 PARTITION_ROWS = 1 << 17
-_COPIED_CELLS = 1 << 22
+_COPIED_CELLS = 1 << 22  # larger data are shared with the caller's frame, to save memory
 _COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
 
 

@@ -16,8 +16,8 @@ from rieszreg.learners.blocks import Block
 from rieszreg.learners.nuisances import Functional, Representer
 from rieszreg.limits import PROBE_ROWS, ROUNDING
 
-OUTSIDE_SHARE = 0.25
-_FAR_SHARE = 0.01
+OUTSIDE_SHARE = 0.25  # of the rows, that may lie outside the data's range
+_FAR_SHARE = 0.01  # and that may lie a standard deviation beyond it
 
 
 def check_within_range(name: str, moved: np.ndarray, observed: np.ndarray, call: str) -> None:

@@ -21,7 +21,7 @@ from rieszreg.formula.text import parse_python, readable
 from rieszreg.learners.nuisances import PerRow
 from rieszreg.limits import MAX_ARMS, MAX_NUMERIC_ARMS
 
-_RESOLUTION = 1e-7
+_RESOLUTION = 1e-7  # a range, as a share of the values; in less, rounding spoils a standard error
 _OFF_AND_ON = [("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("0", "1")]
 _OFF_AND_ON += [("before", "after"), ("pre", "post")]
 _UNTREATED = re.compile(

@@ -26,7 +26,7 @@ from rieszreg.specification.binding import read_weights, with_values
 from rieszreg.specification.levels import level_of, parts_of
 from rieszreg.specification.specification import Specification
 
-_FEW_SHARE = 0.05
+_FEW_SHARE = 0.05  # of the rows; with more that are new or far, the frames are likely coded apart
 
 
 def _open(frame: Any, needed: list[str], specification: Specification, label: str) -> Sample:

@@ -24,7 +24,7 @@ from rieszreg.formula.splines import NaturalSpline, b_splines
 from rieszreg.limits import MAX_COUNT
 
 State = dict[str, Any]
-MAX_DEGREE = 30
+MAX_DEGREE = 30  # B-splines of a far higher degree overlap too much to be fitted well
 
 
 @dataclass(frozen=True)

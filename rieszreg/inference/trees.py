@@ -14,10 +14,11 @@ from itertools import combinations
 
 import numpy as np
 
+from rieszreg.limits import HELD_VALUES
+
 BINS = np.iinfo(np.uint8).max + 1  # of a variable at most, so that a code fits in a byte
 _COARSE_BINS = 24  # in the search over pairs of variables
-_PAIR_CELLS = 10_000_000  # rows × pairs in one search
-_FEWEST_PAIRED, _MOST_PAIRED = 8, 30
+_FEWEST_PAIRED, _MOST_PAIRED = 8, 30  # variables; a pair's table has a cost even on few rows
 _LEAF_PENALTY = 0.5  # of a leaf, in standard errors of the total reward
 
 
@@ -130,7 +131,8 @@ class _Node:
     ) -> tuple[int, np.ndarray]:
         """Find the root of the best tree of depth two, from a table for each pair of variables."""
         n = self.codes.shape[1]
-        count = int(np.clip(np.sqrt(2 * _PAIR_CELLS / n), _FEWEST_PAIRED, _MOST_PAIRED))
+        # Each variable is read once for each other, which comes to n × count² values.
+        count = int(np.clip(np.sqrt(HELD_VALUES / n), _FEWEST_PAIRED, _MOST_PAIRED))
         merged, drift = [], []
         for j, codes in enumerate(self.codes):
             sizes = np.bincount(ranks[j], np.bincount(codes, minlength=BINS), BINS)

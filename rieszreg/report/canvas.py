@@ -22,7 +22,6 @@ _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _MARKERS = ["o", "s", "^", "D", "v"]
 _LINE_STYLES = ["-", "--", "-.", ":"]
 _LEGEND: dict[str, Any] = {"fontsize": "small", "edgecolor": "none", "borderaxespad": 0.2}
-_DODGE_WIDTH = 0.5  # of the series that share a point, as a share of the distance to the next
 
 
 @dataclass
@@ -87,8 +86,9 @@ class Canvas:
         from matplotlib.transforms import Affine2D
 
         moving = [series for series in self.drawn().values() if series.movable]
+        step = spacing / (len(moving) + 2)  # an empty place on each side sets the points apart
         for number, series in enumerate(moving):
-            shift = _DODGE_WIDTH * spacing * (number - (len(moving) - 1) / 2) / len(moving)
+            shift = step * (number - (len(moving) - 1) / 2)
             moved = Affine2D().translate(*((shift, 0) if vertical else (0, shift)))
             for artist in series.movable:
                 artist.set_transform(moved + self.ax.transData)

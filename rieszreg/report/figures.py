@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _USUAL_TOLERANCE = 0.1  # of imbalance, in standard deviations
-_WIDEST = 0.95  # a bound is infinite at cf_d = 1
 
 
 def draw(canvas: Canvas, figure: Binned | Forest | Paths | Bars, outcome: str) -> Axes:
@@ -169,10 +168,12 @@ def plot_contours(
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     ax = canvas.open(height=4.6)
-    points = np.minimum(list(marks.values()), _WIDEST)
-    ends = np.clip(1.5 * points.max(axis=0), 0.02, _WIDEST)
-    # Contours bend sharply near the axes, so the grid is finer there.
-    cf_d, cf_y = np.meshgrid(*(end * np.linspace(0, 1, 80) ** 2 for end in ends))
+    points = np.array(list(marks.values()))
+    ends = np.clip(1.5 * points.max(axis=0), 0.02, 1)
+    # Contours bend sharply near the axes, so the grid is finer there. It stops short of its
+    # end, since a bound is infinite at cf_d = 1.
+    steps = np.linspace(0, 1, 80, endpoint=False) ** 2
+    cf_d, cf_y = np.meshgrid(ends[0] * steps, ends[1] * steps)
     values = np.ma.masked_invalid(bound(cf_d, cf_y))
     contour = partial(ax.contour, cf_d, cf_y, values, linestyles="-")  # negative levels too
     for name, point in zip(marks, points, strict=True):

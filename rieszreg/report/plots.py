@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Limits = tuple[float, float]
 
-_THIN, _THICK = 1.0, 3.0
+_THICK = 3.5  # a pointwise bar; other lines have matplotlib's width
 _BAND_OPACITY = 0.16
 _DENSITY_HEIGHT = 0.12  # as a share of the axes
 
@@ -186,7 +186,7 @@ def _draw_intervals(
         return ax.plot(*xy, linestyle="none", **(look | style))[0]
 
     bars = ax.vlines if vertical else ax.hlines
-    for prefix, width in (("", _THIN), ("pointwise_", _THICK)):
+    for prefix, width in (("", None), ("pointwise_", _THICK)):
         ends = rows[[prefix + "lower", prefix + "upper"]].to_numpy(dtype=float)
         artists.append(bars(at, *ends.clip(*limits).T, color=series.colour, linewidth=width))
     arrows = "v^" if vertical else "<>"
@@ -207,9 +207,7 @@ def _draw_band(ax: Axes, rows: pd.DataFrame, limits: Limits, series: Series) -> 
         ends = rows[[prefix + "lower", prefix + "upper"]].to_numpy(dtype=float)
         lower, upper = ends.clip(limits[0] - beyond, limits[1] + beyond).T
         ax.fill_between(points, lower, upper, color=series.colour, alpha=_BAND_OPACITY, linewidth=0)
-    return ax.plot(
-        points, estimates, color=series.colour, linestyle=series.line_style, linewidth=1.6
-    )[0]
+    return ax.plot(points, estimates, color=series.colour, linestyle=series.line_style)[0]
 
 
 def _draw_density(ax: Axes, density: pd.DataFrame, bar_width: float | None) -> None:
@@ -228,7 +226,7 @@ def _interval_keys(canvas: Canvas, alpha: float, bars: bool) -> dict[str, Any]:
 
     first, *others = canvas.drawn().values()
     colour = "0.25" if others else first.colour
-    looks: list[dict[str, Any]] = [{"linewidth": _THICK}, {"linewidth": _THIN}]
+    looks: list[dict[str, Any]] = [{"linewidth": _THICK}, {}]
     if not bars:  # the inner band lies on the outer one, and is about twice as dark
         looks = [{"linewidth": 7, "alpha": layers * _BAND_OPACITY} for layers in (2, 1)]
     inner, outer = (Line2D([], [], color=colour, solid_capstyle="butt", **look) for look in looks)

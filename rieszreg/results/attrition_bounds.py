@@ -30,7 +30,7 @@ from rieszreg.formula.text import identifier
 from rieszreg.inference.intervals import upper_tail
 from rieszreg.inference.scores import Score, averaged
 from rieszreg.learners.nuisances import Given, Nuisances, Regression, wanted_by
-from rieszreg.limits import MIN_ARM, MOST_NOTES, ROUNDING, TINY
+from rieszreg.limits import MAX_DENSE_COLUMNS, MIN_ARM, MOST_NOTES, ROUNDING, TINY
 from rieszreg.report.numbers import format_number, shared_decimals
 from rieszreg.report.summary import Summary
 from rieszreg.results.assembly import assemble
@@ -40,7 +40,6 @@ from rieszreg.specification.levels import with_crossed
 from rieszreg.specification.specification import Specification
 
 _SIDES, _SEEN = ("lower", "upper"), outcome_column(1)
-_MOST_LEVELS = 1_000  # their dummies cost the cube of their number
 _FACTS = ("Formula", "Dep. variable", "No. observations", "Covariance", "Weights")
 _ASSUMED = (
     "The bounds are for those whose outcome would be seen in either arm. They assume that the "
@@ -99,11 +98,12 @@ def lee_bounds(fit: AssembledFit) -> AttritionBounds:
         )
     if given.options.trim:
         raise RieszError("attrition_bounds() takes no trim=. Drop those rows beforehand.")
-    if (levels := sum(codes.max() + 1 for codes in given.fixed_effects.values())) > _MOST_LEVELS:
+    levels = sum(codes.max() + 1 for codes in given.fixed_effects.values())
+    if levels > MAX_DENSE_COLUMNS:
         raise SizeError(
-            f"attrition_bounds() takes {_MOST_LEVELS:,} levels of fixed effects, and these have "
-            f"{levels:,}. Absorb a coarser factor. If the chance of treatment is the same in every "
-            "level, leave the factor out and name it in cluster=."
+            f"attrition_bounds() takes {MAX_DENSE_COLUMNS:,} levels of fixed effects, and these "
+            f"have {levels:,}. Absorb a coarser factor. If the chance of treatment is the same in "
+            "every level, leave the factor out and name it in cluster=."
         )
     # The fixed effects become controls, since q must not rest on a row's own outcome.
     factors = [Expression(f"C({identifier(name)})", Scope([name])) for name in everyone.absorbed]

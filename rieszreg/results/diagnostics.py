@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 KINDS = ("balance", "riesz", "influence", "fit", "terms")
-_SHOWN_CONTROLS = 12
 
 
 class Diagnostics(Portable, Summarized):
@@ -134,7 +133,7 @@ class Diagnostics(Portable, Summarized):
         if signed:
             riesz.insert(2, "wrong sign", self.wrong_sign)
         panels = {
-            "Balance": self._short(self.balance.iloc[worst[:_SHOWN_CONTROLS]]),
+            "Balance": self._short(self.balance.iloc[worst[:MOST_SHOWN]]),
             "Representer": self._short(riesz),
             "Most influential rows": influence,
             "Out-of-fold fit": fit,
@@ -153,8 +152,8 @@ class Diagnostics(Portable, Summarized):
                 "They cancel other rows, which lowers the effective size; a large share means "
                 "that the fit extrapolates."
             )
-        if len(self.balance) > _SHOWN_CONTROLS:
-            notes[0] += f" These are the worst {_SHOWN_CONTROLS} of {len(self.balance):,} rows."
+        if len(self.balance) > MOST_SHOWN:
+            notes[0] += f" These are the worst {MOST_SHOWN} of {len(self.balance):,} rows."
         if len(self._stages) == 1:
             chosen = self._short(self.terms[self.terms["penalized"]])
             for function, rows in chosen.groupby(level=0, sort=False):

@@ -24,13 +24,12 @@ from rieszreg.inference.intervals import upper_tail
 from rieszreg.inference.scores import averaged
 from rieszreg.learners.blocks import Block, LinearFunction
 from rieszreg.learners.nuisances import Functional, Representer
-from rieszreg.limits import MOST_NOTES
+from rieszreg.limits import MOST_NAMED, MOST_NOTES
 from rieszreg.report.numbers import format_number, shared_decimals
 
 LEVEL = 0.01
 SMALLEST_GAP = 0.5  # in standard errors of the debiased estimate
 _SMALLEST_PART = 0.1  # as a share of the gap
-_MOST_VARIABLES = 4
 _TAIL = re.compile("^(lower |upper )?tail of ")
 
 
@@ -223,6 +222,6 @@ def plain_name(moving: Term, static: Term, moves: Collection[str]) -> str:
 
 def _joined(variables: Iterable[str]) -> str:
     names = sorted(variables)
-    if len(names) > _MOST_VARIABLES:
-        names[_MOST_VARIABLES - 1 :] = [f"{len(names) - _MOST_VARIABLES + 1} others"]
+    if len(names) > MOST_NAMED:
+        names[MOST_NAMED - 1 :] = [f"{len(names) - MOST_NAMED + 1} others"]
     return " × ".join(names)

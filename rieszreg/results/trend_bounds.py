@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from rieszreg.data.columns import show
+from rieszreg.data.columns import LARGEST, show
 from rieszreg.estimand.labels import DRIFTS
 from rieszreg.exceptions import RieszError, check_alpha, listing
 from rieszreg.inference.intervals import Inference
@@ -22,8 +22,6 @@ from rieszreg.results.fit import AssembledFit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_LARGEST_MULTIPLE = 1e6
 
 
 class TrendBounds(pd.DataFrame):
@@ -62,12 +60,9 @@ def _numbers(given: Any, name: str, example: str) -> np.ndarray:
         values = pd.unique(np.ravel(np.asarray(given, float)))
     except (TypeError, ValueError):
         values = np.empty(0)
-    if (
-        not 0 < len(values) <= MAX_COUNT
-        or not 0 <= values.min() <= values.max() <= _LARGEST_MULTIPLE
-    ):
+    if not 0 < len(values) <= MAX_COUNT or not 0 <= values.min() <= values.max() <= LARGEST:
         raise RieszError(
-            f"{name} is {given!r:.60}, but must be a number from 0 to {_LARGEST_MULTIPLE:,.0f} or "
+            f"{name} is {given!r:.60}, but must be a number from 0 to {LARGEST:g} or "
             f"a list of up to {MAX_COUNT:,}, as in {example}."
         )
     return values

@@ -29,11 +29,11 @@ from rieszreg.specification.levels import Parts, is_fixed_by, level_of, with_cro
 from rieszreg.specification.specification import Specification
 from rieszreg.specification.units import repeats_evenly, with_units
 
-_MANY_CELLS = 100  # of crossed factors
+_MANY_CELLS = 100  # crossed factors with fewer keep their dummies
 _MANY_LEVELS = 200  # beside fixed effects, dummies cost the cube of their number
-_SMALL_SHARE = 0.2  # of the rows
+_SMALL_SHARE = 0.2  # of the rows; with fewer in small levels, the dummies serve
 _IDENTIFYING = 0.6  # levels for each row; a panel of two periods has half as many
-_MOST_MARKERS = 4
+_MOST_MARKERS = 4  # every pair is tried, and a rare arm has one value of many rare dummies
 _MOST_CONTROLS = 50  # to give slopes of their own, and a fifth as many to bend as well
 _AS_FACTOR = re.compile(r"(?:C|factor)\((\w+)(?:,(?!.*levels *=).*)?\)")
 

@@ -22,11 +22,15 @@ from rieszreg.specification.dependence import Survey
 from rieszreg.specification.levels import Parts, level_means, within
 from rieszreg.specification.specification import Specification
 
-_SHORT = 15  # rows in a level; clustering by shorter ones costs little
+_SHORT = 15  # rows in a level; longer ones of uneven size are taken for blocks, not units
 _STRAY = 0.02  # the share of rows, or of the treatment's variance, that may break a pattern
-_CHANCE, _UNEVEN_NOISE = 1e-3, 1.25  # the level of an F test, and a margin on its limit
-_BETWEEN, _BETWEEN_IF_WRITTEN = 0.25, 0.1  # shares of the treatment's variance
-_CLEARLY = 0.1  # a serial correlation, beyond three standard errors
+_CHANCE = 1e-3  # the level of an F test
+_UNEVEN_NOISE = (
+    1.25  # a margin on its limit, since it rejects too often where small cells vary more
+)
+# Shares of the treatment's variance. A job code among the controls may well hold the smaller one.
+_BETWEEN, _BETWEEN_IF_WRITTEN = 0.25, 0.1
+_CLEARLY = 0.1  # a serial correlation; sorted units show a smaller one within each period
 CLUSTERED_BY = "Clustered by"
 
 

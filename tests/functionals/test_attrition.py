@@ -108,8 +108,8 @@ def test_bounds_take_fixed_effects_as_dummies():
     )
     assert_allclose([absorbed.params, absorbed.bse], [listed.params, listed.bse])
     assert "clustered" in str(dml("y ~ ate(d) | x | block", data).attrition_bounds())
-    with pytest.raises(RieszError, match="1,000 levels"):
-        dml("y ~ ate(d) | x | block", blocked(n=6000)).attrition_bounds()
+    with pytest.raises(RieszError, match="1,500 levels"):
+        dml("y ~ ate(d) | x | block", blocked(n=8000)).attrition_bounds()
 
 
 def test_each_outcome_has_its_own_rows():

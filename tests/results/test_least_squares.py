@@ -283,7 +283,7 @@ def test_an_estimator_has_no_terms_to_name(data):
         (["d"], ["tail of x"], "the effect varying with x"),
         (["d"], [], "the bend in d"),
         (["other"], ["x"], "other × x acting together"),
-        ([], list("abcefg"), "a × b × c × 3 others acting together"),
+        ([], list("abcefg"), "a × b × c × e × 2 others acting together"),
     ],
 )
 def test_terms_have_plain_names(moving, static, name):
