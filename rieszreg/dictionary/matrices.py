@@ -41,9 +41,9 @@ def observations(matrix: Matrix, positions: np.ndarray) -> Matrix:
     return matrix[:, positions]
 
 
-def in_batches(columns: Any, n: int, cells: int = CHUNK_CELLS) -> list[Any]:
+def in_batches(columns: Any, n: int) -> list[Any]:
     """Cut a list of columns of n rows into parts that stay in the processor's cache."""
-    step = max(cells // n, 1)
+    step = max(CHUNK_CELLS // n, 1)
     return [columns[start : start + step] for start in range(0, len(columns), step)]
 
 

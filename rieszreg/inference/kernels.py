@@ -14,7 +14,6 @@ from rieszreg.dictionary.matrices import in_batches, one_hot
 from rieszreg.inference.influence import Estimates, Spread, Way, bessel, corrections_of, totals_by
 from rieszreg.inference.variance import Variance, VarianceWords, correlation_spectrum, covering_df
 from rieszreg.limits import (
-    CHUNK_CELLS,
     MIN_DEFAULT_CLUSTERS,
     PILOT_ROWS,
     PROBE_ROWS,
@@ -197,7 +196,7 @@ def _near_tiles(tiles: np.ndarray, radius: float) -> Iterator[np.ndarray]:
         low, high = boxes[level - 1]
         gaps = np.maximum(low[i] - high[j], low[j] - high[i]).clip(0)
         pairs = pairs[:, (i <= j) & (np.vecdot(gaps, gaps) <= radius**2)]
-        for batch in in_batches(pairs.T, _TILE**2, CHUNK_CELLS):
+        for batch in in_batches(pairs.T, _TILE**2):
             yield from below(batch.T, level - 1)
 
     return below(np.zeros((2, 1), int), len(boxes) - 1)

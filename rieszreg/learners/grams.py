@@ -18,7 +18,7 @@ from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import Matrix, in_batches, stack, times
 from rieszreg.learners.blocks import Block
 from rieszreg.learners.nuisances import Nuisance
-from rieszreg.limits import CHUNK_CELLS, ROUNDING, ROWS_PER_COLUMN
+from rieszreg.limits import ROUNDING, ROWS_PER_COLUMN
 from rieszreg.solvers.gram import FEW_COLUMNS, LazyGram, Symmetric
 
 Tile = tuple[int, int, int, int]  # its fold, arm, first row and first column
@@ -174,7 +174,7 @@ class Grams:
         """Give these rows of G, over (fits, rows, dictionary)."""
         mix, size = self.mix[fits], len(self.patterns) * self.width
         result = np.empty((len(mix), len(columns), len(self.pairs)))
-        for batch in in_batches(range(len(columns)), size, CHUNK_CELLS):
+        for batch in in_batches(range(len(columns)), size):
             span = slice(batch.start, batch.stop)
             moving, static = self.pairs[columns[span]].T
             distinct, place = np.unique(static, return_inverse=True)
