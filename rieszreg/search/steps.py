@@ -24,6 +24,7 @@ _EXTENSIONS = 16  # that a round scans closely
 # A rough look sees only a part of what the best shapes would reach, so it needs only this share.
 _SCREENING_SHARE = 0.6
 _STRAIGHT = 100  # controls that serve as parents; all of very many would cost their square
+_PAIRED = 10  # those that also serve in pairs
 _LEAST_GAIN = 0.5  # in t², for a term to change its shape
 _TIE = 1e-3  # in t²; rounding must not choose between terms that add the same
 
@@ -199,13 +200,13 @@ def _new_parents(fit: Fit) -> list[Product]:
     squares = (model.score**2 - model.noise * model.weights).astype(np.float32)
     tells = np.sum((space.probes.values @ squares) ** 2, axis=0)
     ranked = sorted(space.controls, key=lambda control: -tells[control.position])
-    half = FEW_CONTROLS // 2  # the other places among the first few go to the model's own controls
+    half = _PAIRED // 2  # the other places among those paired go to the model's own controls
     ranked[half:] = sorted(ranked[half:], key=lambda control: not active[control.position])
     variables: list[Variable] = [*fit.indexes, *ranked[:_STRAIGHT]]
     lines = [ShapedPiece(variable) for variable in variables]
     bows = [ShapedPiece(v, Form.SQUARE) for v in variables[:FEW_CONTROLS] if not v.binary]
     parents = [Product((piece,)) for piece in lines + bows]
-    few = parents[: min(len(lines), FEW_CONTROLS)]
+    few = parents[: min(len(lines), _PAIRED)]
     for first, second in combinations(few, 2):
         if first.admits(second.pieces[0].variable):
             parents.append(first.times(second.pieces[0]))
