@@ -25,9 +25,7 @@ from rieszreg.specification.specification import Specification
 _SHORT = 15  # rows in a level; longer ones of uneven size are taken for blocks, not units
 _STRAY = 0.02  # the share of rows, or of the treatment's variance, that may break a pattern
 _CHANCE = 1e-3  # the level of an F test
-_UNEVEN_NOISE = (
-    1.25  # a margin on its limit, since it rejects too often where small cells vary more
-)
+_UNEVEN_NOISE = 1.25  # a margin on its limit: it rejects too often where small cells vary more
 # Shares of the treatment's variance. A job code among the controls may well hold the smaller one.
 _BETWEEN, _BETWEEN_IF_WRITTEN = 0.25, 0.1
 _CLEARLY = 0.1  # a serial correlation; sorted units show a smaller one within each period
