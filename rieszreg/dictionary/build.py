@@ -29,6 +29,7 @@ STYLES = ("auto", "additive", "linear", "as_written")
 CONTROL_KNOTS = 5
 TREATMENT_KNOTS = 7
 GROUP_SLOPES = 300  # columns, over all groups
+ROWS_PER_LISTED = 4  # with fewer, least squares on the listed controls costs too much precision
 ONE = Term()
 
 
@@ -169,7 +170,7 @@ class _Builder:
         effects = layout.effects
         n = self.maker.sample.n if layout.training is None else len(layout.training)
         rows = n - (0 if effects is None else effects.count)
-        needed = MIN_ROWS_PER_COLUMN * sum(term.width for term in listed)
+        needed = ROWS_PER_LISTED * sum(term.width for term in listed)
         few = [cluster[positions] for cluster in layout.clusters if needed > cluster.max() + 1]
         if needed <= rows and (effects is not None or not few):
             return 0.0
@@ -183,7 +184,7 @@ class _Builder:
             members = one_hot(pd.factorize(cluster)[0], len(np.unique(cluster)))
             controls, *others = (each @ members.T / members.sum(axis=1) for each in values)
             between = np.isclose(controls @ members, values[0], 1e-6, 0).mean(axis=1) > 0.99
-            if MIN_ROWS_PER_COLUMN * between.sum() > members.shape[0]:
+            if ROWS_PER_LISTED * between.sum() > members.shape[0]:
                 return leftover_precision(controls[between], *others) * n / members.shape[0]
         return 0.0
 
@@ -258,7 +259,7 @@ class _Builder:
         count = sum(t.width for t in listed) + sum(
             t.width * m.width for t in factors for m in mains
         )
-        room = min(self.maker.sample.n / MIN_ROWS_PER_COLUMN, MAX_DENSE_COLUMNS / 2)
+        room = min(self.maker.sample.n / ROWS_PER_LISTED, MAX_DENSE_COLUMNS / 2)
         return tuple(factors) if count <= room else ()
 
     def _meets(self, tail: Term, main: Term) -> bool:

@@ -19,12 +19,13 @@ from rieszreg.search.fit import Fit
 from rieszreg.search.indexes import bend_indexes, first_index, tidy
 from rieszreg.search.model import MOST_LEVERAGE, Model
 from rieszreg.search.space import Space, is_binary
-from rieszreg.search.steps import MOST_TERMS, Grower, merge
+from rieszreg.search.steps import Grower, merge
 from rieszreg.search.surfaces import Surface, best_surface
 from rieszreg.search.terms import ControlIndex, Modifier, Product
 
 FEWEST_SEARCHED = 100  # rows
 MOST_ADDED = 200  # terms of one kind that join a dictionary unasked
+_ROUNDS = 24  # of a search, which could otherwise exchange terms without end
 _SHORT_ROUNDS = 2  # of a treatment's search, beside a surface
 _MANY_FOUND, _SMOOTH_COLUMNS = 6, 700  # terms, and the widest surface that ends their search
 _FEW_OUTCOMES = 2  # with more, building on each other's terms would cost their number squared
@@ -69,8 +70,7 @@ def find_terms(
             indexes += straight[count:]
         fit.given, fit.borrows = list(found), i < count and count > _FEW_OUTCOMES
         # A surface is balanced whatever predicts a treatment, whose plainest terms will then do.
-        # Otherwise there are rounds enough for each term to join in one of its own.
-        rounds = MOST_TERMS if surface is None else _SHORT_ROUNDS
+        rounds = _ROUNDS if surface is None else _SHORT_ROUNDS
         search = _Search(rounds, total_rows, may_end_early=i < count)
         fit = fits[i] = search.best(fit, [index for index in indexes if index is not None])
         if i == count - 1:
@@ -121,7 +121,7 @@ class _Search:
 
     def _run(self, fit: Fit) -> None:
         """Grow until a wide round changes nothing. Rounds that only extend terms are quicker."""
-        grower, widely = Grower(fit), True
+        grower, widely, noise = Grower(fit), True, fit.model.noise
         for turn in range(self.rounds):
             if self.may_end_early and len(fit.found) >= _MANY_FOUND:
                 self.may_end_early, surface = False, best_surface([fit], self.total_rows)
@@ -137,7 +137,7 @@ class _Search:
                 tidy(fit, fit.found if turn % 4 == 3 else new)
             if set(fit.terms) - before:
                 widely = False
-            elif widely:
+            elif widely or (not fit.found and fit.model.noise > 0.7 * noise):
                 return
             else:
                 tidy(fit, fit.found)

@@ -19,7 +19,7 @@ from rieszreg.search.model import SPANNED
 from rieszreg.search.space import FEW_CONTROLS, FEWEST_ROWS, Probes
 from rieszreg.search.terms import CONSTANT, MOST_PIECES, Form, Product, ShapedPiece, Variable
 
-MOST_TERMS = 60  # for one target, since each round's cost grows with them
+_MOST_TERMS = 60  # for one target, since each round's cost grows with them
 _EXTENSIONS = 16  # that a round scans closely
 # A rough look sees only a part of what the best shapes would reach, so it needs only this share.
 _SCREENING_SHARE = 0.6
@@ -166,7 +166,7 @@ class Grower:
         hopeful = [c for c in candidates if c.gain > _SCREENING_SHARE * thresholds.of(c.term)]
         strongest = 0.0
         for term, gain, extension in sorted(hopeful, key=merit, reverse=True):
-            if thresholds.count >= min(MOST_TERMS, fit.space.n // ROWS_FOR_A_RULE):
+            if thresholds.count >= min(_MOST_TERMS, fit.space.n // ROWS_FOR_A_RULE):
                 return
             trial = fit.trial(term)
             # What is left after a far stronger term may be only that term's rough edge.
@@ -309,8 +309,9 @@ def _mergers(fit: Fit, first: Product, second: Product) -> list[Product]:
     shared = [each for each in own if each in others or each.parent == second]
     if not shared:
         return []
-    merged, _ = _scan(fit, shared[0], [first, second])
-    return [merged]
+    merged, gain = _scan(fit, shared[0], [first, second])
+    loss = fit.model.joint_loss([first, second])
+    return [merged] if 1.1 * gain + Thresholds(fit).of(second, second) > loss else []
 
 
 def _exchange(fit: Fit, pair: Sequence[Product], merged: Product) -> bool:
