@@ -21,6 +21,7 @@ MAX_FOLDS = 100
 MAX_COUNT = 1_000  # what one argument may list or count, such as points, knots or repeats
 MAX_FACTORED = 2_000  # the side of a matrix that must be factored, at the cost of its cube
 MAX_DENSE_COLUMNS = 1_500  # in a ridge fit, whose cost is their cube
+MOST_ADDED = 200  # terms of one kind that join a dictionary unasked
 MAX_VALUES = 200_000_000  # in one array
 
 # How much of large data is looked at, or held at once

@@ -20,8 +20,7 @@ from rieszreg.data.sample import Sample
 from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.factors import YES_OR_NO, Factor, reads_of
 from rieszreg.dictionary.matrices import in_batches
-from rieszreg.limits import ROUNDING
-from rieszreg.search.find import MOST_ADDED
+from rieszreg.limits import MOST_ADDED, ROUNDING
 
 _SHARES = np.array([0.1, 0.3, 0.7, 0.9])
 _REACH = 3.5  # which puts a fence 3.9 standard deviations out in a normal control

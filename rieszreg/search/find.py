@@ -14,17 +14,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rieszreg.limits import ROWS_PER_COLUMN
+from rieszreg.limits import MOST_ADDED, ROWS_PER_COLUMN
 from rieszreg.search.fit import Fit
 from rieszreg.search.indexes import bend_indexes, first_index, tidy
 from rieszreg.search.model import MOST_LEVERAGE, Model
 from rieszreg.search.space import Space, is_binary
 from rieszreg.search.steps import Grower, merge
 from rieszreg.search.surfaces import Surface, best_surface
-from rieszreg.search.terms import ControlIndex, Modifier, Product
+from rieszreg.search.terms import ControlIndex, Form, Modifier, Product
 
 FEWEST_SEARCHED = 100  # rows
-MOST_ADDED = 200  # terms of one kind that join a dictionary unasked
 _ROUNDS = 24  # of a search, which could otherwise exchange terms without end
 _SHORT_ROUNDS = 2  # of a treatment's search, beside a surface
 _MANY_FOUND, _SMOOTH_COLUMNS = 6, 700  # terms, and the widest surface that ends their search
@@ -92,6 +91,13 @@ def _treatment_fit(space: Space, treatment: np.ndarray) -> Fit:
     return Fit(space, treatment)
 
 
+def _may_trace_a_surface(terms: Sequence[Product]) -> bool:
+    """Tell whether they are many, and a fair part have fitted shapes. Products of lines and
+    squares show a polynomial, whose other terms a surface would stand in for badly."""
+    powers = sum(all(piece.shape <= Form.SQUARE for piece in term.pieces) for term in terms)
+    return len(terms) >= _MANY_FOUND and len(terms) - powers >= powers / 2
+
+
 @dataclass
 class _Search:
     """One target's search. When an outcome's terms have grown many, it asks once whether a surface
@@ -123,7 +129,7 @@ class _Search:
         """Grow until a wide round changes nothing. Rounds that only extend terms are quicker."""
         grower, widely, noise = Grower(fit), True, fit.model.noise
         for turn in range(self.rounds):
-            if self.may_end_early and len(fit.found) >= _MANY_FOUND:
+            if self.may_end_early and _may_trace_a_surface(fit.found):
                 self.may_end_early, surface = False, best_surface([fit], self.total_rows)
                 if surface is not None and surface.wanted <= _SMOOTH_COLUMNS:
                     self.ended[fit] = surface

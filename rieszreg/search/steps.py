@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rieszreg.limits import CHUNK_CELLS, ROUNDING, ROWS_FOR_A_RULE, TINY
+from rieszreg.limits import CHUNK_CELLS, MOST_ADDED, ROUNDING, ROWS_FOR_A_RULE, TINY
 from rieszreg.search.fit import STAY, Fit, Thresholds, shape_thresholds
 from rieszreg.search.model import SPANNED
 from rieszreg.search.space import FEW_CONTROLS, FEWEST_ROWS, Probes
 from rieszreg.search.terms import CONSTANT, MOST_PIECES, Form, Product, ShapedPiece, Variable
 
-_MOST_TERMS = 60  # for one target, since each round's cost grows with them
 _EXTENSIONS = 16  # that a round scans closely
 # A rough look sees only a part of what the best shapes would reach, so it needs only this share.
 _SCREENING_SHARE = 0.6
@@ -166,7 +165,7 @@ class Grower:
         hopeful = [c for c in candidates if c.gain > _SCREENING_SHARE * thresholds.of(c.term)]
         strongest = 0.0
         for term, gain, extension in sorted(hopeful, key=merit, reverse=True):
-            if thresholds.count >= min(_MOST_TERMS, fit.space.n // ROWS_FOR_A_RULE):
+            if thresholds.count >= min(MOST_ADDED, fit.space.n // ROWS_FOR_A_RULE):
                 return
             trial = fit.trial(term)
             # What is left after a far stronger term may be only that term's rough edge.
