@@ -47,7 +47,7 @@ def net_of_controls(
     if effects:
         passed = np.column_stack([weights, effects.levels])
         totals = study.total(partial(_level_totals, effects.count), passed, sample)
-        removed = totals.T @ effects.solve(totals) / weights.sum()
+        removed = totals.T @ effects.solve(totals, sizes * weights.sum()) / weights.sum()
         gram = gram - (removed + removed.T) / 2
         np.fill_diagonal(gram, gram.diagonal().clip(0))  # rounding, where they span a column
     usable = gram.diagonal() > ROUNDING * sizes

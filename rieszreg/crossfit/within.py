@@ -118,8 +118,9 @@ class WithinFitter(SplitFitter):
         lines = targets if effects.weights is None else targets * effects.weights
         own = np.array([np.concatenate([np.bincount(f, y) for f in codes]) for y in lines]).T
         into_levels = dummies(level[:, None], None, effects.count)
-        self.of_columns = effects.solve(into_levels @ totals)  # A, over (levels, dictionary)
-        of_targets = effects.solve(into_levels @ own)
+        sizes, squares = np.einsum("kjj->j", grams), np.vecdot(lines, targets)
+        self.of_columns = effects.solve(into_levels @ totals, sizes)  # A, over (levels, dictionary)
+        of_targets = effects.solve(into_levels @ own, squares)
         self.of_target = dict(zip(self.wanted, of_targets.T, strict=True))
         # Residuals sum to zero in a whole level, so only the factors that folds split need theirs.
         is_whole = bool(codes[0].max() + 1 == effects.finest)
@@ -127,9 +128,8 @@ class WithinFitter(SplitFitter):
         crossed = effects.crossed(self.cells[:, int(is_whole) :] - first, not is_whole)
         left = totals[first:] - crossed @ self.of_columns[first:]
         own_left = own[first:] - crossed @ of_targets[first:]
-        sizes = np.einsum("kjj->j", grams)
         # A target that is net of some columns already has moments of rounding alone in them.
-        rounding = ROUNDING * np.sqrt(np.outer(np.einsum("kn,kn->k", lines, targets), sizes))
+        rounding = ROUNDING * np.sqrt(np.outer(squares, sizes))
         # Of a column that the fixed effects span, only rounding is left. A functional that moves
         # it keeps its moment, so that the solver finds that it has no representer.
         cancels = [[isinstance(n, Regression) or n.functional.stratifies] for n in self.wanted]

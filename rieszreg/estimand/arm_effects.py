@@ -122,7 +122,8 @@ class ArmEffects:
 
     def _fit(self, values: np.ndarray) -> np.ndarray:
         weighted = values if self.crossed.weights is None else values * self.crossed.weights
-        return self.crossed.solve(self._totals(self.crossed.levels, weighted)[:, None])[:, 0]
+        totals = self._totals(self.crossed.levels, weighted)
+        return self.crossed.solve(totals[:, None], weighted @ values)[:, 0]
 
     def _totals(self, levels: np.ndarray, values: np.ndarray) -> np.ndarray:
         used = values != 0

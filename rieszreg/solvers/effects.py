@@ -14,10 +14,10 @@ from scipy import sparse
 
 from rieszreg.exceptions import DataError
 from rieszreg.limits import ROUNDING
+from rieszreg.solvers.gram import FEW_COLUMNS
 
-_FEW_LEVELS = 400  # a system of this size is inverted, and a larger one iterated
-_DENSE = 4  # entries for each row
-_MOST_STEPS = 20_000
+_DENSE = 4  # entries for each row, up to which a table of two factors is dense
+_MOST_STEPS = 20_000  # of conjugate gradients, which are slow where levels form a chain
 
 
 def in_fixed_order(factors: Sequence[np.ndarray]) -> list[int]:
@@ -146,16 +146,21 @@ class FixedEffects:
         vectors = vectors[:, roots > ROUNDING] / np.sqrt(rest)
         return vectors / roots[roots > ROUNDING] @ vectors.T
 
-    def solve(self, totals: np.ndarray) -> np.ndarray:
-        """Give effects A with D′WD·A = totals. Both are over (levels, columns)."""
+    def solve(self, totals: np.ndarray, squares: np.ndarray | float = 0.0) -> np.ndarray:
+        """Give effects A with D′WD·A = totals. Both are over (levels, columns).
+
+        A residual's totals are only rounding, which no effects can fit. Each column's weighted sum
+        of `squares` tells such totals from small ones.
+        """
         mass, shared, own = self._blocks
         finest, effects = self.finest, totals / mass
         if own.shape[0]:
             right = totals[finest:] - shared.T @ effects[:finest]
-            if own.shape[0] <= _FEW_LEVELS:
+            if own.shape[0] <= FEW_COLUMNS:
                 effects[finest:] = self._inverse @ right
             else:
-                effects[finest:] = self._iterate(right, np.einsum("lc,lc->c", totals, effects))
+                size = np.einsum("lc,lc->c", totals, effects) + ROUNDING * squares
+                effects[finest:] = self._iterate(right, size)
             carried = shared @ effects[finest:]
             carried /= mass[:finest]
             effects[:finest] -= carried
@@ -192,10 +197,11 @@ class FixedEffects:
     def within(self, values: np.ndarray) -> np.ndarray:
         """Give the residuals of values over (..., rows)."""
         lines = np.array(values, float, order="C").reshape(-1, values.shape[-1])
-        totals = np.empty((len(lines), self.count))
-        for line, total in zip(lines, totals, strict=True):
+        totals, squares = np.empty((len(lines), self.count)), np.empty(len(lines))
+        for k, (line, total) in enumerate(zip(lines, totals, strict=True)):
             weighted = line if self.weights is None else line * self.weights
             np.concatenate([np.bincount(codes, weighted) for codes in self.factors], out=total)
-        for line, effects in zip(lines, self.solve(totals.T).T, strict=True):
+            squares[k] = weighted @ line
+        for line, effects in zip(lines, self.solve(totals.T, squares).T, strict=True):
             line -= self.on_rows(effects)
         return lines.reshape(values.shape)

@@ -18,11 +18,10 @@ from rieszreg.limits import ROUNDING
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
-# The relative error allowed for in G and M, which are differences of sums.
+# The relative error in G and M, which are differences of sums. The high powers of a control leave
+# true pivots and gradients that ROUNDING would take for zero.
 NOISE = 1e-12
-# A relative slope below this along a null direction is put down to rounding.
-_HARMLESS_SLOPE = 1e-7
-FEW_COLUMNS = 300  # up to here, all of G costs less than a few requests for rows
+FEW_COLUMNS = 400  # up to here, it costs less to work on all of G than to read it bit by bit
 
 
 class Symmetric(Protocol):
@@ -151,10 +150,11 @@ class Gram:
             return None
         pull, lengths, size = self.unit_M[columns] @ null, np.abs(null), self.size(bounds)
         slopes, largest = np.abs(pull) - bounds[columns] @ lengths, lengths.max(axis=0)
-        falling = (slopes > _HARMLESS_SLOPE * size * largest).nonzero()[0]
+        # Columns that differ by ε leave ε² in G but ε in M, which is no sign of trouble. So a slope
+        # must be well above the root of its curvature, and above that of zero.
+        falling = (slopes > ROUNDING**0.5 * size * largest).nonzero()[0]
         if not falling.size:
             return None
-        # Columns that differ by ε leave ε² in G but ε in M, which is no sign of trouble.
         vectors = null[:, falling]
         curvatures = (vectors * (self.unit_entries(columns, columns) @ vectors)).sum(axis=0)
         falling = falling[slopes[falling] > 10 * size * np.abs(curvatures) ** 0.5]

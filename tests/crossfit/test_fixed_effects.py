@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from rieszreg import Lasso, RieszError, dml, register
+from rieszreg.solvers.effects import FixedEffects
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*singleton fixed effect")
 QUICK = {"repeats": 1, "dictionary": "linear"}
@@ -238,3 +239,14 @@ def test_a_dominant_cluster_gets_a_wider_interval_than_the_textbooks():
     assert result.params.item() == pytest.approx(peer.coef().item())
     assert result.bse.item() > 1.2 * peer.se().item()
     assert result.df.item() < 5
+
+
+@pytest.mark.parametrize("column", ["y", "d", "x"])
+def test_a_column_may_be_net_of_two_large_factors_already(column):
+    rng, n = np.random.default_rng(0), 8000
+    a, b = (pd.factorize(rng.integers(count, size=n))[0] for count in (1000, 450))
+    x, d, noise = rng.standard_normal((3, n))
+    data = pd.DataFrame({"a": a, "b": b, "x": x, "d": d, "y": d + x + noise})
+    net = data.assign(**{column: FixedEffects([a, b]).within(data[column].to_numpy())})
+    raw, demeaned = (dml("y ~ plr(d) | x | a + b", each) for each in (data, net))
+    assert demeaned.params.iloc[0] == pytest.approx(raw.params.iloc[0], abs=0.1 * raw.bse.iloc[0])

@@ -27,6 +27,13 @@ def test_residuals_are_those_of_the_dummies(counts, nested, iterated, seed):
     values = np.array([rng.normal(size=n), spanned, np.ones(n), np.zeros(n)])
     root = np.sqrt(weights)[:, None]
     expected = values.T - dummies @ np.linalg.lstsq(dummies * root, values.T * root)[0]
-    with patch("rieszreg.solvers.effects._FEW_LEVELS", 0 if iterated else 400):
+    with patch("rieszreg.solvers.effects.FEW_COLUMNS", 0 if iterated else 400):
         found = FixedEffects(codes, weights).within(values)
     np.testing.assert_allclose(found, expected.T, atol=1e-7)
+
+
+def test_residuals_are_their_own_residuals_when_iterated():
+    rng, n = np.random.default_rng(0), 5000
+    effects = FixedEffects([pd.factorize(rng.integers(count, size=n))[0] for count in (600, 450)])
+    residuals = effects.within(rng.normal(size=n))
+    np.testing.assert_allclose(effects.within(residuals), residuals, atol=1e-8)
