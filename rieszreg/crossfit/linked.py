@@ -27,10 +27,9 @@ from rieszreg.learners.nuisances import (
     Wanted,
 )
 from rieszreg.limits import ROUNDING, TINY
-from rieszreg.solvers.glm import LONGEST_STEP, Elementwise, Glm, GlmFit
+from rieszreg.solvers.glm import LONGEST_STEP, NEWTON_STEPS, Elementwise, Glm, GlmFit
 
 _WORKING, _WEIGHT = internal("working outcome"), internal("working weight")
-_MOST_STEPS = 6
 _SETTLED = 0.1  # the most, in variances of an estimate, that a step's curvature may add to it
 
 
@@ -200,7 +199,7 @@ def fit_with_link(
     fits, steps = None, 0
     while fits is None:
         steps += 1
-        fits = model.step(fit_linear(model.working_study(), wanted), steps == _MOST_STEPS)
+        fits = model.step(fit_linear(model.working_study(), wanted), steps == NEWTON_STEPS)
     for each in () if model.treatment else fits[regression].with_companions:
         assert isinstance(each, LinkedFit)
         each.apply(functionals)

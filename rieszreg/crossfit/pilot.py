@@ -18,7 +18,7 @@ from rieszreg.data.sample import Sample
 from rieszreg.learners.folds import combine
 from rieszreg.limits import HELD_VALUES, MAX_NUMERIC_ARMS, MIN_ARM, PILOT_ROWS, PILOT_UNITS
 
-_MOST_SEARCHES = 4
+_MOST_SEARCHES = 4  # for rows that the pilot hides; each costs a pass over the data
 
 
 class _Line(NamedTuple):

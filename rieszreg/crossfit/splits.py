@@ -19,7 +19,7 @@ from rieszreg.limits import MAX_FOLDS, PILOT_ROWS
 from rieszreg.plan import Choice
 
 REPEATS = 5
-_AMPLE_ROWS_PER_COLUMN = 50
+_AMPLE_ROWS_PER_COLUMN = 50  # with fewer, the split moves even a large sample's estimates
 
 
 class Learning(NamedTuple):

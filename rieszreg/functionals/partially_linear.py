@@ -29,6 +29,7 @@ from rieszreg.learners.nuisances import Functional, Regression, partialling_out
 from rieszreg.limits import DOMINANT
 from rieszreg.overlap.requirements import ArmsMeet, Requirement, Varies
 from rieszreg.overlap.support import NEARLY_ALL, Need
+from rieszreg.search.model import MOST_LEVERAGE
 from rieszreg.solvers.glm import LOG, LOGIT
 
 TREATMENT, _GROUP = columns.internal("treatment"), columns.internal("slope's group")
@@ -36,7 +37,6 @@ _LINKS = {
     "log": (LOG, "With the log link, a unit more multiplies the outcome's mean by exp(coef)."),
     "logit": (LOGIT, "With the logit link, a unit more multiplies the odds by exp(coef)."),
 }
-_LARGE_SHARE = 0.5  # of the outcome's total, in one row
 
 
 def per_unit_of_treatment(fitted: Fitted) -> Score:
@@ -150,11 +150,14 @@ class Linked(PartiallyLinear):
 
     def notes(self, fitted: Fitted) -> Iterator[str]:
         yield from super().notes(fitted)
-        if largest := self._largest_row(fitted.study, _LARGE_SHARE):
+        if largest := self._largest_row(fitted.study, MOST_LEVERAGE):
             yield f"{largest} Check its values."
 
     def _largest_row(self, study: Study, share: float) -> str:
-        """Name a row above this share. The fit bends to it, so its residual need not show it."""
+        """Name a row above this share of the total, which is its leverage on the constant.
+
+        The fit bends to it, so its residual need not show it.
+        """
         y = study.sample.column(self.outcome.column)
         parts = study.weights * y / (study.weights @ y)
         row = parts.argmax()

@@ -15,10 +15,9 @@ from rieszreg.data.columns import Rows
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.matrices import Matrix, observations, stack
 from rieszreg.learners.nuisances import Changes, Functional, Nuisance, Piece, Regression
-from rieszreg.limits import PILOT_ROWS
+from rieszreg.limits import PILOT_ROWS, PROBE_ROWS
 
-_BLOCK_CELLS = 1 << 20  # a block of this many numbers stays in the processor's cache
-_FEWEST_BLOCK_ROWS = 1 << 12
+_BLOCK_CELLS = 1 << 20  # larger blocks leave the processor's cache, and smaller ones cost calls
 
 
 class Block:
@@ -107,7 +106,7 @@ def cut_into_blocks(
     """Yield blocks with their places, so that memory does not grow with rows × columns."""
     size = PILOT_ROWS
     if not dictionary.static.is_sparse:
-        size = min(max(_BLOCK_CELLS // dictionary.static.width, _FEWEST_BLOCK_ROWS), size)
+        size = min(max(_BLOCK_CELLS // dictionary.static.width, PROBE_ROWS), size)
     for start in range(0, columns.length(rows), size):
         span = slice(start, start + size)
         yield Block(dictionary, columns.take(rows, span), weight), span

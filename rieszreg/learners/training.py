@@ -20,8 +20,8 @@ from rieszreg.solvers.gram import Symmetric, Unbounded
 from rieszreg.solvers.lasso import LassoProgram, WorkingLasso
 
 _MOST_RAISED = 3  # a column that plainly matters must still be selected
-_MOST_EXCLUSIONS = 30
-_MANY_ARMS = 4
+_MOST_EXCLUSIONS = 30  # in one fold; each costs a proof, and so many show a lack of overlap
+_MANY_ARMS = 4  # with fewer, a contrast leaves no two arms to pool
 
 
 @dataclass

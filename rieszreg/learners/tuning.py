@@ -24,8 +24,8 @@ from rieszreg.learners.training import Programs, Training
 from rieszreg.limits import ROUNDING, TINY
 from rieszreg.solvers.lasso import TooDense, critical_value
 
-PATH_RATIO = 0.7
-PATH_STEPS = 22
+PATH_RATIO = 0.7  # of each λ to the last
+PATH_STEPS = 22  # by then the fit is all but least squares
 SMOOTH_SUPPORT = 20  # with more columns selected, no single one can make the loss jump
 DEAR_SUPPORT = 50  # with more, the next step may cost more than all before it
 PLUGIN_ROUNDS = 3

@@ -12,12 +12,10 @@ from itertools import product
 import numpy as np
 
 from rieszreg.exceptions import RieszError
+from rieszreg.limits import ROUNDING
 from rieszreg.solvers.gram import NOISE, Floats, Indices, Symmetric
 from rieszreg.solvers.lasso import BATCH, LassoProgram
 
-# HiGHS's tolerances are absolute, so the solution and its costs are scaled to this size.
-_MAGNITUDE = 100.0
-_TOLERANCE = 1e-9
 _OPTIONS: dict[str, bool | float | str] = {
     "output_flag": False,
     "presolve": "off",
@@ -26,7 +24,7 @@ _OPTIONS: dict[str, bool | float | str] = {
     "small_matrix_value": NOISE,
     "simplex_iteration_limit": 1_000_000,
 }
-_TOLERANCES = (_TOLERANCE, 1e-7, 1e-5)
+_TOLERANCES = (ROUNDING, 1e-9, 1e-7)
 
 
 class DantzigProgram(LassoProgram):
@@ -48,7 +46,7 @@ class DantzigProgram(LassoProgram):
         # ask for less.
         simplex = highspy.simplex_constants
         dual, primal = int(simplex.kSimplexStrategyDual), int(simplex.kSimplexStrategyPrimal)
-        self._attempts = [(_TOLERANCE, dual), *product(_TOLERANCES, (dual, primal))]
+        self._attempts = [(ROUNDING, dual), *product(_TOLERANCES, (dual, primal))]
         self._highs = highspy.Highs()
         for option, value in _OPTIONS.items():
             self._highs.setOptionValue(option, value)
@@ -64,10 +62,11 @@ class DantzigProgram(LassoProgram):
         feasible = super().solve(bounds, most) / gram.inverse_scale
         bounds = gram.unit_bounds(bounds)
         included, support = bounds < np.inf, feasible.nonzero()[0]
-        cost_unit = self._costs[support].max(initial=0.0) / _MAGNITUDE
+        # HiGHS's tolerances are absolute, so the solution and its costs are scaled to one.
+        cost_unit = self._costs[support].max(initial=0.0)
         if cost_unit == 0:
             return feasible * gram.inverse_scale
-        unit = np.linalg.norm(feasible) / _MAGNITUDE
+        unit = np.linalg.norm(feasible)
         # Allow whatever rounding the lasso allowed.
         fitted = gram.times(support, feasible[support])
         centre = np.where(bounds == 0, fitted, gram.unit_M)
@@ -94,9 +93,9 @@ class DantzigProgram(LassoProgram):
             if rows.size or columns.size:
                 self._add_rows(rows)
                 self._add_columns(columns, np.sign(multipliers[columns]))
-            elif 0 < dearest < _MAGNITUDE / 100:
+            elif 0 < dearest < 0.01:
                 # The columns in use are so cheap that the tolerance could hide a saving.
-                cost_unit *= dearest / _MAGNITUDE
+                cost_unit *= dearest
             else:
                 return self._polish(t, lower, upper) * unit * gram.inverse_scale
 
@@ -113,10 +112,10 @@ class DantzigProgram(LassoProgram):
         polished[support] += step
         moved = gram.times(support, polished[support])
         before, after = (np.maximum(lower - x, x - upper).max() for x in (fitted, moved))
-        return polished if after <= max(before, _TOLERANCE) else t
+        return polished if after <= max(before, ROUNDING) else t
 
     def _largest(self, excess: Floats) -> Indices:
-        found = (excess > _TOLERANCE).nonzero()[0]
+        found = (excess > ROUNDING).nonzero()[0]
         return found[np.argsort(-excess[found])[: BATCH + len(self._rows) // 4]]
 
     def _add_rows(self, rows: Indices) -> None:
@@ -161,7 +160,7 @@ class DantzigProgram(LassoProgram):
             )
         solution = highs.getSolution()
         values = np.array(solution.col_value)
-        values[(values < _TOLERANCE) | ~included[columns]] = 0
+        values[(values < ROUNDING) | ~included[columns]] = 0
         return values, np.array(solution.row_dual)
 
 

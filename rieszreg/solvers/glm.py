@@ -18,14 +18,16 @@ from rieszreg.solvers.gram import LazyGram, pseudo_inverse
 from rieszreg.solvers.lasso import post_lasso
 
 Elementwise = Callable[[np.ndarray], np.ndarray]
-_MOST_STEPS, _MOST_RIDGE_STEPS = 60, 12
-_EXACT, _ROUGH = 1e-6, 1e-3  # a step's mean square, as a share of the residuals'
+NEWTON_STEPS = 60  # only a slope that is infinite takes so many
+_MOST_RIDGE_STEPS = 12  # a fit that takes more is all but separated
+_ROUGH = 1e-3  # a last step's mean square, as a share of the residuals'
+_EXACT = _ROUGH**2  # that of the step after it, since Newton's method squares the error
 _CONVERGED = 1e-4  # the fall in deviance, in rows, that a ridge fit's next step would bring
 LONGEST_STEP = 2.0  # on the scale of the link, for rows with too little weight to hold it
-_REACH = 25.0  # how far an index may lie from that of the mean, so that no weight vanishes
+_REACH = -np.log(ROUNDING)  # of an index from that of the mean, so that no weight vanishes
 _STILL_MOVING = 0.02  # a step in a slope, times its column's range
 _MOST_VARIANCE = 2.0  # of a level's effect; an expansion in a larger one means nothing
-_SELECTIONS = 4
+_SELECTIONS = 4  # strong effects hide weaker ones until the weights have been renewed
 _SEARCHED_WEIGHT = 0.8  # the quantile at which a search's weights are capped
 _FREQUENCIES = 7  # at which a count's characteristic function is read
 _PERIOD = 7.0  # in standard deviations of a count
@@ -241,7 +243,7 @@ class Glm:
         def loss(index: np.ndarray, slopes: np.ndarray) -> float:
             return self.weights @ self.link.loss(self.y, self._bounded(index))
 
-        return _newton(start, propose, loss, _MOST_STEPS, self.recentred)
+        return _newton(start, propose, loss, NEWTON_STEPS, self.recentred)
 
 
 def has_events(y: np.ndarray) -> bool:
@@ -259,7 +261,7 @@ def given_counts(
     counts = np.bincount(codes, y)
     varies = (counts > 0) & (counts < np.bincount(codes))
     shift = np.zeros(len(counts))
-    for _ in range(_MOST_STEPS):  # the sums below are precise only near a count's mean
+    for _ in range(NEWTON_STEPS):  # the sums below are precise only near a count's mean
         p = expit(index + shift[codes])
         gaps, variance = (counts - np.bincount(codes, p)) * varies, np.bincount(codes, p * (1 - p))
         if np.abs(gaps).max() < 0.1:

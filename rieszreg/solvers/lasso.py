@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from rieszreg.exceptions import RieszError
-from rieszreg.limits import ROUNDING
+from rieszreg.limits import ROUNDING, STORED_ERROR
 from rieszreg.solvers.gram import (
     FEW_COLUMNS,
     NOISE,
@@ -29,11 +29,7 @@ from rieszreg.solvers.gram import (
 )
 
 # A round adds this many columns more than are active, so the active set can double.
-BATCH = 12
-_WIDE_BATCH = 100  # the same for a working set, whose rounds each cost a pass over the data
-_NEAR = 0.9  # a column that is this close to its bound is likely to reach it
-# The relative gradient that a ridge may leave over on nearly collinear columns.
-_RIDGE_SLACK = 1e-3
+BATCH = 30
 
 
 class TooDense(Exception):
@@ -129,7 +125,8 @@ class LassoProgram:
         finally:
             self._ridge = 0.0
         if t is not None:
-            if ridge * np.abs(t).max() <= _RIDGE_SLACK * gram.size(bounds):
+            # The ridge leaves a gradient, which may be as large as the error in stored columns.
+            if ridge * np.abs(t).max() <= STORED_ERROR * gram.size(bounds):
                 return t
             support = t.nonzero()[0]
             gram.check_bounded(support, t[support, None], bounds)
@@ -251,8 +248,8 @@ class WorkingLasso:
     """The lasso on a growing working set, for a G that is wide beside the rows of the data.
 
     A whole row of G then costs a pass over the data, and few of its entries matter. So G is formed
-    only among the columns near their bounds, by `block`. The caller shows M − Gt to `accepts`, so
-    that one pass can check several programs.
+    only among the columns that have passed their bounds, by `block`. The caller shows M − Gt to
+    `accepts`, so that one pass can check several programs.
     """
 
     def __init__(self, block: Callable[[Indices], Floats], M: Floats) -> None:
@@ -264,11 +261,10 @@ class WorkingLasso:
     def solve(self, bounds: Floats, most: float = np.inf) -> Floats:
         """Minimize over the working set. This is the whole minimum if `accepts` says so."""
         free = np.flatnonzero((bounds == 0) & ~self._held)
-        if len(free) or self._outside(bounds).any():
-            near = np.flatnonzero(self._outside(bounds, _NEAR) & (bounds > 0))
-            order = np.argsort(bounds[near] / self._gaps[near])
-            room = _WIDE_BATCH + np.count_nonzero(self._last)
-            self._admit(np.append(free, near[order[:room]]))
+        entering = np.flatnonzero(self._outside(bounds) & (bounds > 0))
+        order = np.argsort(bounds[entering] / self._gaps[entering])
+        room = BATCH + np.count_nonzero(self._last)
+        self._admit(np.append(free, entering[order[:room]]))
         self._last = self._spread(partial(self._program.solve, most=most), bounds)
         return self._last
 
@@ -281,9 +277,9 @@ class WorkingLasso:
         self._gaps = np.abs(gaps)
         return not self._outside(bounds).any()
 
-    def _outside(self, bounds: Floats, share: float = 1 - ROUNDING) -> np.ndarray:
+    def _outside(self, bounds: Floats) -> np.ndarray:
         """Ties count, so that they are broken as in the whole problem."""
-        return (self._gaps > share * bounds) & ~self._held
+        return (self._gaps > (1 - ROUNDING) * bounds) & ~self._held
 
     def _admit(self, new: Indices) -> None:
         if len(new):

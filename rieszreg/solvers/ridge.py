@@ -8,11 +8,11 @@ import numpy as np
 from scipy.linalg import eigh
 from scipy.linalg.lapack import dpotrf, dpotrs, dtrtrs
 
-from rieszreg.limits import ROUNDING
+from rieszreg.limits import ROUNDING, STORED_ERROR
 from rieszreg.solvers.gram import Floats, Indices, Symmetric
 from rieszreg.solvers.lasso import WorkingLasso
 
-_JITTERS = (1e-10, 1e-8, 1e-6, 1e-4)  # as shares of G's diagonal, for collinear columns
+_JITTERS = np.geomspace(ROUNDING, STORED_ERROR, 4)  # as shares of G's diagonal
 _PENALTIES = np.geomspace(1e4, 1e-2, 7)  # in rows, on columns of unit variance
 _CAUTION = 1.4  # plain generalized cross-validation overfits small samples
 
@@ -27,7 +27,7 @@ class RidgeProgram:
         diagonal = block.diagonal()
         unused = (penalties[columns] == np.inf) | (diagonal <= 0)
         self._columns, self._used = columns, ~unused
-        for jitter in _JITTERS:
+        for jitter in _JITTERS:  # for collinear columns
             own = block.copy()
             own[unused], own[:, unused] = 0.0, 0.0
             np.fill_diagonal(own, np.where(unused, 1, (1 + jitter) * diagonal + penalties[columns]))

@@ -45,7 +45,7 @@ def data():
 def fit_in_pieces(monkeypatch, data, case, partition, block):
     """The results, with the fitter and the split behind them."""
     monkeypatch.setattr("rieszreg.data.sources.PARTITION_ROWS", partition)
-    for limit in ("_FEWEST_BLOCK_ROWS", "PILOT_ROWS"):
+    for limit in ("PROBE_ROWS", "PILOT_ROWS"):
         monkeypatch.setattr(f"rieszreg.learners.blocks.{limit}", block)
     monkeypatch.setattr("rieszreg.specification.absorbing.FEW_VALUES", ROWS)  # keeps the dummies
     calls, sums = [], SplitFitter._sums
