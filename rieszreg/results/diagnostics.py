@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 KINDS = ("balance", "riesz", "influence", "fit", "terms")
+_INFLUENTIAL_ROWS = 10
 
 
 class Diagnostics(Portable, Summarized):
@@ -47,7 +48,7 @@ class Diagnostics(Portable, Summarized):
         effective_size: The effective sample size of each arm, (Σα̂)² / Σα̂². Where α has both signs
             by design, as for `deriv` and `plr`, it takes |α̂|, and `wrong_sign` is NaN.
         wrong_sign: The share of each arm's rows where α̂ has the sign that the true α cannot.
-        influence: The rows whose removal would `change` an estimate most.
+        influence: The ten rows whose removal would `change` an estimate most.
         fit: Out-of-fold `r2` and `rmse` of the regression, and the representer's `riesz_loss`
             beside the `unadjusted_loss` of one that ignores the controls.
         terms: The share of each function's fits that `selected` a term, and its mean coefficient.
@@ -269,11 +270,11 @@ def _influential_rows(assembly: Assembly, index: pd.Index) -> pd.DataFrame:
     for span, every in influence_chunks(assembly.groups, len(index)):
         influence = every[reported]
         relative = np.abs(influence) / se[:, None]
-        for row in np.argsort(-relative.max(axis=0), kind="stable")[:MOST_SHOWN]:
+        for row in np.argsort(-relative.max(axis=0), kind="stable")[:_INFLUENTIAL_ROWS]:
             k = relative[:, row].argmax()
             label, change = assembly.labels[reported[k]].text, -influence[k, row]
             found.append((span.start + row, label, change, change / se[k]))
     found.sort(key=lambda entry: -abs(entry[-1]))
-    table = pd.DataFrame(found[:MOST_SHOWN], columns=["row", "of", "change", "in_se"])
+    table = pd.DataFrame(found[:_INFLUENTIAL_ROWS], columns=["row", "of", "change", "in_se"])
     rows = index[table.pop("row").to_numpy()]
     return table.set_index(rows if any(rows.names) or rows.nlevels > 1 else rows.rename("row"))

@@ -6,6 +6,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from helpers.study import fit, same
 from scipy.special import expit
 
@@ -174,3 +175,17 @@ def test_a_rule_in_coarse_controls_is_not_taken_for_clusters(ages):
     data["d"] = (data.age >= ages / 2) ^ data.man
     with pytest.raises(OverlapError, match="no row has"):
         fit(data, "y ~ ate(d) | age + man")
+
+
+@pytest.mark.parametrize(("controls", "products"), [(20, 40), (30, 100)])
+def test_dozens_of_products_that_confound_are_all_removed(controls, products):
+    rng, n = np.random.default_rng(2), 3000
+    x = rng.standard_normal((controls, n))
+    first, second = rng.integers(controls, size=(2, products))
+    confounder = np.sum(x[first] * x[second] - (first == second)[:, None], axis=0)
+    d = 1.0 * (rng.logistic(size=n) < confounder / 20)
+    y = d + confounder / 2 + rng.standard_normal(n)
+    result = dml("y ~ ate(d) | .", pd.DataFrame(x.T).add_prefix("x").assign(d=d, y=y))
+    told_the_truth = sm.OLS(y, np.c_[d, confounder, np.ones(n)]).fit()
+    assert result.params.item() == pytest.approx(1, abs=3 * told_the_truth.bse[0])
+    assert result.bse.item() < 1.25 * told_the_truth.bse[0]
