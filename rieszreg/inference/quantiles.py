@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtri
 
 from rieszreg.inference.intervals import Inference, critical_values, joint_tail
-from rieszreg.limits import ROUNDING, TINY
+from rieszreg.limits import ROUNDING
 
 _ANGLES = np.linspace(0, 2 * np.pi, 240, endpoint=False)
 _SECANTS = (1.96, 4.0)  # in standard errors; the second serves where the first sees no slope
+_LARGEST_STATISTIC = 40.0  # a normal p-value is zero there, and a round number reads as a cap
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class QuantileGap:
     @cached_property
     def statistic(self) -> float:
         """It gives the radius at which the limits reach zero, with the sign of the estimate."""
-        low, high = 0.0, -ndtri(TINY)  # past this, a normal p-value is zero
+        low, high = 0.0, _LARGEST_STATISTIC
         for _ in range(20):
             middle = (low + high) / 2
             lower, upper = self.limits(middle)

@@ -26,6 +26,7 @@ class Measures:
         self.member, self._tilt, self._mass = member, tilt, mass
         self._study = member.study
         self._representer = member["representer"]
+        self._weights = self._representer.study.weights  # under a link, the working weights
         self._slopes, self._plain_loss = self._unadjusted()
 
     def _unadjusted(self) -> tuple[np.ndarray, float]:
@@ -89,7 +90,7 @@ class Measures:
         """
         alpha = self.alpha[rows]
         sign = self._expected_sign(rows) * np.sign(self._mass)
-        sizes = (alpha if sign else np.abs(alpha)) * self._study.weights[rows]
+        sizes = (alpha if sign else np.abs(alpha)) * self._weights[rows]
         found = {"rows": len(alpha), "effective": sizes.sum() ** 2 / (sizes @ sizes or 1.0)}
         found["wrong_sign"] = np.mean(sign * alpha < 0) if sign else np.nan
         quantiles = np.quantile(alpha, list(_QUANTILES.values()))
@@ -157,7 +158,7 @@ class Measures:
             # Redrawing a treatment leaves each control's mean alone, and removes their covariance.
             term = next(t for t in dictionary.moving.terms if t.variables == set(functional.moves))
             probe = int(dictionary.moving.positions(term)[0])
-        mass = study.weights * self._tilt
+        mass = self._weights * self._tilt
         passed = np.column_stack([averaged(representer.values), mass, study.learned_from])
         sums = study.total(partial(_sums, representer.nuisance, self._slopes, probe), passed)
         means = sums / sums[2, 0]

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from rieszreg.data.columns import LARGEST, show
-from rieszreg.estimand.labels import DRIFTS
+from rieszreg.estimand.labels import DRIFTS, Label
 from rieszreg.exceptions import RieszError, check_alpha, listing
 from rieszreg.inference.intervals import Inference
 from rieszreg.inference.trends import RelativeMagnitudes
@@ -87,14 +87,21 @@ def _effect_and_drifts(own: Inference, name: str, points: list[Any], at: np.ndar
     return own.mapped(matrix)
 
 
+def _name_of_study(label: Label) -> str:
+    return f"{label.family}[{label.group}]" if label.group else label.family
+
+
 def trend_bounds(fit: AssembledFit, multiples: Any, at: Any, alpha: float) -> TrendBounds:
     check_alpha(alpha)
     sizes, times = _numbers(multiples, "multiples", "[0.5, 1, 2]"), _numbers(at, "at", "at=0")
     event_study, studies = fit.further(DRIFTS), defaultdict(list)
     for i, label in enumerate(event_study._labels):
-        studies[label.family + f"[{label.group}]" * bool(label.group)].append(i)
+        studies[_name_of_study(label)].append(i)
+    # A group may lack the earliest event times, so the order is that of the fit's own rows.
+    names = dict.fromkeys([*map(_name_of_study, fit.main._labels), *studies])
     frames, breakdown = {}, {}
-    for name, rows in studies.items():
+    for name in filter(studies.get, names):
+        rows = studies[name]
         own = event_study._inference.subset(np.array(rows))
         points = [event_study._labels[i].point for i in rows]
         estimates = _effect_and_drifts(own, name, points, times)

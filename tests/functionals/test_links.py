@@ -198,3 +198,10 @@ def test_a_ridge_fit_comes_within_a_hundredth_of_a_standard_error_of_the_minimum
     gradient = design @ (weights * (y - fitted)) - ridge * t
     curvature = design * (weights * link.variance(fitted)) @ design.T + ridge * np.eye(4)
     assert gradient @ np.linalg.solve(curvature, gradient) < 0.01**2
+
+
+@pytest.mark.parametrize("model", [f"y ~ {POISSON}", f"event ~ {LOGISTIC}"])
+def test_balance_is_measured_under_the_weights_of_the_link(panel, model):
+    balance = dml(f"{model} | x", panel, dictionary="as_written").diagnostics().balance
+    assert balance["before"].item() > 0.1
+    assert balance["after"].item() == pytest.approx(0, abs=1e-6)

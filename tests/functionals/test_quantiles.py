@@ -214,3 +214,9 @@ def test_parallel_trends_are_not_taken_to_impute_a_quantile():
 def test_quantiles_and_a_mean_share_one_formula(data):
     both = dml("y ~ qte(d, at=0.5) + ate(d) | x", data, repeats=2)
     assert np.allclose(both.params, 1, atol=0.2) and both.cov_params().iloc[0, 1] > 0
+
+
+def test_an_overwhelming_effect_shows_a_round_cap_on_its_statistic(data):
+    result = dml(f"I(y + 100 * d) ~ qte(d, {AT}) | x", data)
+    assert result.tvalues.tolist() == pytest.approx([40] * 3, abs=1e-3)
+    assert (result.pvalues == 0).all()

@@ -102,6 +102,11 @@ def test_groups_and_outcomes_have_their_own_rows_and_all_are_drawn():
     pyplot.close("all")
 
 
+def test_groups_keep_their_order_where_the_first_lacks_the_earliest_period():
+    result = fit(", by=g", panel().query("g == 1 or time > 0"))
+    assert list(result.trend_bounds().breakdown.index) == ["did(d)[g=0]", "did(d)[g=1]"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
