@@ -98,14 +98,12 @@ class Moved:
 
     def __init__(self, pool: Pool, score: Score) -> None:
         regression, representer = pool.members[0]["regression"], pool.members[0]["representer"]
-        tilt, alphas = (
-            pool.estimand.localization.tilt,
-            representer.at_pieces(representer.functional),
-        )
+        tilt = pool.estimand.localization.tilt
         self.score, self.regression, self.representer = score, regression, representer
         self.v = numbers(representer.study.sample.column(pool.along.label))
         self.tilt = 1.0 if tilt is None else tilt
-        self.moves, self.alphas = list(_moves(representer, pool.along)), averaged(alphas)
+        self.moves = list(_moves(representer, pool.along))
+        self.alphas = averaged(representer.at_pieces(representer.functional))
 
     def bandwidths(self, axis: Axis) -> Bandwidths:
         """Choose the windows, on an axis that skips where the move leaves the data."""

@@ -30,8 +30,10 @@ CONTRASTS: dict[str, Any] = {
 
 def code(contrast: Any, levels: list[Any]) -> tuple[Any, list[str]]:
     """Turn a contrast, a matrix or None into a matrix of columns by levels, and their names."""
-    if contrast is None or callable(contrast):
-        contrast = (contrast or CONTRASTS["Treatment"])()
+    if contrast is None:
+        contrast = Coding("Treatment")
+    elif callable(contrast):
+        contrast = contrast()
     if isinstance(contrast, Coding):
         omitted = None if contrast.omitted is None else _position(contrast.omitted, levels)
         if contrast.name == "Treatment":  # the default stays sparse, where patsy's is dense

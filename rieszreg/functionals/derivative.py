@@ -137,5 +137,9 @@ def deriv(data: Inputs, variable: Any = None, /, **direction: Any) -> list[Estim
         speeds = [(variable, 1.0)]
     forms = [_partial(data, scale, speed) for scale, speed in speeds]
     scales = {name: scale.text for scale, _ in speeds for name in scale.variables}
-    total = Functional(lambda rows: [p for f in forms for p in f(rows)], (*scales,), scales=scales)
+
+    def pieces(rows: Rows) -> list[Piece]:
+        return [piece for form in forms for piece in form(rows)]
+
+    total = Functional(pieces, tuple(scales), scales=scales)
     return [Derivative(nuisances=nuisances_of(total), design=Design(stays_in_range=True))]

@@ -351,7 +351,8 @@ def pliv(data: Inputs, d: Any, *instruments: Any, ref: Any = None) -> list[Estim
     is_joint = len(names) > 1
     treatments, values, own = [], Rows(), []
     for k, (name, amount, label) in enumerate(amounts):
-        each = Endogenous(name, k, Heading(", ".join(filter(None, [name * is_joint, label]))))
+        parts = [name, label] if is_joint else [label]
+        each = Endogenous(name, k, Heading(", ".join(filter(None, parts))))
         treatments.append(each)
         values[each.column] = amount(data.sample.gather([name]))
         values[each.instrument] = first - first.mean()

@@ -250,6 +250,5 @@ class Combination:
             return least
         # Strata centre the moments, which makes it Hotelling's T². Put that on the scale of χ².
         spare = variance.df - excess + 1
-        return min(
-            least, chdtri(excess, fdtrc(excess, spare, least * spare / variance.df / excess))
-        )
+        pvalue = fdtrc(excess, spare, least * spare / variance.df / excess)
+        return min(least, chdtri(excess, pvalue))

@@ -211,13 +211,12 @@ class Jump:
         ones = np.ones(variance.n)
         correct = Corrector(Score(ones[None], None, {}, outcome, ones), variance, by_row=False)
         found = correct(label, gap.rows, gap.weights, np.abs(gap.weights))
+        bias = self.smoothness * gap.worst_bias() if self.smoothness else 0.0
         return Estimates(
             gap.by_repeat[:, None],
             [(None, sparse_rows([gap.rows], [gap.influence], variance.n))],
             support=np.array([len(gap.rows)]),
-            corrections=[
-                replace(found, bias=self.smoothness and self.smoothness * gap.worst_bias())
-            ],
+            corrections=[replace(found, bias=bias)],
         )
 
 

@@ -172,11 +172,8 @@ def regions(points: np.ndarray, km: float) -> np.ndarray:
         new = np.delete(tried, crowded, axis=0)
         left = left[np.isinf(KDTree(new).query(left, distance_upper_bound=spacing)[0])]
         centres = np.vstack([centres, new])
-        if (
-            not len(left)
-            and len(centres) < min(MIN_DEFAULT_CLUSTERS, len(some))
-            and spacing > ROUNDING
-        ):
+        are_too_few = len(centres) < min(MIN_DEFAULT_CLUSTERS, len(some))
+        if not len(left) and are_too_few and spacing > ROUNDING:
             centres, left, spacing = some[:0], some, 0.8 * spacing
     return np.asarray(KDTree(centres).query(points)[1])
 

@@ -143,8 +143,10 @@ def _causes(parts: dict[str, float], gap: float) -> str:
     shares = {name: part / gap for name, part in parts.items()}
     largest = sorted(shares, key=shares.__getitem__, reverse=True)[:MOST_NOTES]
     named = [name for name in largest if shares[name] >= _SMALLEST_PART]
+    if not named:
+        return ""
     extent = "Most" if sum(shares[name] for name in named) > 0.5 else "Some"
-    return f" {extent} of the gap comes from what it leaves out: {'; '.join(named)}." * bool(named)
+    return f" {extent} of the gap comes from what it leaves out: {'; '.join(named)}."
 
 
 def parts_of_gap(textbook: TextbookEstimates, group: int, effects: np.ndarray) -> dict[str, float]:

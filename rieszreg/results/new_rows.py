@@ -82,10 +82,9 @@ class Reader:
                 unknown = _far_above(asked, seen) | _far_above(-asked, -seen)
             refused = np.flatnonzero(unknown)
             if len(refused) and self.data.stored([name])[0] in self.data.source.names:
-                every = Sample(self.data.source, self.data.bounds, fills=self.data.fills).column(
-                    name
-                )
-                refused = refused[_codes_among(values[refused], columns.levels(every)) < 0]
+                whole = Sample(self.data.source, self.data.bounds, fills=self.data.fills)
+                levels = columns.levels(whole.column(name))
+                refused = refused[_codes_among(values[refused], levels) < 0]
             if len(refused):
                 row = sample.index[refused[:1]].tolist()[0]
                 value = show(pd.Index(values)[refused[0]])

@@ -108,7 +108,7 @@ def _curve_notes(smoother: Smoother) -> list[Note]:
     notes = [
         Note.of("The curve skips a stretch: ", axis.describe(s), ".") for s in axis.unidentified
     ]
-    if biases is not None and biases.any():
+    if biases.any():
         rough = smoother.points[biases > 0]
         allowance = (
             "The curve may jump or turn sharply, so tests and intervals allow for a bias "

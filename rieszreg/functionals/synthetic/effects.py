@@ -258,12 +258,10 @@ class Gaps(Uncached):
                 "placebo_rmse": np.median(cohort.placebo_gaps[:, :start].std(axis=1)),
             }
             measures.append(pd.DataFrame(own, names[grid.donors + units]))
-        donors = pd.Series(of_donors, names[: grid.donors], name="weight").sort_values(
-            ascending=False
-        )
-        periods = pd.Series(earlier, [*map(show, grid.periods)], name="weight")[: grid.start.max()][
-            ::-1
-        ]
+        donors = pd.Series(of_donors, names[: grid.donors], name="weight")
+        donors = donors.sort_values(ascending=False)
+        periods = pd.Series(earlier, [*map(show, grid.periods)], name="weight")
+        periods = periods.head(grid.start.max())[::-1]
         (gaps,) = drawn.below
         table = drawn.lines.join(gaps.lines)
         return [
