@@ -150,7 +150,8 @@ class _Reweighting:
 
     def step(self, fits: Fits, is_last: bool) -> Fits | None:
         """Move the index by the working study's fits, and give the final ones if it has settled."""
-        fit, change = fits.pop(Regression(_WORKING, self.regression.given)), np.zeros(1)
+        fit = fits.pop(Regression(_WORKING, self.regression.given))
+        change = np.zeros(1)
         fit.study.release()
         weights, left = fit.study.weights * self.study.learned_from, _left(fit)
         target, held_out = fit.outcome + self.theta[self.groups] * self.d, fit.residuals

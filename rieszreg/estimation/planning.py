@@ -44,9 +44,8 @@ def sharing_a_study(estimands: Sequence[Estimand]) -> list[list[Estimand]]:
     for estimand in estimands:
         design = estimand.design
         call = estimand.localization if design.excluded or design.stands_alone else None
-        weighting = (
-            queries.link_of(estimand) and estimand.outcome
-        )  # a link's slope differs with the outcome
+        # A link's slope differs with the outcome.
+        weighting = queries.link_of(estimand) and estimand.outcome
         key = design.batch or call, design.arm_effects, weighting, estimand.outcome.seen
         groups.setdefault(key, []).append(estimand)
     return list(groups.values())

@@ -79,7 +79,8 @@ def _cross_validated(
     # there from a few dozen columns, and the proof of it is slow.
     is_wide = isinstance(nuisance, Representer) and training.dictionary.size > rows
     most = max(rows / 2, DEAR_SUPPORT) if is_wide else np.inf
-    least, rises, free = loss(best), 0, np.flatnonzero(training.free)
+    least, rises = loss(best), 0
+    free = np.flatnonzero(training.free)
     gaps = programs.moments - [t[free] @ G[free] for t, G in zip(best, training.G, strict=True)]
     usable = (training.scale > 0) & ~programs.excluded
     level = np.max(np.abs(gaps[usable]) / training.floored_scale[usable], initial=0.0)

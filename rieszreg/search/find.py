@@ -100,8 +100,8 @@ def _may_trace_a_surface(terms: Sequence[Product]) -> bool:
 
 @dataclass
 class _Search:
-    """One target's search. When an outcome's terms have grown many, it asks once whether a surface
-    of moderate size holds all that is left. More terms would then only trace it hill by hill."""
+    """One target's search. When an outcome's terms may trace a surface, it asks once whether one of
+    moderate size holds all that is left. More terms would then only follow it hill by hill."""
 
     rounds: int
     total_rows: int
@@ -130,7 +130,8 @@ class _Search:
         grower, widely, noise = Grower(fit), True, fit.model.noise
         for turn in range(self.rounds):
             if self.may_end_early and _may_trace_a_surface(fit.found):
-                self.may_end_early, surface = False, best_surface([fit], self.total_rows)
+                self.may_end_early = False
+                surface = best_surface([fit], self.total_rows)
                 if surface is not None and surface.wanted <= _SMOOTH_COLUMNS:
                     self.ended[fit] = surface
             if fit in self.ended:

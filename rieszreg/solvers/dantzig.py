@@ -12,10 +12,14 @@ from itertools import product
 import numpy as np
 
 from rieszreg.exceptions import RieszError
-from rieszreg.limits import ROUNDING
 from rieszreg.solvers.gram import NOISE, Floats, Indices, Symmetric
-from rieszreg.solvers.lasso import BATCH, LassoProgram
+from rieszreg.solvers.lasso import LassoProgram
 
+_BATCH = 12  # rows or columns that join the working set; it decides between tied minima
+# HiGHS's tolerances are absolute, so the solution and its costs are scaled to this size.
+# At a size of one, it fails several times as often on high raw powers.
+_MAGNITUDE = 100.0
+_TOLERANCE = 1e-9
 _OPTIONS: dict[str, bool | float | str] = {
     "output_flag": False,
     "presolve": "off",
@@ -24,7 +28,7 @@ _OPTIONS: dict[str, bool | float | str] = {
     "small_matrix_value": NOISE,
     "simplex_iteration_limit": 1_000_000,
 }
-_TOLERANCES = (ROUNDING, 1e-9, 1e-7)
+_TOLERANCES = (_TOLERANCE, 1e-7, 1e-5)
 
 
 class DantzigProgram(LassoProgram):
@@ -46,7 +50,7 @@ class DantzigProgram(LassoProgram):
         # ask for less.
         simplex = highspy.simplex_constants
         dual, primal = int(simplex.kSimplexStrategyDual), int(simplex.kSimplexStrategyPrimal)
-        self._attempts = [(ROUNDING, dual), *product(_TOLERANCES, (dual, primal))]
+        self._attempts = [(_TOLERANCE, dual), *product(_TOLERANCES, (dual, primal))]
         self._highs = highspy.Highs()
         for option, value in _OPTIONS.items():
             self._highs.setOptionValue(option, value)
@@ -62,11 +66,10 @@ class DantzigProgram(LassoProgram):
         feasible = super().solve(bounds, most) / gram.inverse_scale
         bounds = gram.unit_bounds(bounds)
         included, support = bounds < np.inf, feasible.nonzero()[0]
-        # HiGHS's tolerances are absolute, so the solution and its costs are scaled to one.
-        cost_unit = self._costs[support].max(initial=0.0)
+        cost_unit = self._costs[support].max(initial=0.0) / _MAGNITUDE
         if cost_unit == 0:
             return feasible * gram.inverse_scale
-        unit = np.linalg.norm(feasible)
+        unit = np.linalg.norm(feasible) / _MAGNITUDE
         # Allow whatever rounding the lasso allowed.
         fitted = gram.times(support, feasible[support])
         centre = np.where(bounds == 0, fitted, gram.unit_M)
@@ -93,9 +96,9 @@ class DantzigProgram(LassoProgram):
             if rows.size or columns.size:
                 self._add_rows(rows)
                 self._add_columns(columns, np.sign(multipliers[columns]))
-            elif 0 < dearest < 0.01:
+            elif 0 < dearest < _MAGNITUDE / 100:
                 # The columns in use are so cheap that the tolerance could hide a saving.
-                cost_unit *= dearest
+                cost_unit *= dearest / _MAGNITUDE
             else:
                 return self._polish(t, lower, upper) * unit * gram.inverse_scale
 
@@ -112,11 +115,11 @@ class DantzigProgram(LassoProgram):
         polished[support] += step
         moved = gram.times(support, polished[support])
         before, after = (np.maximum(lower - x, x - upper).max() for x in (fitted, moved))
-        return polished if after <= max(before, ROUNDING) else t
+        return polished if after <= max(before, _TOLERANCE) else t
 
     def _largest(self, excess: Floats) -> Indices:
-        found = (excess > ROUNDING).nonzero()[0]
-        return found[np.argsort(-excess[found])[: BATCH + len(self._rows) // 4]]
+        found = (excess > _TOLERANCE).nonzero()[0]
+        return found[np.argsort(-excess[found])[: _BATCH + len(self._rows) // 4]]
 
     def _add_rows(self, rows: Indices) -> None:
         entries = self._gram.unit_entries(rows, self._columns) * self._signs
@@ -160,7 +163,7 @@ class DantzigProgram(LassoProgram):
             )
         solution = highs.getSolution()
         values = np.array(solution.col_value)
-        values[(values < ROUNDING) | ~included[columns]] = 0
+        values[(values < _TOLERANCE) | ~included[columns]] = 0
         return values, np.array(solution.row_dual)
 
 

@@ -288,7 +288,8 @@ class HAC(Kernel):
         return kernels.stretches(*self._kernel(sites))
 
     def variance(self, base: Variance, sites: np.ndarray, **given: Any) -> kernels.Nearby:
-        (times, lags), corrected = self._kernel(sites), self.lags is None
+        times, lags = self._kernel(sites)
+        corrected = self.lags is None
         return base.recast(kernels.Serial, **given, times=times, lags=lags, corrected=corrected)
 
 

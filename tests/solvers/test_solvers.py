@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog
 from sklearn.linear_model import Lasso
 
+from rieszreg.exceptions import RieszError
 from rieszreg.solvers import gram
 from rieszreg.solvers.dantzig import DantzigProgram
 from rieszreg.solvers.gram import Unbounded
@@ -167,6 +168,22 @@ def test_dantzig_ignores_the_start_and_the_order(seed):
     program = DantzigProgram(G[order][:, order], M[order], costs[order])
     program.solve(bounds)
     assert_same(program.solve(bounds[order]), cold[order])
+
+
+def test_dantzig_nearly_always_converges_on_raw_powers_of_a_year():
+    """With equal costs, as the paper has them. One in six fails on a solution of unit size."""
+    failures = 0
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        year, treated = rng.uniform(1990, 2020, 50), rng.random(50) < 0.5
+        controls = np.vstack([year ** np.arange(13)[:, None], rng.normal(size=(4, 50))])
+        X, y = np.vstack([controls, controls * treated]), treated + rng.normal(size=50)
+        G, M = X @ X.T / 50, X @ y / 50
+        try:
+            DantzigProgram(G, M, np.ones(len(M))).solve(0.05 * np.sqrt(G.diagonal()))
+        except RieszError:
+            failures += 1
+    assert failures < 20
 
 
 @quick
