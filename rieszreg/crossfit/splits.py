@@ -13,7 +13,7 @@ from rieszreg.data.columns import Rows
 from rieszreg.dictionary.basis import Term
 from rieszreg.dictionary.dictionary import Dictionary
 from rieszreg.dictionary.factors import Factor
-from rieszreg.exceptions import DataError
+from rieszreg.exceptions import ClustersError, DataError
 from rieszreg.learners.folds import Split, combine, draw_split
 from rieszreg.limits import MAX_FOLDS, PILOT_ROWS
 from rieszreg.plan import Choice
@@ -36,8 +36,8 @@ class Learning(NamedTuple):
             return [_given_split(study, folds)]
         units = min((int(cluster.max()) + 1 for cluster in study.clusters), default=n)
         if units < folds:
-            kind = "clusters" if study.clusters else "rows"
-            raise DataError(
+            kind, error = ("clusters", ClustersError) if study.clusters else ("rows", DataError)
+            raise error(
                 f"There are more folds ({folds}) than {kind} ({units}). Pass folds={units} "
                 f"or fewer, though so few {kind} say little about the noise."
             )

@@ -150,14 +150,13 @@ class Measures:
         The representer satisfies E[α·s] = E[m(W, s)] for every control s. The gap between the sides
         is the difference in means between arms, or a continuous treatment's covariance with s.
         """
-        study = self._study
-        representer = self._representer
-        probe = 0
+        study, representer, probe = self._study, self._representer, 0
         dictionary, functional = study.dictionary, representer.functional
         if is_smoothed_along_its_axis(self.member.estimand):
             # Redrawing a treatment leaves each control's mean alone, and removes their covariance.
-            term = next(t for t in dictionary.moving.terms if t.variables == set(functional.moves))
-            probe = int(dictionary.moving.positions(term)[0])
+            own_terms = [t for t in dictionary.moving.terms if t.variables == set(functional.moves)]
+            if own_terms:  # a dictionary as written may lack the treatment
+                probe = int(dictionary.moving.positions(own_terms[0])[0])
         mass = self._weights * self._tilt
         passed = np.column_stack([averaged(representer.values), mass, study.learned_from])
         sums = study.total(partial(_sums, representer.nuisance, self._slopes, probe), passed)

@@ -345,3 +345,20 @@ def test_a_projection_with_factors_weights_and_clusters_is_least_squares_on_the_
     found = result.project("g * v")
     assert found.params.to_dict() == pytest.approx(expected.params.to_dict())
     assert found.bse.to_dict() == pytest.approx(expected.bse.to_dict(), rel=0.01)
+
+
+def test_a_small_arm_widens_the_windows_alike_at_both_ends():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"v": np.linspace(-1, 1, 60), "d": 1 * (np.arange(60) % 4 == 1)})
+    data["y"] = data.d + rng.standard_normal(60)
+    forward, mirrored = (
+        dml(f"y ~ ate(d, along=v, at=[{0.9 * sign}]) | 1", data.assign(v=sign * data.v))
+        for sign in (1, -1)
+    )
+    assert forward.params.item() == pytest.approx(mirrored.params.item())
+
+
+def test_a_dose_that_the_written_dictionary_lacks_has_diagnostics():
+    data = pd.DataFrame(np.random.default_rng(0).standard_normal((500, 3)), columns=[*"ydx"])
+    balance = dml("y ~ dose(d) | x", data, dictionary="as_written").diagnostics().balance
+    assert abs(balance.loc[("dose(d)", "x"), "after"]) < 0.1
