@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from numpy.polynomial.chebyshev import chebvander
 
 from rieszreg.limits import PILOT_ROWS, ROUNDING, TINY
@@ -109,50 +110,61 @@ def _roughness(degrees: np.ndarray) -> np.ndarray:
     return np.array([np.log(np.maximum(degrees, 1)), (np.maximum(degrees, 1) ** 2 - 1) / 100])
 
 
-def _design(degrees: np.ndarray) -> np.ndarray:
-    present = degrees > 0
-    orders = present.sum(axis=1) == np.arange(1, MOST_PIECES + 1)[:, None]
-    roughness = _roughness(np.arange(degrees.max() + 1.0)).take(degrees, axis=1).sum(axis=2)
-    return np.vstack([np.ones(len(degrees)), roughness, orders, present.T])
-
-
 class Spectrum:
     """How the variance of a coefficient falls with the degrees of its waves.
 
     A log variance is a constant, two slopes in roughness, a level for the number of controls in
-    the product, and one for each of those controls. Fits are drawn toward `prior`, which favours
-    smooth products of few controls, and controls with higher ranks.
+    the product, and one for each of those controls, which the dummies of a factor share. Fits are
+    drawn toward `prior`, which favours smooth products of few controls, and controls with higher
+    ranks. The controls come in order of rank.
     """
 
-    def __init__(self, ranks: np.ndarray) -> None:
+    def __init__(self, ranks: np.ndarray, families: Sequence[int]) -> None:
+        self._families = pd.factorize(np.array(families))[0]
+        ranks = ranks[np.unique(self._families, return_index=True)[1]]
         by_order, by_control = -1.5 * np.arange(MOST_PIECES), 1.5 * (ranks - ranks.max())
         self.slopes = self.prior = np.r_[0.0, -2.0, 0.0, by_order, by_control]
 
+    def _design(self, degrees: np.ndarray) -> np.ndarray:
+        present = degrees > 0
+        orders = present.sum(axis=1) == np.arange(1, MOST_PIECES + 1)[:, None]
+        roughness = _roughness(np.arange(degrees.max() + 1.0)).take(degrees, axis=1).sum(axis=2)
+        by_family = present @ np.eye(self._families.max() + 1)[self._families]
+        return np.vstack([np.ones(len(degrees)), roughness, orders, by_family.T])
+
     def variances(self, degrees: np.ndarray) -> np.ndarray:
-        return np.exp(self.slopes @ _design(degrees))
+        return np.exp(self.slopes @ self._design(degrees))
 
     def likeliest(self, most_degrees: np.ndarray, count: int) -> np.ndarray:
-        """List the products with the largest variances, as degrees over (products, controls)."""
+        """List the products with the largest variances, as degrees over (products, controls).
+
+        None has two dummies of one factor, whose product is a sum of the two.
+        """
         levels = np.r_[np.inf, self.slopes[_SHARED - MOST_PIECES : _SHARED], -np.inf]
-        by_control = self.slopes[_SHARED:]
+        by_control = self.slopes[_SHARED:][self._families]
         degrees = np.zeros((1, len(most_degrees)), np.int8)
         totals, orders = np.zeros(1), np.zeros(1, int)
+        by_degree = self.slopes[_ROUGHNESS] @ _roughness(np.arange(most_degrees.max() + 1))
         for j in np.argsort(-by_control, kind="stable"):
-            own = np.arange(most_degrees[j] + 1)
-            added = (by_control[j] + self.slopes[_ROUGHNESS] @ _roughness(own)) * (own > 0)
-            grown, larger = totals[:, None] + added, orders[:, None] + (own > 0)
-            scores = (grown + levels[larger]).ravel()
-            # Ties stay or go together, so that the order of the controls does not matter.
-            cut = np.partition(scores, -count)[-count] if len(scores) > count else -np.inf
-            parent, degree = np.divmod(np.flatnonzero(scores > cut + ROUNDING), len(own))
-            degrees, totals, orders = degrees[parent], grown[parent, degree], larger[parent, degree]
+            is_used = np.arange(most_degrees[j] + 1)[:, None] > 0
+            grown = totals + (by_control[j] + by_degree[: len(is_used), None]) * is_used
+            larger = orders + is_used
+            grown[1:, degrees[:, self._families == self._families[j]].any(axis=1)] = -np.inf
+            scores = (grown + levels[larger]).T.ravel()
+            cut = np.sort(scores)[-count] if len(scores) > count else -np.inf
+            # Ties stay or go together, so that the order of the controls does not matter. They stay
+            # where the list would else be half empty, unless they would overfill it many times.
+            fewer, more = (np.flatnonzero(scores > cut + gap) for gap in (ROUNDING, -ROUNDING))
+            kept = more if 2 * len(fewer) < count and len(more) < 8 * count else fewer
+            parent, degree = np.divmod(kept, len(is_used))
+            degrees, totals, orders = degrees[parent], grown[degree, parent], larger[degree, parent]
             degrees[:, j] = degree
         return degrees[1:]
 
     def fit(self, degrees: np.ndarray, estimates: np.ndarray, noise: np.ndarray) -> float:
         """Maximize the marginal likelihood of coefficients estimated with these variances. Give
         its gain in logs over pure noise, less the prior's charge."""
-        design, squares = _design(degrees), estimates**2 / noise
+        design, squares = self._design(degrees), estimates**2 / noise
         precision = np.r_[1e-6, 0.5, 0.1, np.full(len(design) - 3, 0.25)]
 
         def gain(slopes: np.ndarray) -> tuple[float, np.ndarray]:
@@ -221,7 +233,7 @@ def best_surface(fits: Sequence[Fit], total_rows: int) -> Surface | None:
     count = _MOST_CONTROLS
     if relevance.max() < 2:  # nothing was found, so only the controls that matter are tried
         count = int(np.clip(np.count_nonzero(relevance >= 1), FEW_CONTROLS, count))
-    chosen = np.argsort(-relevance, kind="stable")[:count]
+    chosen = _spanning(space, np.argsort(-relevance, kind="stable"), count)
     waves = Waves([space.controls[j] for j in chosen], space.z[chosen])
     z = space.z[chosen].astype(np.float32)
     ratios: dict[bytes, float] = defaultdict(float)
@@ -244,6 +256,13 @@ def best_surface(fits: Sequence[Fit], total_rows: int) -> Surface | None:
     scales = np.sqrt(signals[kept] / space.n)
     wanted = sum(ratio > _WANTED for ratio in ratios.values())
     return Surface(waves, degrees[kept][:, used], scales, wanted, modifiers)
+
+
+def _spanning(space: Space, order: np.ndarray, count: int) -> np.ndarray:
+    """Take the first controls. A factor's last dummy comes last, since the others span it."""
+    families = pd.Index([space.controls[j].family for j in order])
+    is_spanned = families.duplicated() & ~families.duplicated(keep="last")
+    return order[np.argsort(is_spanned, kind="stable")[:count]]
 
 
 def _relevance(fits: Sequence[Fit]) -> np.ndarray:
@@ -307,7 +326,7 @@ def _confirmed(gram: np.ndarray, statistics: np.ndarray, ratios: np.ndarray) -> 
 def _signal_ratios(fit: Fit, waves: Waves, z: np.ndarray, ranks: np.ndarray) -> dict[bytes, float]:
     """Give each column's prior variance over that of its estimate, under its degrees as bytes."""
     space, model, (score, explained) = fit.space, fit.model, _residuals(fit)
-    spectrum = Spectrum(ranks)
+    spectrum = Spectrum(ranks, [control.family for control in waves.controls])
     for count, highest, least in _ROUNDS:
         degrees = spectrum.likeliest(np.minimum(waves.most_degrees, highest), count)
         table = waves.at(z, degrees.max())

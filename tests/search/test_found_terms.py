@@ -1,6 +1,7 @@
 """The default call, where controls confound together."""
 
 import pickle
+from itertools import combinations
 
 import dask.dataframe as dd
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import statsmodels.api as sm
 from helpers.study import fit, same
 from scipy.special import expit
+from scipy.stats import zscore
 
 from rieszreg import OverlapError, dml
 
@@ -175,6 +177,19 @@ def test_a_rule_in_coarse_controls_is_not_taken_for_clusters(ages):
     data["d"] = (data.age >= ages / 2) ^ data.man
     with pytest.raises(OverlapError, match="no row has"):
         fit(data, "y ~ ate(d) | age + man")
+
+
+def test_factors_that_all_act_in_pairs_are_removed():
+    rng, n = np.random.default_rng(1), 5000
+    codes = rng.integers(5, size=(10, n))
+    cells = (rng.standard_normal((5, 5))[a, b] for a, b in combinations(codes, 2))
+    confounder = zscore(sum(cells))
+    d = 1.0 * (rng.logistic(size=n) < 0.8 * confounder)
+    y = d + confounder + rng.standard_normal(n)
+    data = pd.DataFrame(codes.T).add_prefix("f").astype("category").assign(d=d, y=y)
+    result = dml("y ~ ate(d) | .", data)
+    assert result.params.item() == pytest.approx(1, abs=3 * result.bse.item())
+    assert result.bse.item() < 0.05
 
 
 @pytest.mark.parametrize(("controls", "products"), [(20, 40), (30, 100)])

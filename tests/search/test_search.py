@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from rieszreg.search.find import find_terms
 from rieszreg.search.model import Model
 from rieszreg.search.space import Space
+from rieszreg.search.surfaces import Spectrum
 from rieszreg.search.terms import Name, product_label
 
 
@@ -99,6 +100,11 @@ def test_many_weak_products_join_as_a_surface():
     _, surface = search(x, x.sum(axis=0) + np.einsum("in,ij,jn->n", x, slopes, x) + noise)
     pairs = (surface.degrees.sum(axis=1) == 2) & (surface.degrees.max(axis=1) == 1)
     assert pairs.sum() > 55
+
+
+def test_every_pair_of_forty_like_controls_is_tried():
+    degrees = Spectrum(np.ones(40), range(40)).likeliest(np.ones(40, int), 400)
+    assert np.count_nonzero(degrees.sum(axis=1) == 2) == 40 * 39 // 2
 
 
 @pytest.mark.parametrize("kind", ["plain", "heavy tails", "uneven noise", "rare event", "clusters"])
