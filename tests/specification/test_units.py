@@ -85,6 +85,15 @@ def test_a_job_code_in_a_cross_section_is_not_clustered(rest):
     assert dml(f"y ~ ate(d) | {rest}", data).cov_type == "robust"
 
 
+def test_few_levels_that_are_even_by_chance_are_no_clusters():
+    kinds = set()
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        (a, b), (d, noise) = rng.integers(10, size=(2, 600)), rng.normal(size=(2, 600))
+        kinds.add(dml("y ~ plr(d) | 1 | a + b", {"y": d + noise, "d": d, "a": a, "b": b}).cov_type)
+    assert kinds == {"robust"}
+
+
 def test_people_whose_chance_of_treatment_follows_a_law_are_clustered():
     data = laws(30, 12).sample(3000, replace=True, random_state=0)
     data["d"] = 1 * (np.random.default_rng(0).random(3000) < 0.1 + 0.7 * data.d)
