@@ -119,6 +119,10 @@ def names_in(text: str) -> dict[str, bool]:
     return names
 
 
+def is_called(name: str, text: str) -> bool:
+    return bool(re.search(rf"(?<![\w.]){re.escape(name)}\s*\(", text))
+
+
 def split(text: str, *operators: str) -> list[str]:
     """Cut at the operators outside brackets."""
     return [piece for _, piece in operands(text, *operators)]

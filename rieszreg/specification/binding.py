@@ -30,7 +30,7 @@ from rieszreg.estimand.inputs import Arms
 from rieszreg.exceptions import DataError, FormulaError, RieszError
 from rieszreg.formula.expression import Expression, Scope, shape_of
 from rieszreg.formula.parse import parse_formula
-from rieszreg.formula.text import names_in, normalize, on_one_line
+from rieszreg.formula.text import is_called, names_in, normalize, on_one_line
 from rieszreg.learners.selectors import Selector
 from rieszreg.specification.dependence import Survey, check_options
 from rieszreg.specification.derived import with_derived_columns
@@ -127,7 +127,8 @@ class _Columns:
             """A variable that merely shares a column's name must stay out of a pickled result."""
             found = {name: names[name] for name in mentioned if name in names}
             unused = {name for name in found if mentioned[name] or name in known}
-            return {n: value for n, value in found.items() if callable(value) or n not in unused}
+            unused -= {name for name in found if callable(found[name]) and is_called(name, text)}
+            return {name: value for name, value in found.items() if name not in unused}
 
         context, caller = needed(context), needed(caller) | {"__name__": caller.get("__name__")}
         rows = None if self.source.index is None else (len(self.source.index),)

@@ -206,6 +206,18 @@ def test_rs_names_of_contrasts_and_a_fit_with_them_pickles(data, result):
     assert pickle.loads(pickle.dumps(fit)).params.equals(fit.params)
 
 
+def test_a_function_that_shares_a_columns_name_is_kept_only_where_it_is_called(data):
+    secret = "a token that the fit never reads"
+
+    def x(values):
+        return values**3 if secret else values
+
+    fit = dml("y ~ ate(d) | x", data)
+    assert secret.encode() not in pickle.dumps(fit)
+    called = dml("y ~ ate(d) | x + x(x)", data)
+    assert_allclose(called.params, dml("y ~ ate(d) | x + I(x**3)", data).params)
+
+
 def test_membership_and_labels_in_a_functional(data):
     def by(written):
         return dml(f"y ~ ate(d, by={written}) | x + C(k)", data, repeats=1).params
