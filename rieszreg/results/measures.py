@@ -155,7 +155,7 @@ class Measures:
         if is_smoothed_along_its_axis(self.member.estimand):
             # Redrawing a treatment leaves each control's mean alone, and removes their covariance.
             own_terms = [t for t in dictionary.moving.terms if t.variables == set(functional.moves)]
-            if own_terms:  # a dictionary as written may lack the treatment
+            if own_terms:  # a dictionary as written may hold the treatment in products alone
                 probe = int(dictionary.moving.positions(own_terms[0])[0])
         mass = self._weights * self._tilt
         passed = np.column_stack([averaged(representer.values), mass, study.learned_from])

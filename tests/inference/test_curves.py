@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import expit
 
-from rieszreg import RieszError, dml
+from rieszreg import FormulaError, RieszError, dml
 from rieszreg.datasets import load_401k, simulate_continuous
 from rieszreg.inference.polynomials import Window
 
@@ -358,7 +358,14 @@ def test_a_small_arm_widens_the_windows_alike_at_both_ends():
     assert forward.params.item() == pytest.approx(mirrored.params.item())
 
 
-def test_a_dose_that_the_written_dictionary_lacks_has_diagnostics():
+@pytest.mark.parametrize("call", ["dose(d)", "apo(arm)"])
+def test_means_by_a_treatment_that_the_written_dictionary_lacks_are_refused(call):
     data = pd.DataFrame(np.random.default_rng(0).standard_normal((500, 3)), columns=[*"ydx"])
-    balance = dml("y ~ dose(d) | x", data, dictionary="as_written").diagnostics().balance
+    with pytest.raises(FormulaError, match="which the dictionary lacks"):
+        dml(f"y ~ {call} | x", data.assign(arm=data.d > 0), dictionary="as_written")
+
+
+def test_a_dose_that_is_written_in_products_alone_has_diagnostics():
+    data = pd.DataFrame(np.random.default_rng(0).standard_normal((500, 3)), columns=[*"ydx"])
+    balance = dml("y ~ dose(d) | x + d:x", data, dictionary="as_written").diagnostics().balance
     assert abs(balance.loc[("dose(d)", "x"), "after"]) < 0.1
