@@ -11,7 +11,7 @@ from itertools import combinations
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtri, fdtri
+from scipy.special import fdtri
 
 from rieszreg.data import columns
 from rieszreg.learners.folds import combine, is_nested
@@ -24,7 +24,7 @@ from rieszreg.specification.specification import Specification
 
 _SHORT = 15  # rows in a level; longer ones of uneven size are taken for blocks, not units
 _STRAY = 0.02  # the share of rows, or of the treatment's variance, that may break a pattern
-_CHANCE = 1e-3  # the level of the tests here
+_CHANCE = 1e-3  # the level of an F test
 _UNEVEN_NOISE = 1.25  # a margin on its limit: it rejects too often where small cells vary more
 # Shares of the treatment's variance. A job code among the controls may well hold the smaller one.
 _BETWEEN, _BETWEEN_IF_WRITTEN = 0.25, 0.1
@@ -33,9 +33,12 @@ CLUSTERED_BY = "Clustered by"
 
 
 def repeats_evenly(sizes: np.ndarray) -> bool:
-    """Tell whether levels are more alike in size than chance would make them."""
-    by_chance = chdtri(len(sizes) - 1, 1 - _CHANCE) / len(sizes)
-    return bool(sizes.var() < (sizes.mean() - 1) * min(by_chance, 1 / 2))
+    """Tell whether levels are more alike in size than chance would make them.
+
+    A few random levels sometimes pass. Clustering on those costs only precision, whereas a stricter
+    test misses slightly unbalanced panels, whose errors are then far too small.
+    """
+    return bool(sizes.var() < (sizes.mean() - 1) / 2)
 
 
 def _persistence(values: np.ndarray, level: np.ndarray) -> float:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from scipy.signal import lfilter
 
 from rieszreg import DataError, FormulaError, dml, table
 
@@ -85,13 +86,13 @@ def test_a_job_code_in_a_cross_section_is_not_clustered(rest):
     assert dml(f"y ~ ate(d) | {rest}", data).cov_type == "robust"
 
 
-def test_few_levels_that_are_even_by_chance_are_no_clusters():
-    kinds = set()
-    for seed in range(25):
-        rng = np.random.default_rng(seed)
-        (a, b), (d, noise) = rng.integers(10, size=(2, 600)), rng.normal(size=(2, 600))
-        kinds.add(dml("y ~ plr(d) | 1 | a + b", {"y": d + noise, "d": d, "a": a, "b": b}).cov_type)
-    assert kinds == {"robust"}
+def test_a_few_long_series_of_slightly_uneven_length_are_clustered():
+    firm = np.repeat(range(12), [60] * 11 + [45])
+    for seed in range(10):
+        shocks = np.random.default_rng(seed).normal(size=(2, len(firm)))
+        d, noise = lfilter([1], [1, -0.7], shocks)
+        fit = dml("y ~ plr(d) | 1 | firm", {"y": d + noise, "d": d, "firm": firm})
+        assert clusters_of(fit) == "12"
 
 
 def test_people_whose_chance_of_treatment_follows_a_law_are_clustered():
