@@ -65,12 +65,6 @@ def check_functional(study: Study, functional: Functional, call: str, group: str
             f"{call} is zero on the whole dictionary, so there is nothing to estimate. It must "
             "change a variable that the dictionary holds; with 'as_written', list it after the '|'."
         )
-    held = {name for term in study.dictionary.moving.terms for name in term.variables}
-    if functional.moves and held.isdisjoint(functional.moves):
-        raise FormulaError(
-            f"{call} changes {functional.moves[0]!r}, which the dictionary lacks, so every value "
-            "of it would give the same mean. With 'as_written', list it after the '|'."
-        )
 
     def drive(rows: Rows) -> np.ndarray:
         return Block(study.dictionary, rows).drive(Representer(functional))
@@ -79,6 +73,15 @@ def check_functional(study: Study, functional: Functional, call: str, group: str
         raise FormulaError(
             f"The method does not cover {call}: it mixes rows, so that one row's value depends "
             "on the others. Compute any mean or quantile first, and pass it as a number."
+        )
+
+
+def check_moves_are_held(study: Study, functional: Functional, call: str) -> None:
+    held = {name for term in study.dictionary.moving.terms for name in term.variables}
+    if functional.moves and held.isdisjoint(functional.moves):
+        raise FormulaError(
+            f"{call} changes {functional.moves[0]!r}, which the dictionary lacks, so every value "
+            "of it would give the same mean. With 'as_written', list it after the '|'."
         )
 
 

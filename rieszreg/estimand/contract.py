@@ -60,6 +60,7 @@ class Estimand(ABC):
             if not self.design.stays_in_range:
                 checks.check_moves_within_range(study, functional, self.call)
             checks.check_functional(study, functional, self.call, self.headings[0].group)
+            checks.check_moves_are_held(study, functional, self.call)
 
     def requirements(self, study: Study) -> Iterator[Requirement]:
         """Yield what must hold in each reported population for the data to identify θ."""

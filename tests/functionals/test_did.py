@@ -48,6 +48,11 @@ def overall(cells):
     return np.average(after.effect, weights=after["size"])
 
 
+def test_a_written_dictionary_needs_no_term_in_the_treatment():
+    fit = dml(f"y ~ {DID} | 1", SIM.data, dictionary="as_written")
+    assert fit.params.iloc[0] == pytest.approx(overall(by_hand(SIM.data)))
+
+
 @pytest.mark.parametrize("weights", [None, "w"])
 @pytest.mark.parametrize("cluster", [None, "state"])
 def test_with_no_controls_it_is_the_difference_of_mean_changes(weights, cluster):
